@@ -1,0 +1,119 @@
+"""The one way from raw predictors to a model's channels, for patches, tiles and tables alike."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from xsoilcnn._kernel import kernel
+from xsoilcnn.cube.predictors import Predictor, is_missing, quality_rules
+
+
+@dataclass(frozen=True)
+class Channel:
+    """(value − `mean`) / `scale`, where the value is a predictor or, with `code`, its being that class."""
+
+    predictor: int
+    code: float | None
+    mean: float
+    scale: float
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Quality control, one-hot coding, scaling and channel order, fitted on training rows.
+
+    Every channel is centred on its training mean, so a missing value is filled with 0. Continuous
+    channels are divided by their standard deviation and percentages by 100. A predictor that is
+    constant over the training rows has no channel.
+    """
+
+    predictors: tuple[Predictor, ...]
+    channels: tuple[Channel, ...]
+    classes: tuple[tuple[float, ...], ...]
+
+    @classmethod
+    def fit(cls, predictors: Sequence[Predictor], centres: np.ndarray) -> "Encoding":
+        """Fit on raw (row, predictor) values, none of them missing."""
+        channels, classes = [], []
+        for index, predictor in enumerate(predictors):
+            values = centres[:, index].astype(np.float64)
+            codes = np.unique(values).tolist() if predictor.type == "categorical" else []
+            classes.append(tuple(codes))
+            if predictor.limits:
+                values = values.clip(*predictor.limits)
+            if values.min() == values.max():
+                continue
+            if codes:
+                channels += [Channel(index, code, float(np.mean(values == code)), 1.0) for code in codes]
+            else:
+                scale = {"percentage": 100.0, "dummy": 1.0}.get(predictor.type, float(values.std(ddof=1)))
+                channels.append(Channel(index, None, float(values.mean()), scale))
+        return cls(tuple(predictors), tuple(channels), tuple(classes))
+
+    @property
+    def constant(self) -> list[Predictor]:
+        used = {channel.predictor for channel in self.channels}
+        return [predictor for index, predictor in enumerate(self.predictors) if index not in used]
+
+    def encode(self, raw: np.ndarray, rows: np.ndarray | None = None, margin: int = 0) -> np.ndarray:
+        """Turn raw (n, predictor, y, x) into float32 (n, y, x, channel).
+
+        `rows` selects along n and `margin` crops each side, both without copying `raw`.
+        """
+        rows = np.arange(len(raw)) if rows is None else rows
+        return _encode(np.ascontiguousarray(raw, np.float32), rows, margin, *self._tables)
+
+    def encode_table(self, centres: np.ndarray) -> np.ndarray:
+        """Turn raw (n, predictor) into float32 (n, channel)."""
+        return self.encode(centres[:, :, None, None])[:, 0, 0]
+
+    def count_unseen(self, centres: np.ndarray) -> np.ndarray:
+        """For each raw (n, predictor) row, how many of its classes training never met."""
+        unseen = np.zeros(len(centres), np.int64)
+        for index, codes in enumerate(self.classes):
+            if codes:
+                unseen += ~np.isin(centres[:, index], np.float32(codes))
+        return unseen
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "Encoding":
+        return cls(
+            tuple(map(Predictor.from_dict, fields["predictors"])),
+            tuple(Channel(**channel) for channel in fields["channels"]),
+            tuple(map(tuple, fields["classes"])),
+        )
+
+    @cached_property
+    def _tables(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        sources = np.array([channel.predictor for channel in self.channels], np.int64)
+        terms = [(np.nan if c.code is None else c.code, c.mean, 1 / c.scale) for c in self.channels]
+        return sources, quality_rules(self.predictors), np.array(terms).reshape(-1, 3)
+
+
+@kernel
+def _encode(
+    raw: np.ndarray, rows: np.ndarray, margin: int, sources: np.ndarray, rules: np.ndarray, terms: np.ndarray
+) -> np.ndarray:
+    height, width = raw.shape[2] - 2 * margin, raw.shape[3] - 2 * margin
+    encoded = np.empty((len(rows), height, width, len(sources)), np.float32)
+    for n in range(len(rows)):
+        for y in range(height):
+            for c in range(len(sources)):
+                p = sources[c]
+                floor, nodata, lower, upper = rules[p, 0], rules[p, 1], rules[p, 2], rules[p, 3]
+                code, mean, factor = terms[c, 0], terms[c, 1], terms[c, 2]
+                for x in range(width):
+                    value = raw[rows[n], p, y + margin, x + margin]
+                    if is_missing(value, floor, nodata):
+                        encoded[n, y, x, c] = 0
+                    elif np.isnan(code):
+                        encoded[n, y, x, c] = (min(max(value, lower), upper) - mean) * factor
+                    else:
+                        encoded[n, y, x, c] = (value == code) - mean
+    return encoded

@@ -1,0 +1,139 @@
+"""The link between a user's xarray coordinates and the north-up grid used inside."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import dask.array as da
+import numpy as np
+import rioxarray  # noqa: F401  (registers .rio)
+import xarray as xr
+from affine import Affine
+from pyproj import CRS
+
+from xsoilcnn._checks import listing
+from xsoilcnn.cube.grid import Grid, coordinate_tolerance
+
+Chunks = tuple[tuple[int, ...], tuple[int, ...]]
+Array = TypeVar("Array", np.ndarray, da.Array)
+
+AXIS_NAMES = [("y", "x"), ("lat", "lon"), ("latitude", "longitude"), ("northing", "easting")]
+CRS_ATTRIBUTES = {"crs_wkt", "spatial_ref", "grid_mapping_name"}
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """A grid, with the names, values and directions of the coordinates that it was read from."""
+
+    grid: Grid
+    y: xr.Variable
+    x: xr.Variable
+
+    @classmethod
+    def of(cls, source: xr.Dataset | xr.DataArray) -> "Frame":
+        dataset = source.coords.to_dataset() if isinstance(source, xr.DataArray) else source
+        y, x = (dataset[name].variable for name in _axis_names(dataset))
+        stored_height, stored_width = _stored_cell(dataset)
+        height, width = _spacing(y, stored_height), _spacing(x, stored_width)
+        west, north = float(x.values.min()) - width / 2, float(y.values.max()) + height / 2
+        crs = _read_crs(dataset, source.attrs, y, x)
+        return cls(Grid(west, north, width, height, y.size, x.size, crs), y, x)
+
+    @property
+    def dims(self) -> tuple[Hashable, Hashable]:
+        return self.y.dims[0], self.x.dims[0]
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        """Per axis, 1 if it runs as on a north-up grid and -1 if the other way."""
+        y, x = self.y.values, self.x.values
+        return -1 if y[0] < y[-1] else 1, -1 if x[0] > x[-1] else 1
+
+    def flip(self, array: Array) -> Array:
+        """Turn the last two axes from the user's directions to north-up, or back."""
+        down, across = self.steps
+        return array if down == across == 1 else array[..., ::down, ::across]
+
+    def chunks(self, tile: tuple[int, int]) -> Chunks:
+        """North-up chunks that are regular in the user's directions, as Zarr needs."""
+        rows, columns = da.core.normalize_chunks(tile, self.grid.shape)
+        return rows[:: self.steps[0]], columns[:: self.steps[1]]
+
+    def dataset(self, variables: Mapping[str, xr.Variable]) -> xr.Dataset:
+        """A georeferenced Dataset of variables that are already in the user's directions."""
+        coords = {axis.dims[0]: (axis.dims, axis.values) for axis in (self.y, self.x)}
+        west, south, east, north = self.grid.bounds
+        down, across = self.steps
+        transform = Affine(
+            across * self.grid.cell_width, 0.0, west if across == 1 else east,
+            0.0, -down * self.grid.cell_height, north if down == 1 else south,
+        )  # fmt: skip
+        rio = xr.Dataset(coords=coords).rio.write_crs(self.grid.crs).rio.write_transform(transform).rio
+        template = rio.set_spatial_dims(x_dim=self.dims[1], y_dim=self.dims[0]).rio.write_coordinate_system()
+        result = xr.Dataset(variables, coords=template.coords)
+        for name in variables:
+            result.variables[name].encoding["grid_mapping"] = "spatial_ref"
+        return result
+
+
+def _axis_names(dataset: xr.Dataset) -> tuple[Hashable, Hashable]:
+    dims = {str(dim).lower(): dim for dim in dataset.dims}
+    for y, x in AXIS_NAMES:
+        if y in dims and x in dims:
+            if dims[y] not in dataset.coords or dims[x] not in dataset.coords:
+                raise ValueError(
+                    f"The dimensions {y!r} and {x!r} have no coordinates, so the cube is not georeferenced. "
+                    "Assign the cell centres with cube.assign_coords(...)."
+                )
+            return dims[y], dims[x]
+    raise ValueError(
+        f"No spatial dimensions among {listing(dataset.dims) or 'none'}. A cube needs x and y, lon and lat, "
+        "or longitude and latitude; use cube.rename(...)."
+    )
+
+
+def _stored_cell(dataset: xr.Dataset) -> tuple[float | None, float | None]:
+    for variable in dataset.variables.values():
+        if "GeoTransform" in variable.attrs:
+            terms = [abs(float(term)) for term in variable.attrs["GeoTransform"].split()]
+            return terms[5], terms[1]
+    return None, None
+
+
+def _spacing(axis: xr.Variable, stored: float | None) -> float:
+    """The cell size, from the end points: single float32 steps jitter, and a stored transform goes stale."""
+    values, name = axis.values.astype(np.float64), axis.dims[0]
+    if values.size == 1 and stored:
+        return stored
+    if values.size < 2:
+        raise ValueError(
+            f"The cube has {values.size} cell(s) along {name!r}, which gives no cell size. If you selected "
+            "a part of it, check that the slice runs in the direction of the coordinate."
+        )
+    step = abs(values[-1] - values[0]) / (values.size - 1)
+    error = np.abs(values - np.linspace(values[0], values[-1], values.size)).max()
+    if not (step > 0 and error <= coordinate_tolerance(step, np.abs(values).max())):
+        raise ValueError(
+            f"The {name!r} coordinates are not evenly spaced. That happens when layers on different grids "
+            "are merged: align them with xs.open_predictors([...], like=one_of_them). If the coordinates "
+            "are only out of order, use cube.sortby(...)."
+        )
+    return float(step)
+
+
+def _read_crs(dataset: xr.Dataset, attrs: Mapping[Hashable, Any], y: xr.Variable, x: xr.Variable) -> CRS:
+    described = [v.attrs for v in dataset.variables.values() if CRS_ATTRIBUTES & set(v.attrs)]
+    found = [CRS.from_cf(attributes) for attributes in described]
+    if any(not crs.equals(found[0], ignore_axis_order=True) for crs in found[1:]):
+        raise ValueError(
+            f"The cube holds several CRSs ({listing(crs.name for crs in found)}). "
+            "Align its layers with xs.open_predictors([...], like=one_of_them)."
+        )
+    if found:
+        return found[0]
+    if "crs" in attrs:
+        return CRS.from_user_input(attrs["crs"])
+    in_degrees = np.abs(y.values).max() <= 90 and np.abs(x.values).max() <= 360
+    if str(y.dims[0]).lower().startswith("lat") and in_degrees:
+        return CRS.from_epsg(4326)
+    raise ValueError("The cube has no CRS. Set it with cube = cube.rio.write_crs('EPSG:...').")

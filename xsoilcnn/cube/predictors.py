@@ -1,0 +1,87 @@
+"""What a predictor is, and which of its values count as missing."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from xsoilcnn._kernel import kernel
+
+PredictorType = Literal["continuous", "percentage", "dummy", "categorical"]
+
+TYPE_ATTRIBUTE = "predictor_type"
+RESAMPLING_ATTRIBUTE = "resampling"
+NODATA_ATTRIBUTE = "undeclared_nodata"
+# No covariate is this large. Such values are the fill of some format, such as -3.4e38 or 9.97e36.
+ABSURD = 1e30
+
+
+def is_categorical(attrs: Mapping[Hashable, Any]) -> bool:
+    """Whether a layer is marked as class codes, by xsoilcnn or by the CF conventions."""
+    return attrs.get(TYPE_ATTRIBUTE) == "categorical" or "flag_values" in attrs
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """One raw predictor and its quality control.
+
+    Attributes
+    ----------
+    na_below
+        Values at or below it are missing.
+    nodata
+        A value that is missing although the source did not declare it.
+    limits
+        The range that a percentage is clipped to.
+    labels
+        For classes that came as text: code `i` stands for `labels[i]`.
+    """
+
+    name: str
+    type: PredictorType = "continuous"
+    na_below: float | None = None
+    nodata: float | None = None
+    limits: tuple[float, float] | None = None
+    labels: tuple[str, ...] | None = None
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "Predictor":
+        return cls(**fields | {key: tuple(fields[key]) for key in ("limits", "labels") if fields[key]})
+
+
+def quality_rules(predictors: Sequence[Predictor]) -> np.ndarray:
+    """Per predictor: floor, nodata, lower limit and upper limit, as the kernels take them."""
+    rules = [
+        (
+            -ABSURD if predictor.na_below is None else max(predictor.na_below, -ABSURD),
+            np.nan if predictor.nodata is None else predictor.nodata,
+            *(predictor.limits or (-np.inf, np.inf)),
+        )
+        for predictor in predictors
+    ]
+    with np.errstate(over="ignore"):
+        return np.array(rules, np.float32)
+
+
+def find_missing(raw: np.ndarray, predictors: Sequence[Predictor]) -> np.ndarray:
+    """Mark the missing values of `raw`, which is (n, predictor, ...)."""
+    cells = int(np.prod(raw.shape[2:]))
+    flat = np.ascontiguousarray(raw, np.float32).reshape(*raw.shape[:2], cells)
+    return _find_missing(flat, quality_rules(predictors)).reshape(raw.shape)
+
+
+@kernel
+def is_missing(value: float, floor: float, nodata: float) -> bool:
+    return not ((value > floor) & (value < ABSURD) & (value != nodata))
+
+
+@kernel
+def _find_missing(raw: np.ndarray, rules: np.ndarray) -> np.ndarray:
+    missing = np.empty(raw.shape, np.bool_)
+    for n in range(raw.shape[0]):
+        for p in range(raw.shape[1]):
+            floor, nodata = rules[p, 0], rules[p, 1]
+            for cell in range(raw.shape[2]):
+                missing[n, p, cell] = is_missing(raw[n, p, cell], floor, nodata)
+    return missing

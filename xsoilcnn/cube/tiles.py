@@ -1,0 +1,77 @@
+"""Tile sizes, and tiles with their halos."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.array.overlap import ensure_minimum_chunksize
+
+from xsoilcnn.cube.grid import Grid
+
+MIN_SIDE = 32
+MAX_CELLS = 2048**2
+MAX_VALUES = 2**26  # 256 MB of float32
+
+
+def choose_tile(shape: tuple[int, int], depth: int, existing: tuple[int, int] | None = None) -> tuple[int, int]:
+    """Keep `existing` chunks unless they are slivers, where the halo dominates, or too large to hold."""
+    if existing is not None:
+        cells = existing[0] * existing[1]
+        wide_enough = all(side >= min(MIN_SIDE, size) for side, size in zip(existing, shape, strict=True))
+        if wide_enough and cells <= MAX_CELLS and cells * depth <= MAX_VALUES:
+            return existing
+    side = 512 if depth <= 100 and max(shape) > 2048 else 256
+    return min(side, shape[0]), min(side, shape[1])
+
+
+def map_tiles(
+    function: Callable[..., np.ndarray], stack: da.Array, grid: Grid, halo: int, planes: int, **arguments: Any
+) -> da.Array:
+    """Apply `function(block, transform, **arguments)` to each chunk of `stack`, extended by `halo` cells.
+
+    The halo is NaN beyond the grid, and wraps round a global one. `transform` places the block's first
+    cell inside the halo. `function` returns float32 (`planes`, row, column) without the halo.
+    """
+    # Dask refuses a halo wider than a chunk. Such an axis becomes one chunk, and its halo is padding.
+    rows, columns = (
+        tuple(ensure_minimum_chunksize(halo, sizes)) if sum(sizes) >= halo else (sum(sizes),)
+        for sizes in stack.chunks[1:]
+    )
+    depth = {0: 0, 1: halo if len(rows) > 1 else 0, 2: halo if len(columns) > 1 else 0}
+    starts = np.cumsum((0, *rows)), np.cumsum((0, *columns))
+    mapped = da.map_overlap(
+        partial(_on_tile, function, grid, halo, starts),
+        stack.rechunk({1: rows, 2: columns}),
+        depth=depth,
+        boundary={0: "none", 1: "none", 2: "periodic" if grid.wraps and depth[2] else "none"},
+        trim=False,
+        align_arrays=False,
+        chunks=((planes,), rows, columns),
+        meta=np.empty((0, 0, 0), np.float32),
+        token="map-tile",
+        **arguments,
+    )
+    return mapped.rechunk({1: stack.chunks[1], 2: stack.chunks[2]})
+
+
+def _on_tile(
+    function: Callable[..., np.ndarray],
+    grid: Grid,
+    halo: int,
+    starts: tuple[np.ndarray, np.ndarray],
+    block: np.ndarray,
+    block_id: tuple[int, int, int],
+    **arguments: Any,
+) -> np.ndarray:
+    (top, bottom), (left, right) = (axis[i : i + 2] for axis, i in zip(starts, block_id[1:], strict=True))
+    vertical = (halo * (top == 0), halo * (bottom == grid.rows))
+    horizontal = (halo * (left == 0), halo * (right == grid.columns))
+    if grid.wraps:
+        if right - left == grid.columns:
+            block = np.pad(block, [(0, 0), (0, 0), horizontal], mode="wrap")
+        horizontal = (0, 0)
+    if any(vertical + horizontal):
+        block = np.pad(block, [(0, 0), vertical, horizontal], constant_values=np.nan)
+    return function(block, grid.part(top, left, bottom - top, right - left).transform, **arguments)

@@ -1,0 +1,1 @@
+"""Model families behind one protocol. NumPy in, NumPy out."""

@@ -1,0 +1,1 @@
+"""The dual-branch convolutional network. Only `config` can be imported without loading torch."""

@@ -1,0 +1,195 @@
+"""The CNN's hyperparameters and search space."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any, ClassVar, Literal, Self, get_args
+
+import numpy as np
+
+from xsoilcnn._checks import as_windows, number, require_choice, require_known, whole_number
+from xsoilcnn.learners.protocol import Engine, Learner, Member, Patches
+
+Padding = Literal["same", "valid", "valid_large"]
+Gate = Literal["vector_featurewise", "scalar_per_sample", "no_gate_concat"]
+Pool = Literal["flatten", "gap"]
+Loss = Literal["smooth_l1", "mse", "mae"]
+
+# Each site's share of a single `dropout` rate.
+DROPOUT_SITES = {"channel": 0.25, "embedding": 0.0, "gate": 0.5, "head_1": 1.0, "head_2": 0.5}
+
+SEARCH_SPACE: dict[str, Sequence[Any]] = {
+    "conv_channels": [(32, 64), (64, 128), (64, 128, 128), (128, 256), (128, 256, 256)],
+    "use_residual": [True, False],
+    "use_se_block": [True, False],
+    "conv_padding": ["same", "valid_large"],
+    "gate_type": get_args(Gate),
+    "embedding_dim": [128, 256, 384, 512],
+    "embed_pool": get_args(Pool),
+    "dropout": [0.0, 0.1, 0.2, 0.3],
+    "base_lr": [1e-4, 3e-4, 5e-4, 1e-3, 2e-3, 3e-3],
+    "loss_fn": get_args(Loss),
+    "weight_decay": [0.0, 1e-5, 1e-4, 1e-3],
+    "batch_size": [128, 256, 512],
+}
+
+
+@dataclass(frozen=True)
+class CNN(Learner):
+    """One configuration of the convolutional network, with a branch for each of one or two windows.
+
+    Parameters
+    ----------
+    windows
+        One or two odd patch sides. By default, the smallest and the largest that the samples hold.
+    conv_channels
+        The width of each 3×3 block in a branch.
+    use_residual, use_se_block
+        Skip connections round the blocks; squeeze-and-excitation after them.
+    conv_padding
+        "same" pads with zeros. "valid" never pads, so each block shrinks the patch by a ring.
+        "valid_large" is "valid" on the largest window, if that is large enough, and "same" otherwise.
+    gate_type
+        How two branches are fused: by a learned weight per feature, by one per sample, or side by side.
+    embedding_dim
+        The size of a branch's output.
+    embed_pool
+        "gap" averages a branch's features over the patch, and "flatten" keeps every cell.
+    max_epochs, patience
+        Training ends after `max_epochs`, or `patience` epochs after the best one.
+    se_reduction
+        How many times narrower the squeeze is than the last block.
+    dropout
+        One rate, or a rate for each of "channel", "embedding", "gate", "head_1" and "head_2".
+    base_lr, warmup_epochs, plateau_patience
+        Adam's rate rises to `base_lr` over `warmup_epochs`, then halves after each `plateau_patience`
+        epochs without progress.
+    loss_fn
+        "smooth_l1", "mse" or "mae", on the standardised target.
+    weight_decay
+        The L2 penalty on every parameter.
+    batch_size
+        Rows per step. It is lowered where an epoch would have fewer than four steps.
+    augment
+        Turn and mirror each patch at random. Switch it off if a predictor's direction matters.
+    edge_masking
+        The share of training patches that lose the context beyond a random line, as at a coast.
+
+    Examples
+    --------
+    >>> CNN((15,), (64, 128), embedding_dim=256, embed_pool="gap").n_parameters(n_channels=181)
+    340225
+    """
+
+    family: ClassVar[str] = "cnn"
+
+    windows: tuple[int, ...] | None = None
+    conv_channels: tuple[int, ...] = (32, 32)
+    use_residual: bool = True
+    use_se_block: bool = False
+    conv_padding: Padding = "valid_large"
+    gate_type: Gate = "vector_featurewise"
+    embedding_dim: int = 64
+    embed_pool: Pool = "gap"
+    max_epochs: int = 60
+    patience: int = 10
+    se_reduction: int = 16
+    dropout: float | Mapping[str, float] = 0.1
+    base_lr: float = 2e-3
+    warmup_epochs: int = 2
+    plateau_patience: int = 3
+    loss_fn: Loss = "smooth_l1"
+    weight_decay: float = 1e-4
+    batch_size: int = 128
+    augment: bool = True
+    edge_masking: float = 0.2
+
+    def __post_init__(self) -> None:
+        normal: dict[str, Any] = {
+            name: whole_number(name, getattr(self, name))
+            for name in ["embedding_dim", "max_epochs", "patience", "se_reduction", "plateau_patience"]
+        }
+        normal["warmup_epochs"] = whole_number("warmup_epochs", self.warmup_epochs, 0)
+        normal["batch_size"] = whole_number("batch_size", self.batch_size, 2)
+        normal["base_lr"] = number("base_lr", self.base_lr, zero=False)
+        normal["weight_decay"] = number("weight_decay", self.weight_decay)
+        normal["edge_masking"] = number("edge_masking", self.edge_masking, below=1)
+        normal["conv_channels"] = tuple(whole_number("conv_channels", n) for n in np.ravel(self.conv_channels))
+        normal["windows"] = None if self.windows is None else as_windows(self.windows)
+        if isinstance(self.dropout, Mapping):
+            require_known(self.dropout, DROPOUT_SITES, "dropout site")
+            normal["dropout"] = {site: number(site, self.dropout.get(site, 0), below=1) for site in DROPOUT_SITES}
+        else:
+            normal["dropout"] = number("dropout", self.dropout, below=1)
+        for name in ["use_residual", "use_se_block", "augment"]:
+            require_choice(name, getattr(self, name), [True, False])
+            normal[name] = bool(getattr(self, name))
+        for name, kind in {
+            "conv_padding": Padding,
+            "gate_type": Gate,
+            "embed_pool": Pool,
+            "loss_fn": Loss,
+        }.items():
+            require_choice(name, getattr(self, name), get_args(kind))
+            normal[name] = str(getattr(self, name))
+        for name, value in normal.items():
+            object.__setattr__(self, name, value)
+        self._check_shape()
+
+    def _check_shape(self) -> None:
+        blocks = len(self.conv_channels)
+        if not blocks:
+            raise ValueError("conv_channels is empty. Give one width per block, such as (32, 64).")
+        if len(self.used_windows) > 2:
+            raise ValueError(f"A CNN has one or two windows, not {self.windows}. Try pairs as separate CNNs.")
+        if self.conv_padding == "valid" and self.windows and self.windows[0] <= 2 * blocks:
+            raise ValueError(
+                f"conv_padding='valid' leaves nothing of a window of {self.windows[0]} after {blocks} blocks. "
+                f"Use windows of at least {2 * blocks + 1}, fewer blocks, or conv_padding='valid_large'."
+            )
+
+    @property
+    def used_windows(self) -> tuple[int, ...]:
+        return self.windows or ()
+
+    def is_padded(self, window: int) -> bool:
+        """Whether the branch on `window` pads with zeros."""
+        if self.conv_padding == "valid_large":
+            return window < self.used_windows[-1] or window <= 2 * len(self.conv_channels)
+        return self.conv_padding == "same"
+
+    def dropout_at(self, site: str) -> float:
+        return self.dropout[site] if isinstance(self.dropout, Mapping) else self.dropout * DROPOUT_SITES[site]
+
+    def n_parameters(self, n_channels: int, n_targets: int = 1) -> int:
+        """The number of weights in the network for `n_channels` encoded predictors."""
+        from xsoilcnn.learners.cnn.network import Network
+
+        if self.windows is None:
+            raise ValueError("The size of a CNN depends on its windows. Give windows=.")
+        return sum(weights.numel() for weights in Network(self, n_channels, n_targets).parameters())
+
+    def adapted(self, windows: tuple[int, ...]) -> Self:
+        settled = replace(self, windows=self.windows or (windows[0], windows[-1]))
+        # Choices without effect take one spelling, so that equal networks compare equal.
+        if len(settled.used_windows) == 1:
+            settled = replace(settled, gate_type="no_gate_concat")
+        if all(map(settled.is_padded, settled.used_windows)):
+            settled = replace(settled, conv_padding="same")
+        return settled
+
+    @classmethod
+    def draw(cls, rng: np.random.Generator, windows: tuple[int, ...]) -> Self:
+        space = {"windows": [*combinations(windows, 1), *combinations(windows, 2)], **SEARCH_SPACE}
+        drawn: dict[str, Any] = {name: options[rng.integers(len(options))] for name, options in space.items()}
+        return cls(**drawn).adapted(windows)
+
+    def fit(self, patches: Patches, targets: np.ndarray, groups: np.ndarray, seed: int) -> Member:
+        from xsoilcnn.learners.cnn.training import train_network
+
+        return train_network(self, patches, targets, groups, seed)
+
+    def engine(self, members: Sequence[Member], n_channels: int, n_targets: int) -> Engine:
+        from xsoilcnn.learners.cnn.engine import NetworkEngine
+
+        return NetworkEngine(self, members, n_channels, n_targets)

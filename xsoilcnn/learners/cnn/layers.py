@@ -1,0 +1,46 @@
+"""Layers that draw from a generator of their own.
+
+torch's layers use the global generator, so seeds trained side by side would change each other.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+
+class Linear(nn.Linear):
+    def reset_parameters(self) -> None:
+        """Left to `initialise`."""
+
+
+class Conv2d(nn.Conv2d):
+    def reset_parameters(self) -> None:
+        """Left to `initialise`."""
+
+
+class Dropout(nn.Module):
+    """Drops features; on (n, channel, y, x), whole channels."""
+
+    generator: torch.Generator | None = None
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or not self.rate:
+            return x
+        draws = torch.rand(*x.shape[:2], *[1] * (x.ndim - 2), generator=self.generator)
+        return x * ((draws >= self.rate) / (1 - self.rate))
+
+
+def initialise(network: nn.Module, generator: torch.Generator) -> None:
+    """Draw weights as torch's defaults would, and hand the generator to the dropout layers."""
+    for module in network.modules():
+        if isinstance(module, Linear | Conv2d):
+            bound = 1 / math.sqrt(module.weight[0].numel())
+            for weights in module.parameters():
+                nn.init.uniform_(weights, -bound, bound, generator=generator)
+        elif isinstance(module, Dropout):
+            module.generator = generator

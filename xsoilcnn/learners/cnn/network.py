@@ -1,0 +1,118 @@
+"""The network on patches. This is its definition; `dense` derives the form that maps."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from xsoilcnn.learners.cnn.layers import Conv2d, Dropout, Linear
+
+if TYPE_CHECKING:
+    from xsoilcnn.learners.cnn.config import CNN
+
+
+def crop(x: Tensor, margin: int) -> Tensor:
+    """Take `margin` cells off each side of (..., y, x)."""
+    return x[..., margin:-margin, margin:-margin] if margin else x
+
+
+def _hidden(n_in: int, n_out: int, dropout: float) -> list[nn.Module]:
+    return [Linear(n_in, n_out), nn.BatchNorm1d(n_out), nn.SiLU(), Dropout(dropout)]
+
+
+class Block(nn.Module):
+    def __init__(self, n_in: int, n_out: int, residual: bool, padded: bool) -> None:
+        super().__init__()
+        self.margin = 0 if padded else 1
+        self.main = nn.Sequential(Conv2d(n_in, n_out, 3, padding=int(padded)), nn.BatchNorm2d(n_out))
+        projection = [] if n_in == n_out else [Conv2d(n_in, n_out, 1), nn.BatchNorm2d(n_out)]
+        self.skip = nn.Sequential(*projection) if residual else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        main = self.main(x)
+        return F.silu(main if self.skip is None else main + self.skip(crop(x, self.margin)))
+
+
+class Branch(nn.Module):
+    """One window's patches to an embedding."""
+
+    def __init__(self, config: "CNN", n_channels: int, window: int) -> None:
+        super().__init__()
+        widths = config.conv_channels
+        self.window, self.padded = window, config.is_padded(window)
+        self.side = window if self.padded else window - 2 * len(widths)
+        self.averages = config.embed_pool == "gap"
+        self.blocks = nn.Sequential(
+            *(Block(a, b, config.use_residual, self.padded) for a, b in pairwise((n_channels, *widths)))
+        )
+        last, squeezed = widths[-1], max(4, widths[-1] // config.se_reduction)
+        excite = [Linear(last, squeezed), nn.SiLU(), Linear(squeezed, last), nn.Sigmoid()]
+        self.excite = nn.Sequential(*excite) if config.use_se_block else None
+        self.dropout = Dropout(config.dropout_at("channel"))
+        pooled = last if self.averages else last * self.side**2
+        self.embed = nn.Sequential(*_hidden(pooled, config.embedding_dim, config.dropout_at("embedding")))
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return self.summarise(self.blocks(patches))
+
+    def summarise(self, features: Tensor) -> Tensor:
+        """Embed (n, channel, y, x) features, or their means as (n, channel, 1, 1) if the branch averages."""
+        if self.averages and features.shape[-1] > 1:
+            # Excitation and dropout scale whole channels, so averaging may come first.
+            features = features.mean((2, 3), keepdim=True)
+        if self.excite is not None:
+            features = features * self.excite(features.mean((2, 3)))[..., None, None]
+        # Flattened as (y, x, channel), which is the order in memory.
+        return self.embed(self.dropout(features).permute(0, 2, 3, 1).flatten(1))
+
+
+class Network(nn.Module):
+    """(n, channel, y, x) patches of the largest window to (n, target)."""
+
+    def __init__(self, config: "CNN", n_channels: int, n_targets: int) -> None:
+        super().__init__()
+        size, windows = config.embedding_dim, config.used_windows
+        self.window = windows[-1]
+        self.branches = nn.ModuleList(Branch(config, n_channels, window) for window in windows)
+        self.gate = None
+        if len(windows) == 2 and config.gate_type != "no_gate_concat":
+            weights = size if config.gate_type == "vector_featurewise" else 1
+            hidden = _hidden(4 * size, size, config.dropout_at("gate"))
+            self.gate = nn.Sequential(*hidden, Linear(size, weights), nn.Sigmoid())
+        self.head = nn.Sequential(
+            *_hidden(len(windows) * size, size, config.dropout_at("head_1")),
+            *_hidden(size, 128, config.dropout_at("head_2")),
+            Linear(128, 64),
+            nn.SiLU(),
+            Linear(64, n_targets),
+        )
+
+    def each_branch(self) -> list[Branch]:
+        return [branch for branch in self.branches if isinstance(branch, Branch)]
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return self.fuse([b(crop(patches, (self.window - b.window) // 2)) for b in self.each_branch()])
+
+    def fuse(self, embeddings: Sequence[Tensor]) -> Tensor:
+        if self.gate is None:
+            return self.head(torch.cat(list(embeddings), 1) if len(embeddings) > 1 else embeddings[0])
+        small, large = embeddings
+        difference = (small - large).abs()
+        gate = self.gate(torch.cat([small, large, difference, small * large], 1))
+        return self.head(torch.cat([torch.lerp(large, small, gate), difference], 1))
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        return {name: np.array(values.numpy(), order="C") for name, values in self.state_dict().items()}
+
+    def load_arrays(self, arrays: Mapping[str, np.ndarray]) -> "Network":
+        self.load_state_dict({name: torch.tensor(values) for name, values in arrays.items()})
+        return self
+
+
+def as_batch(patches: np.ndarray) -> Tensor:
+    """View (n, y, x, channel) as torch's (n, channel, y, x), with the channels still last in memory."""
+    return torch.from_numpy(patches).permute(0, 3, 1, 2)

@@ -1,0 +1,1 @@
+"""Applying a model: to tiles, to whole cubes and to samples."""

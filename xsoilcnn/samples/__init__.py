@@ -1,0 +1,1 @@
+"""Points, patches and target transforms."""

@@ -1,0 +1,159 @@
+"""The layout of a samples Dataset: writing it, and reading its parts back."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from xsoilcnn._checks import listing, require_known
+from xsoilcnn.cube.predictors import Predictor
+from xsoilcnn.samples.points import Points, as_text
+from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE, Recipe
+
+PATCH_DIMS = ("sample", "predictor", "patch_y", "patch_x")
+OWN_NAMES = {*PATCH_DIMS, "patches", "predictor_type", "x", "y", "grid_cell", "snap_distance"}
+
+
+def sample_ids(table: pd.DataFrame) -> np.ndarray:
+    """The table's index if it tells rows apart, and otherwise their positions."""
+    index = table.index
+    usable = index.is_unique and index.inferred_type in {"integer", "string"} and not index.hasnans
+    return index.to_numpy() if usable else np.arange(len(table))
+
+
+def assemble(
+    patches: np.ndarray | da.Array,
+    points: Points,
+    observed: np.ndarray,
+    kept: np.ndarray,
+    recipe: Recipe,
+    own_coords: Mapping[str, np.ndarray],
+) -> xr.Dataset:
+    """Lay out the `kept` rows of `points` and `observed`, whose patches and `own_coords` are given."""
+    table = points.table[kept]
+    renamed = _free_names(table.columns)
+    recipe = replace(recipe, renamed=renamed)
+    offsets = np.arange(patches.shape[-1]) - patches.shape[-1] // 2
+    along_sample = {"sample": sample_ids(points.table)[kept], "x": points.x[kept], "y": points.y[kept]}
+    along_sample |= own_coords
+    for name in table.columns.difference(recipe.targets, sort=False):
+        along_sample[renamed.get(name, name)] = _storable(table[name])
+    coords = {name: xr.Variable("sample", values) for name, values in along_sample.items()} | {
+        "predictor": xr.Variable("predictor", np.array([p.name for p in recipe.predictors], object)),
+        "predictor_type": xr.Variable("predictor", np.array([p.type for p in recipe.predictors], object)),
+        "patch_y": xr.Variable("patch_y", offsets, {"long_name": "cells south of the centre"}),
+        "patch_x": xr.Variable("patch_x", offsets, {"long_name": "cells east of the centre"}),
+    }
+    targets = {
+        renamed.get(name, name): xr.Variable("sample", values, {"units": units})
+        for name, units, values in zip(recipe.targets, recipe.units, observed[kept].T, strict=True)
+    }
+    return xr.Dataset({"patches": (PATCH_DIMS, patches)} | targets, coords, {RECIPE_ATTRIBUTE: recipe.to_json()})
+
+
+class Samples:
+    """A samples Dataset, read as arrays. Users may have selected rows or predictors, or stored it."""
+
+    def __init__(self, dataset: xr.Dataset) -> None:
+        self.recipe = Recipe.of(dataset)
+        self._dataset = dataset
+        if not set(PATCH_DIMS) <= set(dataset.dims):
+            raise ValueError(
+                f"Samples need the dimensions {listing(PATCH_DIMS)}. Select with a list, as in "
+                "samples.isel(sample=[0]), to keep one."
+            )
+        by_name = {predictor.name: predictor for predictor in self.recipe.predictors}
+        names = dataset["predictor"].values.tolist()
+        require_known(names, by_name, "predictor")
+        self.predictors = tuple(by_name[name] for name in names)
+        self.ids, self.x, self.y = (dataset[name].values for name in ("sample", "x", "y"))
+        self.window = dataset.sizes["patch_y"]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def column(self, name: str) -> np.ndarray:
+        """A column of the points, by the name that it had there."""
+        on_sample = [str(key) for key, value in self._dataset.variables.items() if value.dims == ("sample",)]
+        require_known([name], [*on_sample, *self.recipe.renamed], "column")
+        return self._dataset[self.recipe.renamed.get(name, name)].values
+
+    @property
+    def observed(self) -> np.ndarray:
+        """The targets in native units, as (sample, target)."""
+        return np.column_stack([self.column(name) for name in self.recipe.targets]).astype(np.float64)
+
+    @property
+    def cells(self) -> np.ndarray | None:
+        """A number for the raster cell of each row, unless the samples came from a table."""
+        return self._dataset["grid_cell"].values if "grid_cell" in self._dataset.variables else None
+
+    def patches(self, predictors: Sequence[Predictor], window: int) -> np.ndarray:
+        """Load raw (sample, predictor, y, x) patches, with the order and class codes of `predictors`."""
+        own = {predictor.name: predictor for predictor in self.predictors}
+        require_predictors(predictors, own, "The samples lack")
+        if window > self.window:
+            raise ValueError(
+                f"A window of {window} cells is needed, but the samples hold {self.window}. "
+                f"Prepare them again with windows=({window},) or larger."
+            )
+        crop = slice((self.window - window) // 2, (self.window + window) // 2)
+        selected = self._dataset["patches"].isel(patch_y=crop, patch_x=crop)
+        names = [predictor.name for predictor in predictors]
+        selected = selected if names == list(own) else selected.sel(predictor=names)
+        patches = np.ascontiguousarray(selected.transpose(*PATCH_DIMS).values, np.float32)
+        recoded = [index for index, wanted in enumerate(predictors) if wanted.labels != own[wanted.name].labels]
+        patches = patches.copy() if recoded else patches
+        for index in recoded:
+            patches[:, index] = _recode(patches[:, index], own[names[index]], predictors[index])
+        return patches
+
+
+def require_predictors(needed: Iterable[Predictor], present: Iterable[str], subject: str) -> None:
+    present = list(present)
+    missing = [predictor.name for predictor in needed if predictor.name not in present]
+    if missing:
+        raise ValueError(
+            f"{subject} the model's predictors {listing(missing)}. Predictors match by name, so add or "
+            f"rename them. Present are: {listing(present)}."
+        )
+
+
+def _recode(codes: np.ndarray, given: Predictor, wanted: Predictor) -> np.ndarray:
+    """Text classes are numbered per table, so the same class can have another code in each."""
+    if given.labels is None or wanted.labels is None:
+        raise ValueError(
+            f"The classes of {wanted.name!r} are text on one side and numbers on the other. "
+            "Give them to the model in the form that it was trained on."
+        )
+    positions = pd.Index(wanted.labels).get_indexer(pd.Index(given.labels))
+    return positions[codes.astype(np.int64)]
+
+
+def _free_names(columns: Iterable[str]) -> dict[str, str]:
+    """New names for columns that clash with the layout, or that Zarr and NetCDF cannot hold as coordinates."""
+    columns = list(columns)
+    taken, renamed = OWN_NAMES | set(columns), {}
+    for column in columns:
+        name = re.sub(r"[\s/\\]+", "_", column).lstrip("._") or "column"
+        if name != column or name in OWN_NAMES:
+            while name in taken:
+                name += "_column"
+            taken.add(name)
+            renamed[column] = name
+    return renamed
+
+
+def _storable(column: pd.Series) -> np.ndarray:
+    """The column in a type that survives Zarr and NetCDF."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        column = pd.Series(np.asarray(column))
+    if isinstance(column.dtype, pd.DatetimeTZDtype):
+        column = column.dt.tz_convert(None)
+    if column.dtype.kind in "biuf" and column.hasnans:
+        return column.to_numpy(np.float64, na_value=np.nan)
+    return column.to_numpy() if column.dtype.kind in "biufMm" else as_text(column).to_numpy(object)

@@ -1,0 +1,170 @@
+"""`prepare`: a cube and points to samples."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from xsoilcnn._checks import as_names, as_windows, number, require_choice
+from xsoilcnn.cube.grid import Grid
+from xsoilcnn.cube.layers import Layers
+from xsoilcnn.samples.dataset import assemble
+from xsoilcnn.samples.declarations import Dummies, Names, declare_predictors, settle_types, target_units
+from xsoilcnn.samples.inspection import inspect_windows
+from xsoilcnn.samples.patches import Windows
+from xsoilcnn.samples.points import Points, PointSource, read_points
+from xsoilcnn.samples.recipe import EDGES, Edge, Recipe
+from xsoilcnn.samples.screening import Screening, quality_record
+from xsoilcnn.samples.snapping import snap
+from xsoilcnn.samples.subsample import Subsample
+from xsoilcnn.samples.transforms import Transform, TransformName
+
+
+def prepare(
+    cube: xr.Dataset,
+    points: PointSource,
+    target: Names,
+    *,
+    windows: int | Iterable[int],
+    transform: TransformName = None,
+    x: str | None = None,
+    y: str | None = None,
+    crs: Any = None,
+    profile: str | None = None,
+    categorical: Names = (),
+    percentage: Names = (),
+    dummy: Dummies = "auto",
+    percentage_limits: tuple[float, float] = (0, 100),
+    na_below: Mapping[str, float] | None = None,
+    target_min: float | None = None,
+    units: str | Mapping[str, str] | None = None,
+    edge: Edge = "fill",
+    snap_metres: float = 0,
+    subsample: Subsample | Mapping[str, Any] | None = None,
+) -> xr.Dataset:
+    """Pair each point with the patch of predictors around it.
+
+    The chunks under the points are read once now, to decide which points to keep. The patches stay
+    lazy and raw. ``samples.dsm.dropped`` lists the points that were lost and why.
+
+    Parameters
+    ----------
+    points
+        A GeoDataFrame, a DataFrame or a file. Its other columns become coordinates of the result.
+    target
+        The column to model, or several. With several, a row needs at least one.
+    windows
+        Odd patch sides, in cells. The largest is stored, and smaller ones are crops of it.
+    transform
+        The scale to model on: None, "log" or "log1p". Results always come back in native units.
+    x, y, crs
+        The coordinate columns and their CRS, where the points have no geometry that says so.
+    profile
+        A column of profile ids. Rows of one profile, like rows of one cell, are never split by a fold.
+    categorical, percentage, dummy
+        Predictors of these types, each a name or a regular expression for whole names. By default,
+        a predictor that is 0 or 1 at every point is a dummy. The rest are continuous.
+    percentage_limits
+        The range that percentages are clipped to.
+    na_below
+        Per name or regular expression, a value at or below which the predictor is missing.
+    target_min
+        Targets at or below it count as not measured.
+    units
+        The target's units, or a mapping for several targets. They label the map.
+    edge
+        "fill" needs only the centre cell, and fills missing context with the training mean.
+        "strict" needs the whole window, here and in the model's maps.
+    snap_metres
+        A point on missing data moves to the nearest complete cell whose centre is this near.
+        ``snap_distance`` records how far. Points off the grid never move.
+    subsample
+        A `Subsample`, or its arguments, to keep a share of the points for a trial run.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``patches`` on (sample, predictor, patch_y, patch_x) and one variable per target, in the points' order.
+
+    Examples
+    --------
+    >>> import xsoilcnn as xs
+    >>> cube, profiles = xs.example_landscape()
+    >>> cube.dsm.prepare(profiles, "soc_stock", windows=(3, 9)).patches.shape
+    (400, 6, 9, 9)
+    """
+    targets, sizes, scale = as_names(target), as_windows(windows), Transform(transform)
+    require_choice("edge", edge, EDGES)
+    number("snap_metres", snap_metres)
+    subsample = Subsample(**subsample) if isinstance(subsample, Mapping) else subsample
+    layers = Layers(cube)
+    grid = layers.grid
+    predictors = declare_predictors(
+        {name: layers.attrs(name) for name in layers.names},
+        categorical=categorical,
+        percentage=percentage,
+        dummy=dummy,
+        percentage_limits=percentage_limits,
+        na_below=na_below,
+    )
+    stack = layers.stack(layers.names, layers.frame.chunks(layers.tile(len(predictors))))
+
+    given = read_points(points, x, y, crs)
+    placed = given.to_crs(grid.crs)
+    placed = Points(placed.table, grid.own_longitude(placed.x), placed.y, grid.crs)
+    screening = Screening(placed, targets, target_min, profile)
+    rows, columns, inside = grid.locate(placed.x, placed.y)
+    screening.drop(~inside, "outside the grid", _misplacement(given, grid))
+    if subsample is not None:
+        chosen = subsample.keep(placed.x[screening.kept], placed.y[screening.kept])
+        screening.drop_among_kept(~chosen, "not in the subsample")
+
+    examined = screening.kept
+    needed = sizes[-1] if edge == "strict" else 1
+    found = inspect_windows(Windows(stack, rows[examined], columns[examined], needed, grid.wraps), predictors)
+    found.warn_of_undeclared_nodata()
+    moved = np.zeros(len(rows))
+    stranded = np.flatnonzero(examined)[found.missing.any(axis=1)]
+    if snap_metres and len(stranded):
+        rows[stranded], columns[stranded], moved[stranded] = snap(
+            stack, grid, predictors, placed.x[stranded], placed.y[stranded], snap_metres
+        )
+        found = inspect_windows(Windows(stack, rows[examined], columns[examined], needed, grid.wraps), predictors)
+    screening.drop_incomplete(found.missing, predictors)
+    screening.drop_incomplete(found.gaps[screening.kept[examined]], predictors, "incomplete window")
+    screening.require_domain(scale)
+
+    kept = screening.kept
+    centres = found.centres[kept[examined]]
+    recipe = Recipe(
+        targets,
+        target_units(units, targets),
+        transform,
+        sizes,
+        settle_types(predictors, centres, dummy),
+        grid.crs.to_wkt(),
+        grid.resolution,
+        edge,
+        profile,
+        options={
+            "target_min": target_min,
+            "snap_metres": snap_metres,
+            "subsample": subsample and asdict(subsample),
+        },
+    )
+    own_coords = {"grid_cell": (rows * grid.columns + columns)[kept]}
+    if snap_metres:
+        own_coords["snap_distance"] = moved[kept]
+    patches = Windows(stack, rows[kept], columns[kept], sizes[-1], grid.wraps).lazy()
+    samples = assemble(patches, placed, screening.observed, kept, recipe, own_coords)
+    return samples.assign_attrs(screening.record() | quality_record(recipe.predictors, found.gaps, centres))
+
+
+def _misplacement(points: Points, grid: Grid) -> str:
+    first = np.argmax(np.isfinite(points.x + points.y))
+    return (
+        f"One point is at ({points.x[first]:g}, {points.y[first]:g}) in {points.crs.name}, and the cube has "
+        f"{grid}. Check crs=, and that x and y are not swapped."
+    )

@@ -1,0 +1,69 @@
+"""How a samples Dataset was made, as kept in its attributes."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+import xarray as xr
+
+from xsoilcnn._checks import require_readable
+from xsoilcnn.cube.grid import Resolution
+from xsoilcnn.cube.predictors import Predictor
+from xsoilcnn.samples.transforms import TransformName
+
+Edge = Literal["fill", "strict"]
+EDGES = ("fill", "strict")
+
+FORMAT_VERSION = 1
+RECIPE_ATTRIBUTE = "xsoilcnn_recipe"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything about samples that their arrays do not say.
+
+    Attributes
+    ----------
+    resolution
+        The cube's cell size, or None for samples from a table.
+    renamed
+        The variable that holds each column whose own name was taken.
+    options
+        Choices that shaped the rows and play no further part, for the record.
+    """
+
+    targets: tuple[str, ...]
+    units: tuple[str, ...]
+    transform: TransformName
+    windows: tuple[int, ...]
+    predictors: tuple[Predictor, ...]
+    crs: str
+    resolution: Resolution | None = None
+    edge: Edge = "fill"
+    profile: str | None = None
+    renamed: dict[str, str] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION} | asdict(self)
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), default=lambda scalar: scalar.item())
+
+    @classmethod
+    def of(cls, samples: xr.Dataset) -> "Recipe":
+        if not isinstance(samples, xr.Dataset) or RECIPE_ATTRIBUTE not in samples.attrs:
+            raise ValueError(
+                "These are not samples: they have no recipe in their attributes. "
+                "Make samples with cube.dsm.prepare(points, target, windows=...) or xs.from_table(...)."
+            )
+        return cls.from_dict(json.loads(samples.attrs[RECIPE_ATTRIBUTE]))
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Recipe":
+        fields = dict(stored)
+        require_readable("The samples' recipe", fields.pop("format_version"), FORMAT_VERSION)
+        fields |= {key: tuple(fields[key]) for key in ("targets", "units", "windows")}
+        fields["predictors"] = tuple(map(Predictor.from_dict, fields["predictors"]))
+        fields["resolution"] = fields["resolution"] and Resolution(**fields["resolution"])
+        return cls(**fields)

@@ -1,0 +1,119 @@
+"""Which rows are kept, and the record of those that are not."""
+
+import json
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from xsoilcnn._checks import listing, require_known
+from xsoilcnn.cube.predictors import Predictor
+from xsoilcnn.samples.dataset import sample_ids
+from xsoilcnn.samples.points import Points, as_text, target_values
+from xsoilcnn.samples.recipe import Recipe
+from xsoilcnn.samples.transforms import Transform
+
+logger = logging.getLogger(__name__)
+
+DROPPED_ATTRIBUTE = "xsoilcnn_dropped"
+QUALITY_ATTRIBUTE = "xsoilcnn_quality"
+
+
+class Screening:
+    """Drops rows rule by rule. A row is listed under the first rule that it fails."""
+
+    def __init__(self, points: Points, targets: Sequence[str], target_min: float | None, profile: str | None) -> None:
+        self._points, self._targets = points, targets
+        self._reasons = np.full(len(points.table), "", object)
+        self._details = np.full(len(points.table), "", object)
+        self.observed = target_values(points.table, targets, target_min)
+        if profile is not None:
+            require_known([profile], list(points.table.columns), "profile column")
+            self.drop(as_text(points.table[profile]).to_numpy() == "", "missing profile id")
+        self.drop(np.isnan(points.x) | np.isnan(points.y), "missing coordinates")
+        self.drop(np.isnan(self.observed).all(axis=1), "missing target")
+        if target_min is not None:
+            self.observed[self.observed <= target_min] = np.nan
+            self.drop(np.isnan(self.observed).all(axis=1), "target at or below target_min")
+
+    @property
+    def kept(self) -> np.ndarray:
+        return self._reasons == ""
+
+    def drop(self, failing: np.ndarray, reason: str, remedy: str = "") -> None:
+        """Drop rows by a mask over all rows. If that leaves none, fail with the `remedy`."""
+        self._reasons[failing & self.kept] = reason
+        if not self.kept.any():
+            raise ValueError(f"No point is left: {self._counts()}. {remedy}".strip())
+
+    def drop_among_kept(self, failing: np.ndarray, reason: str, remedy: str = "") -> None:
+        mask = self.kept
+        mask[mask] = failing
+        self.drop(mask, reason, remedy)
+
+    def drop_incomplete(
+        self, missing: np.ndarray, predictors: Sequence[Predictor], reason: str = "missing predictor"
+    ) -> None:
+        """Drop kept rows by their (row, predictor) mask of missing values, naming the predictors."""
+        names = np.array([predictor.name for predictor in predictors], object)
+        failing = missing.any(axis=1)
+        self._details[np.flatnonzero(self.kept)[failing]] = [", ".join(names[row]) for row in missing[failing]]
+        counts = missing.sum(axis=0)
+        worst = names[counts == counts.max()]
+        self.drop_among_kept(failing, reason, f"Most often missing, and perhaps best left out: {listing(worst)}.")
+
+    def require_domain(self, transform: Transform) -> None:
+        for name, values in zip(self._targets, self.observed[self.kept].T, strict=True):
+            transform.require_domain(name, values)
+
+    def record(self) -> dict[str, str]:
+        """The dropped rows, as an attribute."""
+        gone = ~self.kept
+        if gone.any():
+            logger.info("Kept %d of %d points: %s.", self.kept.sum(), len(gone), self._counts())
+        columns = {
+            "sample": sample_ids(self._points.table),
+            "x": self._points.x,
+            "y": self._points.y,
+            "reason": self._reasons,
+            "predictors": self._details,
+        }
+        return {DROPPED_ATTRIBUTE: json.dumps({name: values[gone].tolist() for name, values in columns.items()})}
+
+    def _counts(self) -> str:
+        counts = pd.Series(self._reasons[~self.kept]).value_counts()
+        return ", ".join(f"{count} dropped as {reason!r}" for reason, count in counts.items())
+
+
+def quality_record(predictors: Sequence[Predictor], missing: np.ndarray, centres: np.ndarray) -> dict[str, str]:
+    """What each predictor cost, as an attribute. `missing` covers the rows examined, `centres` those kept."""
+    alone = missing & (missing.sum(axis=1, keepdims=True) == 1)
+    flags = []
+    for predictor, values, gaps in zip(predictors, centres.T, missing.T, strict=True):
+        distinct = len(np.unique(values))
+        if distinct == 1:
+            flags.append("constant")
+        elif distinct == 2 and predictor.type in {"continuous", "percentage"}:
+            flags.append("near_constant")
+        else:
+            flags.append("has_na" if (gaps & ~missing.all(axis=1)).any() else "")
+    columns = {
+        "predictor": [predictor.name for predictor in predictors],
+        "type": [predictor.type for predictor in predictors],
+        "points_lost": missing.sum(axis=0).tolist(),
+        "points_lost_alone": alone.sum(axis=0).tolist(),
+        "flag": flags,
+    }
+    return {QUALITY_ATTRIBUTE: json.dumps(columns)}
+
+
+def dropped(samples: xr.Dataset) -> pd.DataFrame:
+    Recipe.of(samples)
+    return pd.DataFrame(json.loads(samples.attrs[DROPPED_ATTRIBUTE])).set_index("sample")
+
+
+def quality(samples: xr.Dataset) -> pd.DataFrame:
+    Recipe.of(samples)
+    return pd.DataFrame(json.loads(samples.attrs[QUALITY_ATTRIBUTE])).set_index("predictor")

@@ -1,0 +1,110 @@
+"""`from_table`: samples from predictors that were already extracted."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from xsoilcnn._checks import as_names, listing, require_known, require_unique
+from xsoilcnn.cube.predictors import Predictor, find_missing
+from xsoilcnn.samples.dataset import assemble
+from xsoilcnn.samples.declarations import Dummies, Names, declare_predictors, settle_types, target_units
+from xsoilcnn.samples.inspection import find_suspects
+from xsoilcnn.samples.points import PointSource, as_text, numeric_column, read_points
+from xsoilcnn.samples.recipe import Recipe
+from xsoilcnn.samples.screening import Screening, quality_record
+from xsoilcnn.samples.transforms import Transform, TransformName
+
+
+def from_table(
+    table: PointSource,
+    target: Names,
+    predictors: Names,
+    *,
+    x: str | None = None,
+    y: str | None = None,
+    crs: Any = None,
+    categorical: Names = (),
+    transform: TransformName = None,
+    profile: str | None = None,
+    percentage: Names = (),
+    dummy: Dummies = "auto",
+    percentage_limits: tuple[float, float] = (0, 100),
+    na_below: Mapping[str, float] | None = None,
+    target_min: float | None = None,
+    units: str | Mapping[str, str] | None = None,
+) -> xr.Dataset:
+    """Make samples, with a window of one cell, from a table that holds the predictors.
+
+    `predictors` names the columns to use. A categorical one may hold text. The other parameters are
+    those of ``cube.dsm.prepare``.
+
+    Examples
+    --------
+    >>> table = pd.DataFrame({"x": [0, 1, 2], "y": 0, "ph": [5.5, None, 7], "rock": ["chalk", "sand", "clay"]})
+    >>> samples = from_table(table, "ph", ["rock"], crs="EPSG:28992", categorical=["rock"])
+    >>> samples.sizes["sample"], samples.dsm.dropped.reason.tolist()
+    (2, ['missing target'])
+    """
+    targets, names, scale = as_names(target), as_names(predictors), Transform(transform)
+    points = read_points(table, x, y, crs)
+    screening = Screening(points, targets, target_min, profile)
+    require_known(names, list(points.table.columns), "predictor")
+    require_unique(names, "predictor", "Name each once.")
+    if not names:
+        raise ValueError("predictors is empty. Name the columns to predict from.")
+    if leaked := [name for name in names if name in targets]:
+        raise ValueError(f"{listing(leaked)} is both a target and a predictor. Take it out of predictors.")
+    declared = declare_predictors(
+        {name: {} for name in names},
+        categorical=categorical,
+        percentage=percentage,
+        dummy=dummy,
+        percentage_limits=percentage_limits,
+        na_below=na_below,
+    )
+    described, columns = zip(*(_read_predictor(points.table, predictor) for predictor in declared), strict=True)
+    with np.errstate(over="ignore"):
+        values = np.column_stack(columns).astype(np.float32)
+    examined = values[screening.kept]
+    for name, value in find_suspects(described, examined, examined.T).items():
+        warnings.warn(
+            f"Predictor {name!r} holds {value:.0f}, which looks like a code for missing data, and is being used "
+            "as a value. To mask it, leave those cells empty.",
+            stacklevel=2,
+        )
+    missing = find_missing(examined, described)
+    screening.drop_incomplete(missing, described)
+    screening.require_domain(scale)
+
+    centres = values[screening.kept]
+    recipe = Recipe(
+        targets,
+        target_units(units, targets),
+        transform,
+        (1,),
+        settle_types(described, centres, dummy),
+        points.crs.to_wkt(),
+        profile=profile,
+        options={"target_min": target_min},
+    )
+    samples = assemble(centres[:, :, None, None], points, screening.observed, screening.kept, recipe, {})
+    return samples.assign_attrs(screening.record() | quality_record(recipe.predictors, missing, centres))
+
+
+def _read_predictor(table: pd.DataFrame, predictor: Predictor) -> tuple[Predictor, np.ndarray]:
+    column = table[predictor.name]
+    if column.dtype.kind == "b":
+        return predictor, column.to_numpy(np.float64, na_value=np.nan)
+    try:
+        return predictor, numeric_column(table, predictor.name, "predictor")
+    except ValueError as error:
+        if predictor.type != "categorical":
+            raise ValueError(f"{error} If it holds classes, name it in categorical=.") from None
+    text = as_text(column)
+    codes, labels = pd.factorize(text.where(text != ""), sort=True)
+    return replace(predictor, labels=tuple(labels)), np.where(codes < 0, np.nan, codes)

@@ -1,0 +1,1 @@
+"""Tuning, the final ensemble, its bands and its files."""

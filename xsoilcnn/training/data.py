@@ -1,0 +1,140 @@
+"""Samples loaded for training."""
+
+import math
+import warnings
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from xsoilcnn._checks import listing
+from xsoilcnn.cube.encoding import Encoding
+from xsoilcnn.cube.predictors import find_missing
+from xsoilcnn.folds.blocks import automatic_block_size, blocks_of
+from xsoilcnn.folds.plan import FoldPlan
+from xsoilcnn.folds.sites import Sites
+from xsoilcnn.learners.protocol import Patches
+from xsoilcnn.learners.schedule import STOPPING_PARTS
+from xsoilcnn.samples.dataset import Samples
+from xsoilcnn.samples.recipe import Recipe
+from xsoilcnn.samples.transforms import Transform
+
+Clamp = tuple[float, float]
+
+MIN_ROWS = 20
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingData:
+    """What every unit of a run shares.
+
+    Attributes
+    ----------
+    recipe
+        The samples' recipe, with only the predictors that are in `raw`.
+    raw
+        (sample, predictor, y, x) patches.
+    observed
+        (sample, target) in native units.
+    groups
+        Rows that stay together when a learner splits its training rows.
+    clamp
+        The range that the user allows predictions, if they gave one.
+    """
+
+    recipe: Recipe
+    raw: np.ndarray
+    observed: np.ndarray
+    ids: np.ndarray
+    coordinates: np.ndarray
+    groups: np.ndarray
+    clamp: Clamp | None
+
+    @classmethod
+    def load(cls, samples: Samples, plan: FoldPlan, window: int, clamp: Clamp | None) -> "TrainingData":
+        observed = samples.observed
+        _check_targets(samples.recipe, observed, plan, clamp)
+        predictors = samples.predictors
+        raw = samples.patches(predictors, window)
+        centres = raw[:, :, window // 2, window // 2]
+        if (incomplete := find_missing(centres, predictors).any(axis=1)).any():
+            raise ValueError(
+                f"{incomplete.sum()} samples have a missing value in their centre cell, so the patches or their "
+                "files changed after they were prepared. Prepare them again."
+            )
+        constant = Encoding.fit(predictors, centres[plan.final]).constant
+        if len(constant) == len(predictors):
+            raise ValueError("Every predictor is constant at the training points, so there is nothing to learn from.")
+        if constant:
+            names = listing(predictor.name for predictor in constant)
+            warnings.warn(f"Dropped as constant at the training points: {names}.", stacklevel=5)
+            # A single class gives no channel, but stays so that other classes fall outside the AOA.
+            used = [i for i, p in enumerate(predictors) if p not in constant or p.type == "categorical"]
+            predictors, raw = tuple(predictors[i] for i in used), raw.take(used, axis=1)
+        recipe = replace(samples.recipe, predictors=predictors)
+        coordinates = np.column_stack([samples.x, samples.y])
+        return cls(recipe, raw, observed, samples.ids, coordinates, _inner_groups(samples, plan), clamp)
+
+    @property
+    def transform(self) -> Transform:
+        return Transform(self.recipe.transform)
+
+    @property
+    def centres(self) -> np.ndarray:
+        middle = self.raw.shape[-1] // 2
+        return self.raw[:, :, middle, middle]
+
+    def encoding(self, rows: np.ndarray) -> Encoding:
+        return Encoding.fit(self.recipe.predictors, self.centres[rows])
+
+    def patches(self, rows: np.ndarray, encoding: Encoding) -> Patches:
+        return Patches(self.raw, self.coordinates, rows, encoding)
+
+    def clamps(self, rows: np.ndarray) -> tuple[Clamp, ...]:
+        """Per target, the user's range; or else from zero up, if `rows` hold no negative value."""
+        lowest = np.nanmin(self.observed[rows], axis=0)
+        return tuple(self.clamp or (0.0 if value >= 0 else -math.inf, math.inf) for value in lowest)
+
+
+def as_clamp(clamp: tuple[float | None, float | None] | None) -> Clamp | None:
+    if clamp is None:
+        return None
+    if np.shape(clamp) == (2,):
+        lower = -math.inf if clamp[0] is None else float(clamp[0])
+        upper = math.inf if clamp[1] is None else float(clamp[1])
+        if lower < upper:
+            return lower, upper
+    raise ValueError(f"clamp must be (lower, upper), with None for an open end, not {clamp!r}.")
+
+
+def require_enough_rows(rows: int, what: str) -> None:
+    if rows < MIN_ROWS:
+        raise ValueError(
+            f"Too few points: {rows} {what}, and training needs at least {MIN_ROWS}. "
+            "samples.dsm.dropped lists any that were lost in preparation."
+        )
+
+
+def _check_targets(recipe: Recipe, observed: np.ndarray, plan: FoldPlan, clamp: Clamp | None) -> None:
+    for name, values in zip(recipe.targets, observed.T, strict=True):
+        Transform(recipe.transform).require_domain(name, values)
+        known = values[plan.final][~np.isnan(values[plan.final])]
+        require_enough_rows(len(known), f"outside the test set have a value of {name!r}")
+        if known.min() == known.max():
+            raise ValueError(f"The target {name!r} is {known[0]:g} at every point, so there is nothing to learn.")
+        if clamp and not clamp[0] <= known.min() <= known.max() <= clamp[1]:
+            raise ValueError(
+                f"{name!r} runs from {known.min():g} to {known.max():g}, which is outside clamp={clamp}. "
+                "Widen the clamp, or correct those rows."
+            )
+        if any(np.isnan(values[train]).all() for train, _ in plan.folds):
+            raise ValueError(
+                f"A fold has no training row with a value of {name!r}. Use smaller groups, or model it alone."
+            )
+
+
+def _inner_groups(samples: Samples, plan: FoldPlan) -> np.ndarray:
+    """The plan's groups, unless they are so few that stopping on one would cost a large share of the rows."""
+    if all(len(np.unique(plan.groups[train])) >= 2 * STOPPING_PARTS for train, _ in plan.folds):
+        return plan.groups
+    sites = Sites.of(samples)
+    return blocks_of(sites, automatic_block_size(sites, STOPPING_PARTS))

@@ -1,0 +1,1 @@
+"""Ensemble statistics, conformal intervals, smearing and the area of applicability."""

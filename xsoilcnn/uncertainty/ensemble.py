@@ -1,0 +1,50 @@
+"""Statistics over the members of an ensemble."""
+
+import numpy as np
+
+from xsoilcnn._kernel import kernel
+from xsoilcnn.samples.transforms import Transform, inverse
+
+STATISTICS = ("median", "mean", "sd", "mad", "min", "max")
+NORMAL_MAD = 1.4826
+
+
+def ensemble_statistics(
+    modelled: np.ndarray, transform: Transform, clamp: tuple[float, float]
+) -> dict[str, np.ndarray]:
+    """Summarise (member, row) predictions in native units. With one member, both spreads are 0."""
+    values = _statistics(np.ascontiguousarray(modelled, np.float32), transform.code, *map(float, clamp))
+    return dict(zip(STATISTICS, values, strict=True))
+
+
+@kernel
+def _statistics(modelled: np.ndarray, code: int, lower: float, upper: float) -> np.ndarray:
+    members, rows = modelled.shape
+    result = np.empty((len(STATISTICS), rows))
+    native, deviations = np.empty(members), np.empty(members)
+    for row in range(rows):
+        total = 0.0
+        for m in range(members):
+            value = inverse(np.float64(modelled[m, row]), code)
+            native[m] = lower if value < lower else upper if value > upper else value
+            total += native[m]
+        median, mean, squares = _sort_for_median(native), total / members, 0.0
+        for m in range(members):
+            squares += (native[m] - mean) ** 2
+            deviations[m] = abs(native[m] - median)
+        result[0, row], result[1, row], result[2, row] = median, mean, np.sqrt(squares / max(members - 1, 1))
+        result[3, row] = NORMAL_MAD * _sort_for_median(deviations)
+        result[4, row], result[5, row] = native[0], native[-1]
+    return result
+
+
+@kernel
+def _sort_for_median(values: np.ndarray) -> float:
+    """Sort a few values in place. numba's own sort allocates on every call."""
+    for i in range(1, len(values)):
+        value, j = values[i], i
+        while j and values[j - 1] > value:
+            values[j] = values[j - 1]
+            j -= 1
+        values[j] = value
+    return (values[(len(values) - 1) // 2] + values[len(values) // 2]) / 2

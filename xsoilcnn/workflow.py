@@ -1,0 +1,64 @@
+"""`fit`: prepare, train and finalize in one call."""
+
+from collections.abc import Iterable
+from inspect import signature
+from typing import Any
+
+import xarray as xr
+
+from xsoilcnn._checks import require_known
+from xsoilcnn.folds.designs import Design, SpatialCV
+from xsoilcnn.folds.plan import FoldPlan
+from xsoilcnn.learners.families import ModelChoice, windows_for
+from xsoilcnn.model import Model
+from xsoilcnn.run import train
+from xsoilcnn.samples.declarations import Names
+from xsoilcnn.samples.points import PointSource
+from xsoilcnn.samples.prepare import prepare
+from xsoilcnn.training.ensemble import as_seeds
+
+EVERY_ROW = SpatialCV(test_frac=0)
+
+
+def fit(
+    cube: xr.Dataset,
+    points: PointSource,
+    target: Names,
+    *,
+    model: ModelChoice = "cnn",
+    windows: int | Iterable[int] | None = None,
+    resampling: Design | FoldPlan = EVERY_ROW,
+    tune_length: int = 1,
+    seeds: int | Iterable[int] = 10,
+    progress: bool | None = None,
+    **options: Any,
+) -> Model:
+    """Train a model for the best map: `prepare`, `train` and `finalize`, with their keywords.
+
+    By default it trains one small CNN configuration and holds out no test set. Spatial folds give the
+    scores and calibrate the intervals, and the final ensemble learns from every row.
+
+    Parameters
+    ----------
+    points, target
+        As in ``cube.dsm.prepare``.
+    windows
+        By default those of `model`, or 3 and 9.
+    **options
+        Any other keyword of ``prepare`` (`transform`, `crs`, ...) or ``train`` (`n_seeds`, `clamp`, ...).
+
+    Examples
+    --------
+    >>> import xsoilcnn as xs
+    >>> cube, profiles = xs.example_landscape()
+    >>> quick = {"model": xs.CNN(max_epochs=2), "n_seeds": 1, "seeds": 2}
+    >>> cube.dsm.fit(profiles, "soc_stock", transform="log", **quick).windows
+    (3, 9)
+    """
+    for_prepare, for_train = signature(prepare).parameters, signature(train).parameters
+    require_known(options, {**for_prepare, **for_train}, "keyword")
+    seeds = as_seeds(seeds, options.get("random_state", for_train["random_state"].default))
+    training = {name: options.pop(name) for name in list(options) if name in for_train}
+    samples = prepare(cube, points, target, windows=windows_for(model) if windows is None else windows, **options)
+    run = train(samples, model, resampling=resampling, tune_length=tune_length, progress=progress, **training)
+    return run.finalize(seeds, progress=progress)
