@@ -107,4 +107,4 @@ def example_run() -> Run:
     """
     cube, profiles = example_landscape()
     samples = prepare(cube, profiles, "soc_stock", windows=(3, 7), transform="log", units="t ha-1")
-    return train(samples, CNN(conv_channels=(16,), embedding_dim=32), resampling=SpatialCV(k=3), n_seeds=1)
+    return train(samples, CNN(conv_channels=(16,), embedding_dim=32, batch_size=32), resampling=SpatialCV(k=3), n_seeds=1)

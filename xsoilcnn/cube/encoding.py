@@ -75,7 +75,7 @@ class Encoding:
         unseen = np.zeros(len(centres), np.int64)
         for index, codes in enumerate(self.classes):
             if codes:
-                unseen += ~np.isin(centres[:, index], np.float32(codes))
+                unseen += ~np.isin(centres[:, index], np.array(codes, np.float32))
         return unseen
 
     def to_dict(self) -> dict[str, Any]:

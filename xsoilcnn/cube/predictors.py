@@ -47,7 +47,8 @@ class Predictor:
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "Predictor":
-        return cls(**fields | {key: tuple(fields[key]) for key in ("limits", "labels") if fields[key]})
+        tuples: dict[str, Any] = {key: tuple(fields[key]) for key in ("limits", "labels") if fields[key]}
+        return cls(**{**fields, **tuples})
 
 
 def quality_rules(predictors: Sequence[Predictor]) -> np.ndarray:
@@ -69,6 +70,11 @@ def find_missing(raw: np.ndarray, predictors: Sequence[Predictor]) -> np.ndarray
     cells = int(np.prod(raw.shape[2:]))
     flat = np.ascontiguousarray(raw, np.float32).reshape(*raw.shape[:2], cells)
     return _find_missing(flat, quality_rules(predictors)).reshape(raw.shape)
+
+
+def find_complete(raw: np.ndarray, predictors: Sequence[Predictor]) -> np.ndarray:
+    """Mark the cells of `raw`, which is (n, predictor, ...), where no predictor is missing."""
+    return np.logical_not(find_missing(raw, predictors).any(axis=1))
 
 
 @kernel

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
@@ -123,7 +123,7 @@ def open_predictors(
     return frame.dataset(variables)
 
 
-def _expand(source: Source | Iterable[Source]) -> list[str | xr.Dataset]:
+def _expand(source: Any) -> list[str | xr.Dataset]:
     """Resolve lists, folders and globs into single files, stores and Datasets."""
     if isinstance(source, xr.Dataset):
         return [source]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import xarray as xr
 
-from xsoilcnn.cube.predictors import find_missing
+from xsoilcnn.cube.predictors import find_complete
 from xsoilcnn.learners.protocol import Patches
 from xsoilcnn.samples.dataset import Samples
 from xsoilcnn.training.bands import compute_bands, resolve_bands
@@ -18,7 +18,7 @@ def predict_samples(dataset: xr.Dataset, ensemble: Ensemble, band_names: str | I
     ensemble.require_resolution(samples.recipe.resolution, "The samples have")
     raw, middle = samples.patches(encoding.predictors, ensemble.window), ensemble.window // 2
     needed = raw if ensemble.recipe.edge == "strict" else raw[:, :, middle, middle, None, None]
-    valid = ~find_missing(needed, encoding.predictors).any(axis=(1, 2, 3))
+    valid = np.asarray(find_complete(needed, encoding.predictors).all(axis=(1, 2)))
     patches = Patches(raw, np.column_stack([samples.x, samples.y]), np.flatnonzero(valid), encoding)
     planes = compute_bands(
         ensemble,

@@ -6,7 +6,7 @@ import numpy as np
 from affine import Affine
 from numpy.lib.stride_tricks import sliding_window_view
 
-from xsoilcnn.cube.predictors import find_missing
+from xsoilcnn.cube.predictors import find_complete
 from xsoilcnn.learners.protocol import Tile
 from xsoilcnn.samples.recipe import Edge
 from xsoilcnn.training.bands import Band, compute_bands
@@ -24,7 +24,7 @@ def predict_tile(
     """Turn raw (predictor, y, x) values, with a halo of `halo_for`, into (plane, y, x) without it."""
     halo = halo_for(ensemble, bands, edge)
     inside = np.s_[..., halo : block.shape[1] - halo, halo : block.shape[2] - halo]
-    complete = ~find_missing(block[None], ensemble.encoding.predictors)[0].any(axis=0)
+    complete = find_complete(block[None], ensemble.encoding.predictors)[0]
     valid = complete[inside]
     if edge == "strict":
         for axis in (0, 1):

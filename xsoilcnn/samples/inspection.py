@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -46,7 +47,7 @@ def find_suspects(predictors: Sequence[Predictor], centres: np.ndarray, seen: np
     suspects = {}
     for predictor, column, values in zip(predictors, centres.T, seen, strict=True):
         for end in (np.fmin.reduce(values), np.fmax.reduce(values)):
-            if end in np.float32(COMMON_NODATA) and not find_missing(np.array([[end]]), [predictor]).item():
+            if end in np.array(COMMON_NODATA, np.float32) and not find_missing(np.array([[end]]), [predictor]).item():
                 # A layer that really reaches such a value has others near it.
                 others = column[np.isfinite(column) & (column != end)]
                 if not (others / end > 0.9).any():
@@ -56,7 +57,7 @@ def find_suspects(predictors: Sequence[Predictor], centres: np.ndarray, seen: np
 
 def _inspect(
     predictors: Sequence[Predictor], windows: np.ndarray, blocks: Sequence[np.ndarray]
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+) -> tuple[Any, ...]:
     middle = windows.shape[-1] // 2
     missing = find_missing(windows, predictors)
     # Whole chunks, since undeclared nodata usually lies in the sea and not under a profile.

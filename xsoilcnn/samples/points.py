@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from pyproj.exceptions import CRSError
 from xsoilcnn._checks import listing, require_known, require_unique
 from xsoilcnn.cube.packing import COMMON_NODATA
 
-PointSource = pd.DataFrame | str | os.PathLike[str]
+PointSource: TypeAlias = pd.DataFrame | str | os.PathLike[str]
 
 COORDINATE_NAMES = [
     ("x", "y"),

@@ -58,7 +58,7 @@ class Screening:
     ) -> None:
         """Drop kept rows by their (row, predictor) mask of missing values, naming the predictors."""
         names = np.array([predictor.name for predictor in predictors], object)
-        failing = missing.any(axis=1)
+        failing = missing.sum(axis=1) > 0
         self._details[np.flatnonzero(self.kept)[failing]] = [", ".join(names[row]) for row in missing[failing]]
         counts = missing.sum(axis=0)
         worst = names[counts == counts.max()]

@@ -9,7 +9,7 @@ import numpy as np
 
 from xsoilcnn._checks import MAX_WINDOW
 from xsoilcnn.cube.grid import Grid, metres_per_unit
-from xsoilcnn.cube.predictors import Predictor, find_missing
+from xsoilcnn.cube.predictors import Predictor, find_complete
 from xsoilcnn.samples.patches import Windows
 
 
@@ -47,4 +47,4 @@ def snap(
 
 
 def _complete_cells(predictors: Sequence[Predictor], windows: np.ndarray, blocks: object) -> np.ndarray:
-    return ~find_missing(windows, predictors).any(axis=1)
+    return find_complete(windows, predictors)

@@ -8,7 +8,7 @@ import numpy as np
 
 from xsoilcnn._checks import listing
 from xsoilcnn.cube.encoding import Encoding
-from xsoilcnn.cube.predictors import find_missing
+from xsoilcnn.cube.predictors import find_complete
 from xsoilcnn.folds.blocks import automatic_block_size, blocks_of
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.folds.sites import Sites
@@ -56,7 +56,7 @@ class TrainingData:
         predictors = samples.predictors
         raw = samples.patches(predictors, window)
         centres = raw[:, :, window // 2, window // 2]
-        if (incomplete := find_missing(centres, predictors).any(axis=1)).any():
+        if (incomplete := ~find_complete(centres, predictors)).any():
             raise ValueError(
                 f"{incomplete.sum()} samples have a missing value in their centre cell, so the patches or their "
                 "files changed after they were prepared. Prepare them again."
@@ -98,7 +98,7 @@ class TrainingData:
 def as_clamp(clamp: tuple[float | None, float | None] | None) -> Clamp | None:
     if clamp is None:
         return None
-    if np.shape(clamp) == (2,):
+    if isinstance(clamp, tuple | list) and len(clamp) == 2:
         lower = -math.inf if clamp[0] is None else float(clamp[0])
         upper = math.inf if clamp[1] is None else float(clamp[1])
         if lower < upper:

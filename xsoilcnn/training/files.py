@@ -7,6 +7,7 @@ import os
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -112,7 +113,7 @@ def _serialise(ensemble: Ensemble) -> dict[str, bytes]:
 
 def _deserialise(files: dict[str, bytes]) -> Ensemble:
     settings = json.loads(files[SETTINGS])
-    arrays: dict[str, dict[str, np.ndarray]] = {}
+    arrays: dict[str, dict[str, Any]] = {}
     for key, values in safetensors.numpy.load(files[ARRAYS]).items():
         owner, _, name = key.partition("/")
         arrays.setdefault(owner, {})[name] = values

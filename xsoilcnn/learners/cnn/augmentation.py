@@ -12,7 +12,7 @@ def augment(patches: np.ndarray, rng: np.random.Generator, turn: bool, masked_sh
     Without blanked patches to learn from, the network reads that fill as real, average ground.
     """
     n, window = patches.shape[:2]
-    symmetries = rng.integers(8 if turn else 1, size=n)
+    symmetries = rng.integers(0, 8 if turn else 1, size=(len(patches),))
     angles = rng.uniform(0, 2 * np.pi, n)
     distances = np.where(rng.random(n) < masked_share, rng.uniform(0, window // 2, n), np.inf)
     return _rearrange(patches, symmetries, np.column_stack([np.cos(angles), np.sin(angles), distances]))

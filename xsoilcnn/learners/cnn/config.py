@@ -74,6 +74,8 @@ class CNN(Learner):
         Turn and mirror each patch at random. Switch it off if a predictor's direction matters.
     edge_masking
         The share of training patches that lose the context beyond a random line, as at a coast.
+    averaged_epochs
+        The weights that are judged and kept are a moving average over about this many epochs; 0 for none.
 
     Examples
     --------
@@ -103,6 +105,7 @@ class CNN(Learner):
     batch_size: int = 128
     augment: bool = True
     edge_masking: float = 0.2
+    averaged_epochs: float = 2.0
 
     def __post_init__(self) -> None:
         normal: dict[str, Any] = {
@@ -113,6 +116,7 @@ class CNN(Learner):
         normal["batch_size"] = whole_number("batch_size", self.batch_size, 2)
         normal["base_lr"] = number("base_lr", self.base_lr, zero=False)
         normal["weight_decay"] = number("weight_decay", self.weight_decay)
+        normal["averaged_epochs"] = number("averaged_epochs", self.averaged_epochs)
         normal["edge_masking"] = number("edge_masking", self.edge_masking, below=1)
         normal["conv_channels"] = tuple(whole_number("conv_channels", n) for n in np.ravel(self.conv_channels))
         normal["windows"] = None if self.windows is None else as_windows(self.windows)
@@ -181,7 +185,7 @@ class CNN(Learner):
     @classmethod
     def draw(cls, rng: np.random.Generator, windows: tuple[int, ...]) -> Self:
         space = {"windows": [*combinations(windows, 1), *combinations(windows, 2)], **SEARCH_SPACE}
-        drawn: dict[str, Any] = {name: options[rng.integers(len(options))] for name, options in space.items()}
+        drawn: dict[str, Any] = {name: options[int(rng.integers(len(options)))] for name, options in space.items()}
         return cls(**drawn).adapted(windows)
 
     def fit(self, patches: Patches, targets: np.ndarray, groups: np.ndarray, seed: int) -> Member:

@@ -1,6 +1,7 @@
 """A trained network with fewer, faster layers and the same outputs."""
 
 import copy
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -57,7 +58,7 @@ def fold(network: Network) -> Network:
 
 def _fold_layers(layers: nn.Sequential) -> nn.Sequential:
     folded: list[nn.Module] = []
-    for layer, following in zip(layers, [*layers[1:], None], strict=True):
+    for layer, following in pairwise([*layers, nn.Identity()]):
         if isinstance(layer, nn.Linear):
             folded.append(FoldedLinear(layer, following if isinstance(following, nn.BatchNorm1d) else None))
         elif isinstance(layer, nn.SiLU):

@@ -1,11 +1,12 @@
 """Training one network from one seed."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from xsoilcnn.learners.cnn.augmentation import augment
 from xsoilcnn.learners.cnn.engine import predict_rows
@@ -46,13 +47,16 @@ def train_network(config: "CNN", patches: Patches, targets: np.ndarray, groups: 
 
     with single_threaded(), torch.enable_grad():
         network = Network(config, patches.n_channels, targets.shape[1])
+        # Its weights trail the network's, which evens out the last few steps' noise before an epoch is judged.
+        decay = 1 - 1 / max(1, config.averaged_epochs * (len(learning) // batch_size))
+        average = AveragedModel(network, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=True).eval()
+        averaged = cast(Network, average.module)
         initialise(network, torch.Generator().manual_seed(seed))
         weights = list(network.parameters())
         optimiser = torch.optim.Adam(weights, weight_decay=config.weight_decay, fused=True)
         best, history = None, []
         while not schedule.finished:
             optimiser.param_groups[0]["lr"] = schedule.learning_rate
-            network.train()
             order = rng.permutation(learning)
             for rows in order[: len(order) // batch_size * batch_size].reshape(-1, batch_size):
                 batch = augment(patches.take(rows, network.window), rng, config.augment, config.edge_masking)
@@ -60,9 +64,10 @@ def train_network(config: "CNN", patches: Patches, targets: np.ndarray, groups: 
                 loss_of(network(as_batch(batch)), rows).backward()
                 torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
                 optimiser.step()
-            history.append(loss_of(predict_rows([network.eval()], patches, stopping)[0], stopping).item())
+                average.update_parameters(network)
+            history.append(loss_of(predict_rows([averaged], patches, stopping)[0], stopping).item())
             if schedule.record(history[-1]):
-                best = network.to_arrays()
+                best = averaged.to_arrays()
     if best is None:
         raise FloatingPointError(
             f"Training with seed {seed} never reached a finite loss. Lower base_lr, and check the predictors "

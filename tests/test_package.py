@@ -1,0 +1,58 @@
+import subprocess
+import sys
+
+import numpy as np
+import rasterio
+import xarray as xr
+
+import xsoilcnn as xs
+from xsoilcnn.cli import main
+
+from .helpers import quick_fit
+
+
+def test_torch_is_imported_only_for_a_network(tmp_path, cube, model):
+    model.save(tmp_path / "model")
+    cube.to_netcdf(tmp_path / "cube.nc")
+    script = """
+import sys, xsoilcnn as xs
+assert not {"torch", "geopandas", "sklearn", "matplotlib", "distributed"} & set(sys.modules)
+cube, profiles = xs.example_landscape()
+cube.dsm.prepare(profiles, "soc_stock", windows=3).compute()
+xs.open_predictors("cube.nc").dsm.predict(xs.load_model("model"), bands="aoa").compute()
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_the_example_is_reproducible_and_learnable():
+    first, second = xs.example_landscape(), xs.example_landscape()
+    xr.testing.assert_identical(first.cube, second.cube)
+    assert first.profiles.equals(second.profiles)
+    assert xs.example_run() is xs.example_run()
+    assert xs.example_run().summary.nse.item() > 0.4
+
+
+def test_the_demo_writes_maps_and_a_picture_and_keeps_them(tmp_path, capsys):
+    assert main(["demo", "--out", str(tmp_path)]) == 0
+    assert "Cross-validating" in capsys.readouterr().err
+    bands = {}
+    for name in ["pi90_lower", "ensemble_median", "pi90_upper"]:
+        with rasterio.open(tmp_path / f"{name}.tif") as raster:
+            assert raster.crs == "EPSG:4326"
+            bands[name] = raster.read(1)
+    assert (np.diff(list(bands.values()), axis=0) > 0).all()
+    assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")
+    assert main(["demo", "--out", str(tmp_path)]) == 1
+    assert "--overwrite" in capsys.readouterr().err
+
+
+def test_users_text_stays_text_in_html(cube, points):
+    name = "<b>a&b</b>"
+    model = quick_fit(cube.rename(ndvi=name), points.rename(columns={"soc": f"{name}!"}), f"{name}!")
+    assert name in repr(model)
+    assert "<b>" not in model._repr_html_()
+    assert "&lt;b&gt;a&amp;b" in model._repr_html_()
+    for result in (xs.example_run(), xs.example_run().plan):
+        assert "3 folds" in repr(result)
+        assert "<table" in result._repr_html_()
