@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import xsoilcnn as xs
-from xsoilcnn.learners.cnn.augmentation import augment
+from xsoilcnn.learners.cnn.augmentation import turn_randomly
 from xsoilcnn.learners.cnn.layers import Dropout, initialise
 from xsoilcnn.learners.cnn.network import Network
 from xsoilcnn.learners.schedule import Schedule, stopping_rows
@@ -70,11 +70,17 @@ def test_augmentation_draws_the_eight_symmetries():
     patch = np.arange(50, dtype="float32").reshape(5, 5, 2) + 1
     batch, rng = np.repeat(patch[None], 400, 0), np.random.default_rng(0)
     expected = {np.rot90(side, turns).tobytes() for side in (patch, patch[::-1]) for turns in range(4)}
-    assert {drawn.tobytes() for drawn in augment(batch, rng, True, 0)} == expected
-    masked = augment(batch, rng, False, 0.3)
-    assert ((masked == patch) | (masked == 0)).all()
-    assert (masked[:, 2, 2] == patch[2, 2]).all()
-    assert (masked == 0).any(axis=(1, 2, 3)).mean() == pytest.approx(0.3, abs=0.07)
+    assert {drawn.tobytes() for drawn in turn_randomly(batch, rng)} == expected
+
+
+def test_missing_context_does_not_drag_the_average_towards_the_mean():
+    network = Network(xs.CNN((9,)), 3, 1).eval()
+    initialise(network, torch.Generator().manual_seed(0))
+    uniform = torch.full((1, 3, 9, 9), 2.0)
+    coastal = uniform.clone()
+    coastal[..., :4] = 0
+    embed = network.branches[0]
+    assert (embed(coastal) - embed(uniform)).norm() < 0.01 * (embed(0 * uniform) - embed(uniform)).norm()
 
 
 def test_the_schedule_warms_up_halves_and_stops():

@@ -30,7 +30,7 @@ def test_the_example_is_reproducible_and_learnable():
     xr.testing.assert_identical(first.cube, second.cube)
     assert first.profiles.equals(second.profiles)
     assert xs.example_run() is xs.example_run()
-    assert xs.example_run().summary.nse.item() > 0.4
+    assert xs.example_run().summary.ccc.item() > 0.5
 
 
 def test_the_demo_writes_maps_and_a_picture_and_keeps_them(tmp_path, capsys):

@@ -69,7 +69,7 @@ def test_each_loss_learns_a_signal_that_only_the_context_holds(loss):
     points = make_points(cube.isel(x=slice(1, -1), y=slice(1, -1)), 600)
     ring = cube.ndvi.rolling(x=3, y=3, center=True).sum() - cube.ndvi
     points["soc"] = ring.sel(x=xr.DataArray(points.geometry.x), y=xr.DataArray(points.geometry.y)).values
-    config = xs.CNN((3,), (8,), embedding_dim=16, loss_fn=loss, max_epochs=25, batch_size=32, edge_masking=0)
+    config = xs.CNN((3,), (8,), embedding_dim=16, loss_fn=loss, max_epochs=25, batch_size=32)
     samples = cube.dsm.prepare(points, "soc", windows=3)
     run = samples.dsm.train(config, resampling=xs.RandomCV(k=2, test_frac=0), n_seeds=1)
     assert run.summary.nse.item() > 0.75

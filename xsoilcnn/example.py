@@ -106,5 +106,5 @@ def example_run() -> Run:
     ['cfg_001']
     """
     cube, profiles = example_landscape()
-    samples = prepare(cube, profiles, "soc_stock", windows=(3, 7), transform="log", units="t ha-1")
-    return train(samples, CNN(conv_channels=(16,), embedding_dim=32, batch_size=32), resampling=SpatialCV(k=3), n_seeds=1)
+    samples = prepare(cube, profiles, "soc_stock", windows=(1, 7), transform="log", units="t ha-1")
+    return train(samples, CNN(conv_channels=(16,), embedding_dim=32), resampling=SpatialCV(k=3), n_seeds=1)

@@ -43,7 +43,7 @@ def fit(
     points, target
         As in ``cube.dsm.prepare``.
     windows
-        By default those of `model`, or 3 and 9.
+        By default those of `model`, or 1 and 9: the cell itself and its surroundings.
     **options
         Any other keyword of ``prepare`` (`transform`, `crs`, ...) or ``train`` (`n_seeds`, `clamp`, ...).
 
@@ -53,7 +53,7 @@ def fit(
     >>> cube, profiles = xs.example_landscape()
     >>> quick = {"model": xs.CNN(max_epochs=2), "n_seeds": 1, "seeds": 2}
     >>> cube.dsm.fit(profiles, "soc_stock", transform="log", **quick).windows
-    (3, 9)
+    (1, 9)
     """
     for_prepare, for_train = signature(prepare).parameters, signature(train).parameters
     require_known(options, {**for_prepare, **for_train}, "keyword")

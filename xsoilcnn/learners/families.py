@@ -11,7 +11,7 @@ from xsoilcnn.learners.protocol import Learner
 ModelChoice = str | Learner | Sequence[Learner]
 
 FAMILIES: dict[str, type[Learner]] = {"cnn": CNN}
-DEFAULT_WINDOWS = (3, 9)
+DEFAULT_WINDOWS = (1, 9)
 
 
 def family_named(name: str) -> type[Learner]:

@@ -55,9 +55,7 @@ def find_suspects(predictors: Sequence[Predictor], centres: np.ndarray, seen: np
     return suspects
 
 
-def _inspect(
-    predictors: Sequence[Predictor], windows: np.ndarray, blocks: Sequence[np.ndarray]
-) -> tuple[Any, ...]:
+def _inspect(predictors: Sequence[Predictor], windows: np.ndarray, blocks: Sequence[np.ndarray]) -> tuple[Any, ...]:
     middle = windows.shape[-1] // 2
     missing = find_missing(windows, predictors)
     # Whole chunks, since undeclared nodata usually lies in the sea and not under a profile.

@@ -56,14 +56,15 @@ class CNN(Learner):
     embed_pool
         "gap" averages a branch's features over the patch, and "flatten" keeps every cell.
     max_epochs, patience
-        Training ends after `max_epochs`, or `patience` epochs after the best one.
+        Training ends after `max_epochs`, or `patience` epochs after the best one. By default the
+        patience is 8 epochs or 160 steps, whichever is longer.
     se_reduction
         How many times narrower the squeeze is than the last block.
     dropout
         One rate, or a rate for each of "channel", "embedding", "gate", "head_1" and "head_2".
     base_lr, warmup_epochs, plateau_patience
         Adam's rate rises to `base_lr` over `warmup_epochs`, then halves after each `plateau_patience`
-        epochs without progress.
+        epochs without progress: by default a third of the patience.
     loss_fn
         "smooth_l1", "mse" or "mae", on the standardised target.
     weight_decay
@@ -72,8 +73,6 @@ class CNN(Learner):
         Rows per step. It is lowered where an epoch would have fewer than four steps.
     augment
         Turn and mirror each patch at random. Switch it off if a predictor's direction matters.
-    edge_masking
-        The share of training patches that lose the context beyond a random line, as at a coast.
     averaged_epochs
         The weights that are judged and kept are a moving average over about this many epochs; 0 for none.
 
@@ -93,31 +92,30 @@ class CNN(Learner):
     gate_type: Gate = "vector_featurewise"
     embedding_dim: int = 64
     embed_pool: Pool = "gap"
-    max_epochs: int = 60
-    patience: int = 10
+    max_epochs: int = 200
+    patience: int | None = None
     se_reduction: int = 16
     dropout: float | Mapping[str, float] = 0.1
     base_lr: float = 2e-3
     warmup_epochs: int = 2
-    plateau_patience: int = 3
+    plateau_patience: int | None = None
     loss_fn: Loss = "smooth_l1"
     weight_decay: float = 1e-4
     batch_size: int = 128
     augment: bool = True
-    edge_masking: float = 0.2
     averaged_epochs: float = 2.0
 
     def __post_init__(self) -> None:
         normal: dict[str, Any] = {
             name: whole_number(name, getattr(self, name))
             for name in ["embedding_dim", "max_epochs", "patience", "se_reduction", "plateau_patience"]
+            if getattr(self, name) is not None or not name.endswith("patience")
         }
         normal["warmup_epochs"] = whole_number("warmup_epochs", self.warmup_epochs, 0)
         normal["batch_size"] = whole_number("batch_size", self.batch_size, 2)
         normal["base_lr"] = number("base_lr", self.base_lr, zero=False)
         normal["weight_decay"] = number("weight_decay", self.weight_decay)
         normal["averaged_epochs"] = number("averaged_epochs", self.averaged_epochs)
-        normal["edge_masking"] = number("edge_masking", self.edge_masking, below=1)
         normal["conv_channels"] = tuple(whole_number("conv_channels", n) for n in np.ravel(self.conv_channels))
         normal["windows"] = None if self.windows is None else as_windows(self.windows)
         if isinstance(self.dropout, Mapping):

@@ -28,7 +28,8 @@ def predict_cells(networks: Sequence[Network], channels: np.ndarray, valid: np.n
         cells = np.argwhere(valid[rows, columns])
         with_halo = channels[rows.start : rows.stop + 2 * halo, columns.start : columns.stop + 2 * halo]
         piece = np.ascontiguousarray(with_halo)
-        results.append(torch.stack([_predict_piece(network, piece, cells) for network in networks]))
+        weights = [_pooling_weights(branch, piece) for branch in networks[0].each_branch()]
+        results.append(torch.stack([_predict_piece(network, piece, weights, cells) for network in networks]))
         positions.append(position[rows, columns][valid[rows, columns]])
     return torch.cat(results, 1).numpy()[:, np.argsort(np.concatenate(positions))]
 
@@ -46,7 +47,16 @@ def _pieces(valid: np.ndarray) -> Iterator[tuple[slice, slice]]:
                 yield slice(used_rows[0], used_rows[-1] + 1), slice(used_columns[0], used_columns[-1] + 1)
 
 
-def _predict_piece(network: Network, piece: np.ndarray, cells: np.ndarray) -> Tensor:
+def _pooling_weights(branch: Branch, piece: np.ndarray) -> np.ndarray | None:
+    """The weights of a branch that averages over the piece's features. All seeds share them."""
+    if branch.padded or not branch.averages:
+        return None
+    return branch.pooling_weights(as_batch(piece[None]))[0, 0].contiguous().numpy()
+
+
+def _predict_piece(
+    network: Network, piece: np.ndarray, weights: Sequence[np.ndarray | None], cells: np.ndarray
+) -> Tensor:
     branches = network.each_branch()
     # Convolved over the whole piece; `cells + margin` is then the corner of a cell's box in either array.
     sources = [piece if branch.padded else _convolve(branch, piece) for branch in branches]
@@ -54,8 +64,8 @@ def _predict_piece(network: Network, piece: np.ndarray, cells: np.ndarray) -> Te
     for start in range(0, len(cells), CELLS_PER_BATCH):
         batch = cells[start : start + CELLS_PER_BATCH]
         embeddings = [
-            _embed(branch, source, batch + (network.window - branch.window) // 2)
-            for branch, source in zip(branches, sources, strict=True)
+            _embed(branch, source, weight, batch + (network.window - branch.window) // 2)
+            for branch, source, weight in zip(branches, sources, weights, strict=True)
         ]
         results.append(network.fuse(embeddings))
     return torch.cat(results)
@@ -65,9 +75,9 @@ def _convolve(branch: Branch, piece: np.ndarray) -> np.ndarray:
     return branch.blocks(as_batch(piece[None]))[0].permute(1, 2, 0).contiguous().numpy()
 
 
-def _embed(branch: Branch, source: np.ndarray, corners: np.ndarray) -> Tensor:
-    if branch.averages and not branch.padded:
-        return branch.summarise(torch.from_numpy(_box_means(source, corners, branch.side))[:, :, None, None])
+def _embed(branch: Branch, source: np.ndarray, weights: np.ndarray | None, corners: np.ndarray) -> Tensor:
+    if weights is not None:
+        return branch.summarise(torch.from_numpy(_box_means(source, weights, corners, branch.side))[:, :, None, None])
     finish = branch if branch.padded else branch.summarise
     step = max(1, VALUES_PER_BATCH // (branch.side**2 * max(source.shape[2], 64)))
     boxes = (_boxes(source, corners[start : start + step], branch.side) for start in range(0, len(corners), step))
@@ -89,8 +99,8 @@ def _boxes(source: np.ndarray, corners: np.ndarray, side: int) -> np.ndarray:
 
 
 @kernel
-def _box_means(source: np.ndarray, corners: np.ndarray, side: int) -> np.ndarray:
-    """The (n, channel) means of the same boxes, for `corners` in row-major order.
+def _box_means(source: np.ndarray, weights: np.ndarray, corners: np.ndarray, side: int) -> np.ndarray:
+    """The (n, channel) weighted means of the same boxes, for `corners` in row-major order.
 
     Neighbours share column sums. A running sum would be cheaper still, but one extreme cell would
     spoil its precision for the rest of the row, and the map would depend on its chunks.
@@ -99,18 +109,22 @@ def _box_means(source: np.ndarray, corners: np.ndarray, side: int) -> np.ndarray
     means = np.zeros((len(corners), depth), np.float32)
     column_sums = np.empty((source.shape[1], depth), np.float32)
     summed_for_row = np.full(source.shape[1], -1)
-    share = np.float32(1 / side**2)
+    column_weights = np.empty(source.shape[1], np.float32)
     for n in range(len(corners)):
-        top, mean = corners[n, 0], means[n]
+        top, mean, total = corners[n, 0], means[n], np.float32(0)
         for x in range(corners[n, 1], corners[n, 1] + side):
             column = column_sums[x]
             if summed_for_row[x] != top:
                 summed_for_row[x] = top
-                column[:] = 0
+                column[:], column_weights[x] = 0, 0
                 for y in range(top, top + side):
-                    cell = source[y, x]
+                    cell, weight = source[y, x], weights[y, x]
+                    column_weights[x] += weight
                     for c in range(depth):
-                        column[c] += cell[c]
+                        column[c] += cell[c] * weight
+            total += column_weights[x]
             for c in range(depth):
-                mean[c] += column[c] * share
+                mean[c] += column[c]
+        for c in range(depth):
+            mean[c] /= total
     return means

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from xsoilcnn.learners.cnn.config import CNN
 
 
+GAP_PENALTY = 25.0
+
+
 def crop(x: Tensor, margin: int) -> Tensor:
     """Take `margin` cells off each side of (..., y, x)."""
     return x[..., margin:-margin, margin:-margin] if margin else x
@@ -57,13 +60,26 @@ class Branch(nn.Module):
         self.embed = nn.Sequential(*_hidden(pooled, config.embedding_dim, config.dropout_at("embedding")))
 
     def forward(self, patches: Tensor) -> Tensor:
-        return self.summarise(self.blocks(patches))
+        features = self.blocks(patches)
+        if self.averages and self.side > 1:
+            # Excitation and dropout scale whole channels, so averaging may come first.
+            weights = self.pooling_weights(patches)
+            features = (features * (weights / weights.sum((2, 3), keepdim=True))).sum((2, 3), keepdim=True)
+        return self.summarise(features)
+
+    def pooling_weights(self, cells: Tensor) -> Tensor:
+        """How much each position counts in the average: 1, falling steeply with the missing context it saw.
+
+        The encoding fills gaps with 0, the training mean. A plain average would drag the map towards that
+        mean along every coast and border.
+        """
+        filled = (cells == 0).sum(1, keepdim=True) / cells.shape[1]
+        reach = len(self.blocks)
+        filled = F.pad(filled, [reach] * 4) if self.padded else filled
+        return torch.exp(-GAP_PENALTY * F.avg_pool2d(filled, 2 * reach + 1, 1))
 
     def summarise(self, features: Tensor) -> Tensor:
         """Embed (n, channel, y, x) features, or their means as (n, channel, 1, 1) if the branch averages."""
-        if self.averages and features.shape[-1] > 1:
-            # Excitation and dropout scale whole channels, so averaging may come first.
-            features = features.mean((2, 3), keepdim=True)
         if self.excite is not None:
             features = features * self.excite(features.mean((2, 3)))[..., None, None]
         # Flattened as (y, x, channel), which is the order in memory.

@@ -1,5 +1,6 @@
 """Training one network from one seed."""
 
+import math
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from xsoilcnn.learners.cnn.augmentation import augment
+from xsoilcnn.learners.cnn.augmentation import turn_randomly
 from xsoilcnn.learners.cnn.engine import predict_rows
 from xsoilcnn.learners.cnn.layers import initialise
 from xsoilcnn.learners.cnn.network import Network, as_batch
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 LOSSES = {"smooth_l1": F.smooth_l1_loss, "mse": F.mse_loss, "mae": F.l1_loss}
 MIN_STEPS = 4
+# An epoch of a small survey is only a few steps, too few to tell a plateau from noise.
+PATIENCE_EPOCHS, PATIENCE_STEPS = 8, 160
 
 
 def train_network(config: "CNN", patches: Patches, targets: np.ndarray, groups: np.ndarray, seed: int) -> Member:
@@ -35,9 +38,10 @@ def train_network(config: "CNN", patches: Patches, targets: np.ndarray, groups: 
     scale[scale == 0] = 1
     standard = torch.tensor((targets - mean) / scale, dtype=torch.float32)
     batch_size = max(2, min(config.batch_size, len(learning) // MIN_STEPS))
-    schedule = Schedule(
-        config.base_lr, config.warmup_epochs, config.plateau_patience, config.patience, config.max_epochs
-    )
+    steps = len(learning) // batch_size
+    patience = config.patience or max(PATIENCE_EPOCHS, PATIENCE_STEPS // steps)
+    plateau_patience = config.plateau_patience or math.ceil(patience / 3)
+    schedule = Schedule(config.base_lr, config.warmup_epochs, plateau_patience, patience, config.max_epochs)
     rng = np.random.default_rng(seed)
 
     def loss_of(predicted: Tensor, rows: np.ndarray) -> Tensor:
@@ -48,7 +52,7 @@ def train_network(config: "CNN", patches: Patches, targets: np.ndarray, groups: 
     with single_threaded(), torch.enable_grad():
         network = Network(config, patches.n_channels, targets.shape[1])
         # Its weights trail the network's, which evens out the last few steps' noise before an epoch is judged.
-        decay = 1 - 1 / max(1, config.averaged_epochs * (len(learning) // batch_size))
+        decay = 1 - 1 / max(1, config.averaged_epochs * steps)
         average = AveragedModel(network, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=True).eval()
         averaged = cast(Network, average.module)
         initialise(network, torch.Generator().manual_seed(seed))
@@ -58,8 +62,9 @@ def train_network(config: "CNN", patches: Patches, targets: np.ndarray, groups: 
         while not schedule.finished:
             optimiser.param_groups[0]["lr"] = schedule.learning_rate
             order = rng.permutation(learning)
-            for rows in order[: len(order) // batch_size * batch_size].reshape(-1, batch_size):
-                batch = augment(patches.take(rows, network.window), rng, config.augment, config.edge_masking)
+            for rows in order[: steps * batch_size].reshape(-1, batch_size):
+                batch = patches.take(rows, network.window)
+                batch = turn_randomly(batch, rng) if config.augment else batch
                 optimiser.zero_grad()
                 loss_of(network(as_batch(batch)), rows).backward()
                 torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
