@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import matplotlib
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -8,6 +9,7 @@ import xsoilcnn as xs
 
 from .helpers import make_cube, make_points, quick_fit
 
+matplotlib.use("agg")
 os.environ["PROJ_NETWORK"] = "OFF"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
@@ -23,6 +25,13 @@ def shared():
     if "XSOILCNN_TEST_DATA" not in os.environ:
         pytest.skip("XSOILCNN_TEST_DATA does not point to the real data and reference values")
     return Path(os.environ["XSOILCNN_TEST_DATA"])
+
+
+@pytest.fixture
+def ax():
+    from matplotlib.figure import Figure
+
+    return Figure().add_subplot()
 
 
 @pytest.fixture

@@ -1,10 +1,12 @@
 """Small cubes, points and models for tests."""
 
+import json
 from dataclasses import replace
 
 import dask
 import geopandas as gpd
 import numpy as np
+import pandas as pd
 import rasterio
 import xarray as xr
 from affine import Affine
@@ -105,3 +107,34 @@ def assert_same_map(first, second, rtol=2e-5, atol=2e-5):
     assert list(first) == list(second)
     for band in first:
         np.testing.assert_allclose(first[band].values, second[band].values, rtol=rtol, atol=atol, err_msg=band)
+
+
+def table_samples(x, y, crs=UTM, profile=None, predictors=("a",), **columns):
+    table = pd.DataFrame({"x": x, "y": y, "soc": 1.0, "a": np.arange(len(x))} | columns)
+    return xs.from_table(table, "soc", predictors, crs=crs, profile=profile)
+
+
+def read_reference(shared, name):
+    return json.loads((shared / "reference" / f"{name}.json").read_text())
+
+
+def with_holes(cube, seed):
+    rng = np.random.default_rng(seed)
+    cube = cube.copy(deep=True)
+    for layer in cube.values():
+        layer.values[rng.random(layer.shape) < 0.03] = np.nan
+    cube.ndvi[: rng.integers(12), : rng.integers(20)] = np.nan
+    return cube
+
+
+def assert_map_equals_patches(
+    cube, model, bands=("ensemble_min", "ensemble_max", "pi90_upper", "di", "aoa"), **options
+):
+    maps = cube.dsm.predict(model, bands=bands, **options).compute()
+    samples = cube.dsm.prepare(every_cell(cube), "soc", windows=model.windows)
+    at_cells = model.predict(samples, bands=bands)
+    for band in bands:
+        expected = np.full(maps[band].shape, np.nan)
+        expected[samples.grid_row, samples.grid_column] = at_cells[band]
+        np.testing.assert_allclose(maps[band].values, expected, rtol=2e-5, atol=2e-5)
+    return maps

@@ -4,11 +4,12 @@ import pickle
 import numpy as np
 import pytest
 import rasterio
+import rioxarray
 import xarray as xr
 from affine import Affine
 from hypothesis import given
 from hypothesis import strategies as st
-from pyproj import Transformer
+from pyproj import CRS, Transformer
 
 import xsoilcnn as xs
 
@@ -126,7 +127,7 @@ def test_resampling_does_not_depend_on_chunks(chunks, cell):
         (lambda cube: cube.drop_vars(["x", "y"]), "not georeferenced"),
         (lambda cube: cube.drop_isel(x=5), "not evenly spaced"),
         (lambda cube: cube.sel(y=slice(0, NORTH)), "direction of the coordinate"),
-        (lambda cube: cube.assign(rain=cube.ndvi.expand_dims(time=3)), "'rain' has 3 steps along 'time'"),
+        (lambda cube: cube.assign(rain=cube.ndvi.expand_dims(depth=3)), "'rain' has 3 steps along 'depth'"),
         (lambda cube: cube.assign(rock=cube.geology.astype(str)), "'rock' holds.*integer codes"),
     ],
 )
@@ -155,3 +156,67 @@ def test_a_damaged_file_is_named(tmp_path):
     path.write_bytes(path.read_bytes()[:20_000])
     with pytest.raises(OSError, match=r"Cannot read cut\.tif"):
         cube.compute()
+
+
+@pytest.mark.parametrize(
+    ("source", "like"),
+    [
+        ({"west": -10, "north": 50, "cell": 0.5, "crs": "EPSG:4326"}, {"west": 0, "north": 90, "cell": 2}),
+        ({"west": 2e6, "north": 5.4e6, "cell": 1e5, "crs": "EPSG:3035"}, {"west": -180, "north": 90, "cell": 2}),
+        ({"west": 4e5, "north": 5e6, "cell": 1e4, "crs": UTM}, {"west": -180, "north": 90, "cell": 2}),
+        ({"west": -180, "north": 90, "cell": 9, "crs": "EPSG:4326"}, {"west": -2e7, "north": 1e7, "cell": 222_000}),
+    ],
+)
+@pytest.mark.parametrize("chunks", [-1, 47])
+def test_resampling_onto_the_world_loses_no_cell(source, like, chunks):
+    source = on_grid({"a": np.ones((20, 40))}, **source)
+    like = on_grid({"a": np.zeros((90, 180))}, crs="EPSG:4326" if like["cell"] == 2 else "ESRI:54052", **like)
+    x, y = Transformer.from_crs(like.rio.crs, source.rio.crs, always_xy=True).transform(*np.meshgrid(like.x, like.y))
+    west, south, east, north = source.rio.bounds()
+    x = np.where(x > 180, x - 360, x) if source.rio.crs.is_geographic else x
+    covered = (west < x) & (x < east) & (south < y) & (y < north)
+    resampled = xs.open_predictors(source, like=like, chunks=chunks).a.values
+    assert covered.any()
+    assert (resampled[covered] == 1).all()
+    assert np.isfinite(resampled).sum() <= 2 * covered.sum() + 8
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("EPSG:3035", CRS("EPSG:3035").to_wkt("WKT1_ESRI")), ("EPSG:28992", "EPSG:7415")]
+)
+def test_one_crs_spelled_two_ways_is_one_grid(first, second):
+    layers = [on_grid({name: np.ones((4, 5))}, 2e5, 4e5, crs=crs) for name, crs in [("a", first), ("b", second)]]
+    assert list(xs.open_predictors(layers)) == ["a", "b"]
+
+
+def test_derived_layers_inherit_no_packing_nodata_or_classes(tmp_path, cube, points):
+    def centres(dataset):
+        return dataset.dsm.prepare(points, "soc", windows=1).patches.values[:, :, 0, 0]
+
+    path = write_tif(tmp_path / "a.tif", np.full((30, 37), 100, "uint16"), scales=(0.1,), nodata=0)
+    raw = rioxarray.open_rasterio(path).to_dataset("band").assign(zero=(("y", "x"), np.zeros((30, 37), "uint16")))
+    np.testing.assert_allclose(centres(raw), [[10, 0]] * 120)
+
+    opened = xs.open_predictors(path, nodata=0)
+    np.testing.assert_allclose(centres(opened.assign(none=opened.a * 0)), [[10, 0]] * 120)
+
+    masked = rioxarray.open_rasterio(path, masked=True).squeeze(drop=True)
+    by_hand = (masked * masked.scale_factor).assign_attrs(masked.attrs)
+    with pytest.raises(ValueError, match="may or may not have been applied"):
+        centres(by_hand.to_dataset(name="a"))
+    with pytest.raises(ValueError, match="no class code"):
+        centres(cube.assign(product=(cube.geology * cube.ndvi).assign_attrs(cube.geology.attrs)))
+
+
+@pytest.mark.filterwarnings("ignore:(Scales|Offsets) differ across bands")
+def test_a_band_cut_from_its_scales_is_refused(tmp_path, points):
+    path = write_tif(tmp_path / "two.tif", np.full((2, 30, 37), 100, "int16"), scales=(0.1, 0.01))
+    with pytest.raises(ValueError, match="does not say which band 'b' was"):
+        rioxarray.open_rasterio(path).sel(band=2, drop=True).to_dataset(name="b").dsm.prepare(points, "soc", windows=1)
+
+
+def test_undeclared_nodata_is_noticed_through_a_scale(tmp_path, points):
+    stored = np.full((30, 37), 100, "int16")
+    stored[0, 0] = -9999
+    with pytest.warns(UserWarning, match="'a' holds -9999"):
+        xs.open_predictors(write_tif(tmp_path / "a.tif", stored, scales=(0.1,))).dsm.prepare(points, "soc", windows=1)

@@ -191,7 +191,7 @@ def test_10_rounded_coordinates_are_one_grid_and_a_shift_is_not():
 def test_11_resampling_invents_no_class(cube, points, cell, method):
     like = on_grid({"a": np.zeros((2900 // cell, 3600 // cell))}, west=WEST + 13, cell=cell)
     resampled = xs.open_predictors(cube, like=like).geology
-    assert resampled.resampling == method
+    assert resampled.encoding["xsoilcnn_history"]["resampling"] == method
     assert set(np.unique(resampled)) == {10, 20, 70}
 
     undeclared = xs.open_predictors(cube.assign(geology=cube.geology.drop_attrs(deep=False)), like=like)
@@ -264,7 +264,7 @@ def test_16_rows_of_one_cell_share_a_fold(cube, points, design):
     both = pd.concat([points, points, deeper], ignore_index=True)
     samples = cube.dsm.prepare(both, "soc", windows=7)
     assert samples.sizes["sample"] == 360
-    plan, cells = design.plan(samples), samples.grid_cell.values
+    plan, cells = design.plan(samples), (samples.grid_row * 100 + samples.grid_column).values
     for train, validation in plan.split():
         assert len(train) + len(validation) + len(plan.test) == 360
         assert not set(cells[train]) & set(cells[validation])

@@ -10,12 +10,7 @@ from sklearn.model_selection import cross_val_score
 
 import xsoilcnn as xs
 
-from .helpers import UTM
-
-
-def table_samples(x, y, crs=UTM, profile=None, **columns):
-    table = pd.DataFrame({"x": x, "y": y, "soc": 1.0, "a": np.arange(len(x))} | columns)
-    return xs.from_table(table, "soc", ["a"], crs=crs, profile=profile)
+from .helpers import UTM, table_samples
 
 
 def scattered(n=300, seed=0, scale=10_000.0, **options):
@@ -83,13 +78,13 @@ def test_the_buffer_removes_exactly_the_near_rows():
 def test_the_buffer_reaches_across_the_antimeridian():
     x = np.r_[-179.9, 179.9, np.linspace(-150, 150, 10)]
     plan = xs.SpatialCV(10, 0.5, k=12, test_frac=0).plan(table_samples(x, np.zeros(12), "EPSG:4326"))
-    assert plan.sizes.withheld.sum() == 2
+    assert plan.sizes.near_validation.sum() == 2
 
 
 def test_the_automatic_buffer_separates_patches_and_warns_of_its_cost(samples):
     with pytest.warns(UserWarning, match="leaves the folds"):
         plan = xs.SpatialCV(900, "auto", k=5, test_frac=0).plan(samples)
-    cells = np.column_stack(np.divmod(samples.grid_cell.values, 37))
+    cells = np.column_stack([samples.grid_row, samples.grid_column])
     assert all(np.abs(cells[train][:, None] - cells[held]).max(axis=-1).min() >= 7 for train, held in plan.split())
     with pytest.raises(ValueError, match="needs a cell size"):
         xs.SpatialCV(buffer="auto").plan(scattered())
@@ -124,3 +119,82 @@ def test_scikit_learn_takes_a_plan():
 def test_bad_designs(make, message):
     with pytest.raises(ValueError, match=message):
         make().plan(scattered())
+
+
+DOMAIN = np.random.default_rng(5).random((400, 2)) * 30_000
+DESIGNS = [
+    xs.SpatialCV(buffer=150),
+    xs.RandomCV(),
+    xs.HoldoutCV(),
+    xs.RegionCV("region", k=3),
+    xs.SpaceTimeCV("region", k=3),
+    xs.KNNDM(DOMAIN),
+    xs.NNDM(DOMAIN),
+]
+
+
+@pytest.mark.parametrize("design", DESIGNS, ids=lambda design: type(design).__name__)
+def test_every_design_carves_and_shares_reserved_sets(design):
+    samples = scattered(region=np.arange(300) % 20).assign_coords(sample=[f"p{i}" for i in range(300)])
+    own = replace(design, test_frac=0.2, calibration_frac=0.1).plan(samples)
+    assert 45 <= len(own.test) <= 80
+    assert 20 <= len(own.calibration) <= 45
+    assert not set(own.final) & {*own.test, *own.calibration}
+
+    source = xs.SpatialCV(calibration_frac=0.1).plan(samples)
+    sharing = replace(design, test_ids=source.test_ids, calibration_ids=source.calibration_ids)
+    if not isinstance(design, xs.SpaceTimeCV):
+        plan = sharing.plan(samples)
+        np.testing.assert_array_equal(plan.test, source.test)
+        np.testing.assert_array_equal(plan.calibration, source.calibration)
+        assert (plan.leakage().identical == 0).all()
+
+
+def test_explicit_ids_are_checked_and_withhold_the_rest_of_a_site():
+    samples = table_samples(np.arange(40) // 2, np.zeros(40))
+    plan = xs.RandomCV(test_ids=[0]).plan(samples)
+    assert plan.test.tolist() == [0]
+    assert 1 not in plan.final
+    with pytest.raises(ValueError, match="not along `sample`: 99"):
+        xs.RandomCV(test_ids=[0, 99]).plan(samples)
+    with pytest.raises(ValueError, match="both the test and calibration sets"):
+        xs.RandomCV(test_ids=[0], calibration_ids=[1]).plan(samples)
+
+
+def test_a_holdout_validates_a_share_of_the_sites():
+    plan = xs.HoldoutCV(0.25, test_frac=0).plan(scattered(100))
+    assert plan.sizes[["train", "validation"]].values.tolist() == [[75, 25]]
+    assert plan.never_validated == 75
+
+
+def test_a_plan_checks_itself():
+    plan = xs.RandomCV(k=2).plan(scattered())
+    (train, validation), second = plan.folds
+    for folds, message in [
+        ([(np.r_[train, validation[0]], validation)], "both training and validation in fold 0"),
+        ([(train, validation), (train, validation)], "more than one fold"),
+        ([(np.r_[train, plan.test[0]], validation)], "reserved"),
+        ([second, (train, validation[:0])], "Fold 1 has .* 0 validation rows"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            replace(plan, folds=folds)
+    with pytest.raises(ValueError, match="X has 5 rows"):
+        plan.split(np.zeros((5, 2)))
+
+
+def test_leakage_tells_identical_cells_from_shared_pixels(cube, points):
+    samples = cube.dsm.prepare(pd.concat([points, points[:40]], ignore_index=True), "soc", windows=(3, 7))
+    with pytest.warns(UserWarning, match="group=None splits"):
+        plan = xs.RandomCV(k=3, group=None).plan(samples)
+    cells, report = np.column_stack([samples.grid_row, samples.grid_column]), plan.leakage()
+    for name, (train, scored) in [*enumerate(plan.folds), ("test", (plan.final, plan.test))]:
+        apart = np.abs(cells[scored][:, None] - cells[train]).max(axis=-1).min(axis=1)
+        expected = [(apart == 0).sum(), (apart <= 2).sum(), (apart <= 6).sum()]
+        assert report.loc[name, ["identical", "overlap_3", "overlap_7"]].tolist() == expected
+    assert report.identical.sum() > 0
+    assert xs.RandomCV(k=3).plan(samples).leakage().identical.sum() == 0
+
+
+def test_the_plot_of_a_plan_shows_every_row(ax):
+    xs.SpatialCV(buffer=100, calibration_frac=0.1).plan(scattered()).plot(ax)
+    assert sum(len(points.get_offsets()) for points in ax.collections) == 300

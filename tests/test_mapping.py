@@ -16,16 +16,15 @@ from xsoilcnn.uncertainty.applicability import Dissimilarity
 
 from .helpers import (
     UTM,
+    assert_map_equals_patches,
     assert_same_map,
-    every_cell,
     forbid_computing,
     make_cube,
     make_points,
     quick_fit,
+    with_holes,
     with_random_weights,
 )
-
-SEED_BANDS = ["ensemble_min", "ensemble_max", "pi90_upper", "di", "aoa"]
 
 
 @st.composite
@@ -44,26 +43,6 @@ def architectures(draw):
         embedding_dim=6,
         max_epochs=1,
     )
-
-
-def with_holes(cube, seed):
-    rng = np.random.default_rng(seed)
-    cube = cube.copy(deep=True)
-    for layer in cube.values():
-        layer.values[rng.random(layer.shape) < 0.03] = np.nan
-    cube.ndvi[: rng.integers(12), : rng.integers(20)] = np.nan
-    return cube
-
-
-def assert_map_equals_patches(cube, model, bands=SEED_BANDS, **options):
-    maps = cube.dsm.predict(model, bands=bands, **options).compute()
-    samples = cube.dsm.prepare(every_cell(cube), "soc", windows=model.windows)
-    at_cells = model.predict(samples, bands=bands)
-    for band in bands:
-        expected = np.full(maps[band].size, np.nan)
-        expected[samples.grid_cell] = at_cells[band]
-        np.testing.assert_allclose(maps[band].values.ravel(), expected, rtol=2e-5, atol=2e-5)
-    return maps
 
 
 def randomised(cube, config, seed=0):
@@ -187,10 +166,11 @@ def test_maps_are_georeferenced_and_written_by_plain_xarray(tmp_path, cube, mode
         with xr.open_dataset(tmp_path / name, decode_coords="all") as stored:
             assert stored.rio.crs == UTM
             assert_same_map(stored[list(maps)], maps, 0, 0)
-    maps.aoa.rio.to_raster(tmp_path / "aoa.tif")
-    with rasterio.open(tmp_path / "aoa.tif") as raster:
-        assert (raster.dtypes, raster.nodata, raster.xy(0, 0)) == (("uint8",), 255, (maps.x[0], maps.y[0]))
-        np.testing.assert_array_equal(raster.read(1), maps.aoa.fillna(255))
+    maps.rio.to_raster(tmp_path / "maps.tif")
+    with rasterio.open(tmp_path / "maps.tif") as raster:
+        assert np.isnan(raster.nodata)
+        assert raster.xy(0, 0) == (maps.x[0], maps.y[0])
+        np.testing.assert_array_equal(raster.read(), maps.to_dataarray())
 
 
 def test_a_map_keeps_the_names_of_the_axes():

@@ -7,9 +7,9 @@ import torch
 
 import xsoilcnn as xs
 from xsoilcnn.learners.cnn.augmentation import turn_randomly
-from xsoilcnn.learners.cnn.layers import Dropout, initialise
 from xsoilcnn.learners.cnn.network import Network
-from xsoilcnn.learners.schedule import Schedule, stopping_rows
+from xsoilcnn.learners.neural.layers import Dropout, initialise
+from xsoilcnn.learners.neural.schedule import Schedule, stopping_rows
 
 PUBLISHED = xs.CNN((15,), (64, 128), True, False, "valid_large", embedding_dim=256, embed_pool="gap")
 

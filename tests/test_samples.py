@@ -109,6 +109,8 @@ def test_samples_round_trip_with_any_columns(tmp_path, cube, points, suffix):
         sample=np.arange(n) % 4,
         ndvi=-1.0,
         x="text",
+        Y=1,
+        **{"%clay": 3, "born": pd.array(["2020-01-02"] * n, "date32[pyarrow]")},
         note=["Åland", None] * (n // 2),
         kind=pd.Categorical(["a", "b", None] * (n // 3)),
         count=pd.array([1, None] * (n // 2), "Int64"),
@@ -117,7 +119,7 @@ def test_samples_round_trip_with_any_columns(tmp_path, cube, points, suffix):
     )
     points.loc[3, "SOC (g/kg)"] = np.nan
     samples = cube.chunk(16).dsm.prepare(points, "SOC (g/kg)", windows=(3, 7), transform="log")
-    assert {"fold", "ndvi", "note", "sample_column", "x_column"} <= set(samples.coords)
+    assert {"fold", "ndvi", "note", "sample_column", "x_column", "Y_column", "clay"} <= set(samples.coords)
     path = tmp_path / f"samples.{suffix}"
     samples.to_zarr(path) if suffix == "zarr" else samples.to_netcdf(path)
     with xr.open_dataset(path, chunks={}) as stored:
@@ -181,6 +183,8 @@ def test_text_classes_match_by_label_between_tables(cube, points):
 
     model = samples_of(table).dsm.train(xs.CNN(max_epochs=1), resampling=xs.RandomCV(k=2), n_seeds=1).finalize(1)
     sand = table[table.rock == "sand"]
+    joined = xr.concat([samples_of(sand), samples_of(table.drop(sand.index))], "sample")
+    assert len(np.unique(joined.patches.sel(predictor="rock"))) == 3
     expected = model.predict(samples_of(table)).sel(sample=sand.index.values)
     xr.testing.assert_allclose(model.predict(samples_of(sand)), expected)
     assert (model.predict(samples_of(sand.assign(rock="basalt"))).aoa == 0).all()

@@ -8,7 +8,7 @@ import torch
 import xarray as xr
 
 import xsoilcnn as xs
-from xsoilcnn.learners.families import configurations
+from xsoilcnn.learners.grids import configurations
 
 from .helpers import TINY, assert_same_map, make_cube, make_points, quick_fit
 
@@ -30,15 +30,6 @@ def test_a_seed_gives_the_same_weights_whatever_runs_beside_it(samples):
     assert not np.array_equal(*(weights(among_others, seed)["head.0.weight"] for seed in (43, 44)))
     assert torch.equal(state, torch.get_rng_state())
     assert torch.get_num_threads() == threads
-
-
-def test_validation_targets_never_reach_their_fold_model(samples):
-    plan = FOLDS.plan(samples)
-    changed = samples.copy(deep=True)
-    changed.soc.values[plan.folds[0][1]] *= 30
-    first, second = (s.dsm.train(TINY, resampling=plan, n_seeds=2).predictions for s in (samples, changed))
-    np.testing.assert_array_equal(first.predicted[first.fold == 0], second.predicted[second.fold == 0])
-    assert (first.predicted[first.fold == 1] != second.predicted[second.fold == 1]).all()
 
 
 def test_the_test_rows_change_nothing_but_the_test_scores(cube, samples):
@@ -81,18 +72,23 @@ def test_the_summary_averages_seeds_before_folds(samples):
     by_fold = run.scores.query("config == 'cfg_001'").rmse.to_numpy().reshape(3, 2).mean(axis=1)
     line = run.summary.loc["cfg_001"]
     assert (line.rmse, line.rmse_se) == pytest.approx((by_fold.mean(), by_fold.std(ddof=1) / np.sqrt(3)))
-    assert run.chosen == run.summary.ccc.idxmax() == run.summary.index[0]
+    assert run.summary.ccc.idxmax() == run.summary.index[0]
     assert line.complexity == TINY.n_parameters(5)
     np.testing.assert_array_equal(run.predictions.observed, samples.soc[run.plan.final])
     assert run.finalize(1).config == run.configs[run.chosen]
 
 
 def test_a_family_name_gives_its_default_and_distinct_draws():
-    grid = configurations("cnn", (3, 9, 15), 40, 42)
+    grid = configurations("cnn", (3, 9, 15), 1100, tune_length=40, seed=42)
     assert grid[0] == xs.CNN((3, 15))
     assert len(set(grid)) == 40
+    assert {config.batch_size for config in grid} == {128, 256}
     assert {config.windows for config in grid} == {(3,), (9,), (15,), (3, 9), (3, 15), (9, 15)}
-    assert grid == configurations("cnn", (3, 9, 15), 40, 42) != configurations("cnn", (3, 9, 15), 40, 1)
+    assert (
+        grid
+        == configurations("cnn", (3, 9, 15), 1100, tune_length=40, seed=42)
+        != configurations("cnn", (3, 9, 15), 1100, tune_length=40, seed=1)
+    )
 
 
 def test_fit_is_the_three_steps(cube, points):

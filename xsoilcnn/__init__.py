@@ -5,10 +5,23 @@ from importlib.metadata import version
 from xsoilcnn.accessor import DSMAccessor
 from xsoilcnn.cube.sources import open_predictors
 from xsoilcnn.evaluation import metrics
+from xsoilcnn.evaluation.blocks import equal_area_blocks
+from xsoilcnn.evaluation.bootstrap import block_bootstrap, block_bootstrap_by_size
+from xsoilcnn.evaluation.correlogram import correlogram
 from xsoilcnn.example import example_landscape, example_run
-from xsoilcnn.folds.designs import RandomCV, RegionCV, SpatialCV
+from xsoilcnn.features import FeatureSelection
+from xsoilcnn.folds.base import Design
+from xsoilcnn.folds.designs import HoldoutCV, RandomCV, RegionCV, SpatialCV
+from xsoilcnn.folds.geodist import geodist
+from xsoilcnn.folds.nearest import KNNDM, NNDM
 from xsoilcnn.folds.plan import FoldPlan
+from xsoilcnn.folds.spacetime import SpaceTimeCV
 from xsoilcnn.learners.cnn.config import CNN
+from xsoilcnn.learners.families import list_models, register_model
+from xsoilcnn.learners.protocol import Learner
+from xsoilcnn.learners.tabular.forest import RandomForest
+from xsoilcnn.learners.tabular.mlp import MLP
+from xsoilcnn.learners.tabular.regressor import Regressor
 from xsoilcnn.model import Model, load_model
 from xsoilcnn.run import Run
 from xsoilcnn.samples.subsample import Subsample
@@ -18,18 +31,35 @@ __version__ = version("xsoilcnn")
 
 __all__ = [
     "CNN",
+    "KNNDM",
+    "MLP",
+    "NNDM",
     "DSMAccessor",
+    "Design",
+    "FeatureSelection",
     "FoldPlan",
+    "HoldoutCV",
+    "Learner",
     "Model",
     "RandomCV",
+    "RandomForest",
     "RegionCV",
+    "Regressor",
     "Run",
+    "SpaceTimeCV",
     "SpatialCV",
     "Subsample",
+    "block_bootstrap",
+    "block_bootstrap_by_size",
+    "correlogram",
+    "equal_area_blocks",
     "example_landscape",
     "example_run",
     "from_table",
+    "geodist",
+    "list_models",
     "load_model",
     "metrics",
     "open_predictors",
+    "register_model",
 ]

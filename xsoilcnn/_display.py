@@ -17,13 +17,13 @@ class Summary:
     def text(self) -> str:
         width = max(map(len, self.facts)) + 2
         facts = [f"{label + ':':{width}}{fact}" for label, fact in self.facts.items()]
-        return "\n".join([f"<{self.title}>", *facts, self.table.to_string(float_format=_short)])
+        return "\n".join([f"<{self.title}>", *facts, self.table.to_string(float_format=short)])
 
     def html(self) -> str:
         facts = "".join(
             f"<li><strong>{escape(label)}:</strong> {escape(fact)}</li>" for label, fact in self.facts.items()
         )
-        table = self.table.to_html(float_format=_short, border=0)
+        table = self.table.to_html(float_format=short, border=0)
         return f"<div><p><strong>{escape(self.title)}</strong></p><ul>{facts}</ul>{table}</div>"
 
 
@@ -40,5 +40,5 @@ class Summarised:
         return self._summary().html()
 
 
-def _short(value: float) -> str:
+def short(value: float) -> str:
     return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.3g}"

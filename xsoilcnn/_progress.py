@@ -1,10 +1,18 @@
-"""Progress bars for work that runs on Dask's local schedulers."""
+"""Progress bars. `show=None` draws one in terminals and notebooks only."""
 
 from contextlib import AbstractContextManager
+from typing import Any
 
 
-def progress_bar(label: str, show: bool | None) -> AbstractContextManager[object]:
-    """Follow computations inside the context. `None` shows a bar in terminals and notebooks only."""
+def counter(label: str, total: int, show: bool | None) -> Any:
+    """A bar to `update` by hand, as a context manager."""
+    from tqdm.auto import tqdm
+
+    return tqdm(desc=label, total=total, unit="unit", disable=None if show is None else not show)
+
+
+def following_dask(label: str, show: bool | None) -> AbstractContextManager[object]:
+    """A bar that follows the tasks computed inside the context, on a local scheduler."""
     from tqdm.dask import TqdmCallback
 
     return TqdmCallback(desc=label, unit="task", disable=None if show is None else not show)

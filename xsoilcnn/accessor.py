@@ -7,9 +7,11 @@ from typing import Concatenate, ParamSpec, TypeVar
 import pandas as pd
 import xarray as xr
 
+from xsoilcnn.features import select_features
+from xsoilcnn.folds.geodist import geodist
 from xsoilcnn.model import predict
 from xsoilcnn.run import train
-from xsoilcnn.samples import screening
+from xsoilcnn.samples.dataset import Samples
 from xsoilcnn.samples.prepare import prepare
 from xsoilcnn.samples.recipe import Recipe
 from xsoilcnn.workflow import fit
@@ -39,6 +41,8 @@ class DSMAccessor:
     prepare = _method(prepare)
     predict = _method(predict)
     train = _method(train)
+    select_features = _method(select_features)
+    geodist = _method(geodist)
 
     @property
     def recipe(self) -> Recipe:
@@ -48,9 +52,9 @@ class DSMAccessor:
     @property
     def dropped(self) -> pd.DataFrame:
         """The points that were dropped, with their place, the reason, and any predictors at fault."""
-        return screening.dropped(self._dataset)
+        return Samples(self._dataset).dropped
 
     @property
     def quality(self) -> pd.DataFrame:
         """Per predictor: its type, the points lost where it was missing, those lost to it alone, and a flag."""
-        return screening.quality(self._dataset)
+        return Samples(self._dataset).quality

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import xarray as xr
 
-from xsoilcnn._progress import progress_bar
+from xsoilcnn._progress import following_dask
 from xsoilcnn.example import example_landscape
 from xsoilcnn.model import predict
 from xsoilcnn.training.bands import DEFAULT_BANDS
@@ -25,7 +25,7 @@ def run_demo(folder: Path, overwrite: bool) -> str:
     folder.mkdir(parents=True, exist_ok=True)
     cube, profiles = example_landscape(size=160, n_profiles=800)
     model = fit(cube, profiles, "soc_stock", transform="log", units="t ha-1", progress=True)
-    with progress_bar("Mapping", True):
+    with following_dask("Mapping", True):
         maps = predict(cube, model).compute()
     for band in maps:
         maps[band].rio.to_raster(folder / f"{band}.tif", compress="deflate")

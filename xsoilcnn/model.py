@@ -1,23 +1,26 @@
 """The model that users hold, and the map that they make with it."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING
 
 import pandas as pd
 import xarray as xr
 
-from xsoilcnn._checks import listing
-from xsoilcnn._display import Summarised, Summary
 from xsoilcnn.learners.protocol import Learner
 from xsoilcnn.mapping.at_samples import predict_samples
 from xsoilcnn.mapping.lazy import map_cube
 from xsoilcnn.samples.recipe import Edge
+from xsoilcnn.training import report
 from xsoilcnn.training.ensemble import Ensemble
 from xsoilcnn.training.files import load_ensemble, save_ensemble
-from xsoilcnn.training.tables import pooled_scores
+from xsoilcnn.training.tables import Breakdown, score_table
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
-class Model(Summarised):
+class Model:
     """A trained, calibrated ensemble, from ``cube.dsm.fit``, ``run.finalize`` or `load_model`."""
 
     def __init__(self, ensemble: Ensemble) -> None:
@@ -47,13 +50,27 @@ class Model(Summarised):
 
     @property
     def predictions(self) -> pd.DataFrame:
-        """Observed and predicted values of rows held out: by a fold (role "cv") or as the test set ("test")."""
+        """Observed and predicted values of held-out rows, by role: "cv", "calibration" or "test"."""
         return self._ensemble.predictions.copy()
 
     @property
     def scores(self) -> pd.DataFrame:
         """The nine metrics of `predictions`, pooled, by target, role and scale."""
-        return pooled_scores(self._ensemble.predictions, self._ensemble.transform)
+        return self.metrics()
+
+    @property
+    def hyperparameters(self) -> pd.DataFrame:
+        """Each one's value, whether the search chose it, and the values tried."""
+        return report.hyperparameters(self._ensemble)
+
+    @property
+    def dropped(self) -> pd.DataFrame:
+        """The points that preparation lost, and why."""
+        return self._ensemble.dropped.copy()
+
+    def metrics(self, by: Breakdown = None) -> pd.DataFrame:
+        """As `scores`: pooled, by "fold", or by "quantile" group of the target."""
+        return score_table(self._ensemble.predictions, self._ensemble.transform, by)
 
     def predict(self, samples: xr.Dataset, *, bands: str | Iterable[str] | None = None) -> xr.Dataset:
         """Compute the map's `bands` at `samples`, on dimension ``sample``."""
@@ -66,22 +83,27 @@ class Model(Summarised):
         """
         save_ensemble(self._ensemble, path, overwrite)
 
-    def _summary(self) -> Summary:
-        ensemble = self._ensemble
-        facts = {
-            "Target": f"{listing(self.targets)}, transform {ensemble.recipe.transform}",
-            "Model": f"{self.config.family} on windows {self.windows}, {len(self.seeds)} seeds",
-            "Predictors": listing(self.predictors),
-            "Cell": str(ensemble.recipe.resolution or "any (trained on a table)"),
-            "Folds": ensemble.design,
-            "AOA": f"DI up to {ensemble.dissimilarity.threshold:.3g}",
-        }
-        return Summary("xsoilcnn.Model", facts, self.scores)
+    def report(self) -> str:
+        """A Markdown report of the selection, the scores and each hyperparameter, with `plot` embedded."""
+        return report.markdown(self._ensemble)
+
+    def plot(self, target: str | None = None, ax: "Axes | None" = None) -> "Axes":
+        """Draw `predictions`, observed against predicted, for one target."""
+        return report.plot_predictions(self._ensemble, target, ax)
+
+    def __repr__(self) -> str:
+        return report.summary(self._ensemble).text()
+
+    def _repr_html_(self) -> str:
+        return report.html(self._ensemble)
 
 
-def load_model(path: str | os.PathLike[str]) -> Model:
-    """Open a folder written by ``model.save``. Its checksums are verified, and no code in it is run."""
-    return Model(load_ensemble(path))
+def load_model(path: str | os.PathLike[str], *, trusted: Collection[str] = ()) -> Model:
+    """Open a folder written by ``model.save``. Its checksums are verified, and no code in it is run.
+
+    An estimator from outside scikit-learn is rebuilt only if `trusted` names its types, as the error lists them.
+    """
+    return Model(load_ensemble(path, trusted))
 
 
 def predict(
@@ -101,6 +123,8 @@ def predict(
     ----------
     model
         Its predictors are matched to the cube's variables by name. Other variables are not read.
+        A predictor may be a constant, such as ``cube.assign(depth=0.3)``. If any has a time dimension, the map
+        keeps it.
     bands
         By default ``ensemble_median``, ``ensemble_sd``, ``smeared_mean`` (log transforms), ``pi90_lower``,
         ``pi90_upper``, ``di`` and ``aoa``. Also ``ensemble_mean``, ``ensemble_mad``, ``ensemble_min``,
@@ -127,6 +151,6 @@ def predict(
     if not isinstance(model, Model):
         raise TypeError(
             f"model must be a Model, not {type(model).__name__}. "
-            "Get one from cube.dsm.fit(...), run.finalize() or xs.load_model(path)."
+            "Get one from cube.dsm.fit(...), run.finalize(), selection.finalize() or xs.load_model(path)."
         )
     return map_cube(cube, model._ensemble, bands, tile_size, edge)

@@ -1,17 +1,28 @@
 """The result of cross-validation, from which a model is finalised."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, overload
 
 import pandas as pd
 import xarray as xr
 
 from xsoilcnn._display import Summarised, Summary
-from xsoilcnn.folds.designs import Design, SpatialCV
+from xsoilcnn.evaluation.metrics import METRICS
+from xsoilcnn.evaluation.ranking import noise_floor
+from xsoilcnn.folds.base import Design
+from xsoilcnn.folds.designs import SpatialCV
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.families import ModelChoice
+from xsoilcnn.learners.grids import ParamGrid
 from xsoilcnn.learners.protocol import Learner
 from xsoilcnn.model import Model
-from xsoilcnn.training.ensemble import finalize
+from xsoilcnn.training.choice import Choice, Ledger
+from xsoilcnn.training.comparison import compare
+from xsoilcnn.training.data import UserClamp
+from xsoilcnn.training.final import as_seeds, finalize
+from xsoilcnn.training.optimism import Optimism, score_test_grid
+from xsoilcnn.training.tables import Breakdown, score_table
 from xsoilcnn.training.tuning import Tuning, tune
 
 DEFAULT_DESIGN = SpatialCV()
@@ -21,7 +32,7 @@ class Run(Summarised):
     """Configurations scored on shared folds, from ``samples.dsm.train``. The test set is untouched."""
 
     def __init__(self, tuning: Tuning) -> None:
-        self._tuning = tuning
+        self._tuning, self._ledger = tuning, Ledger(tuning)
 
     @property
     def plan(self) -> FoldPlan:
@@ -34,45 +45,112 @@ class Run(Summarised):
 
     @property
     def chosen(self) -> str:
-        """The id of the configuration with the highest CCC; the lower MAE breaks a tie."""
-        return self._tuning.chosen
+        """The id that `finalize` froze; until then, the simplest within one standard error of the best."""
+        return self._ledger.chosen
+
+    @property
+    def selection(self) -> Choice | None:
+        """The record that `finalize` froze."""
+        return self._ledger.choice
 
     @property
     def scores(self) -> pd.DataFrame:
-        """The nine metrics, in native units, of each configuration, fold, seed and target."""
+        """The nine metrics, in native units, of each configuration, fold, seed and target; or its `error`."""
         return self._tuning.scores.copy()
 
     @property
     def summary(self) -> pd.DataFrame:
-        """By configuration, best first: each metric's mean, sd and se over folds, with seeds averaged first."""
+        """By configuration, best first: each metric's mean, sd and se over folds, with seeds averaged first.
+
+        A configuration with a `failed` unit has no rank and no scores.
+        """
         return self._tuning.summary.copy()
+
+    @property
+    def noise_floor(self) -> pd.DataFrame:
+        """How much each metric moves with the seed alone. A smaller gap between configurations is no evidence."""
+        return noise_floor(self._tuning.scores, list(METRICS))
 
     @property
     def predictions(self) -> pd.DataFrame:
         """The chosen configuration's out-of-fold rows, with `observed` and `predicted` in native units."""
-        return self._tuning.out_of_fold(self.chosen)
+        return self.out_of_fold(self.chosen)
 
-    def finalize(self, seeds: int | Iterable[int] = 10, *, progress: bool | None = None) -> Model:
-        """Train the chosen configuration on all rows but the test set, calibrate it, and score the test set.
+    def out_of_fold(self, config: str) -> pd.DataFrame:
+        """As `predictions`, for any configuration."""
+        return self._tuning.out_of_fold(config)
+
+    def metrics(self, by: Breakdown = None, *, config: str | None = None) -> pd.DataFrame:
+        """The nine metrics of the out-of-fold rows: pooled, by "fold", or by "quantile" group of the target."""
+        return score_table(self.out_of_fold(config or self.chosen), self._tuning.data.transform, by)
+
+    def compare(
+        self, other: "Run | str", *, config: str | None = None, other_config: str | None = None, corrected: bool = True
+    ) -> pd.DataFrame:
+        """This run's metrics less another's on the same folds, with paired 95% intervals.
+
+        Parameters
+        ----------
+        other
+            Another run, of any family, or the id of another configuration of this run.
+        config, other_config
+            The configurations to compare. By default, each run's chosen one.
+        corrected
+            Widen the interval, because folds share training rows and so vary less than new data would.
+        """
+        run, theirs = (self, other) if isinstance(other, str) else (other, other_config or other.chosen)
+        return compare(self._tuning, config or self.chosen, run._tuning, theirs, corrected)
+
+    @overload
+    def finalize(
+        self, seeds: int | Iterable[int] = ..., *, select: str | None = ..., progress: bool | None = ...
+    ) -> Model: ...
+
+    @overload
+    def finalize(
+        self, seeds: int | Iterable[int] = ..., *, select: list[str], progress: bool | None = ...
+    ) -> dict[str, Model]: ...
+
+    def finalize(
+        self, seeds: int | Iterable[int] = 10, *, select: str | list[str] | None = None, progress: bool | None = None
+    ) -> Model | dict[str, Model]:
+        """Freeze the selection, train it on all rows that are not reserved, calibrate it, and score the test set.
 
         Parameters
         ----------
         seeds
             The size of the ensemble, or its seeds. Consecutive seeds stop on different rows.
+        select
+            "one_se" for the simplest configuration within one standard error of the best, "rank1" for the best,
+            an id, or a list of ids, which returns a model for each. By default `chosen`. The first call's
+            selection is final.
         progress
             Whether to show a progress bar. By default, in terminals and notebooks.
         """
-        return Model(finalize(self._tuning, seeds, progress))
+        members = as_seeds(seeds, self._tuning.seeds[0])
+        choice = self._ledger.freeze(select)
+        models = {name: Model(one) for name, one in finalize(self._tuning, choice, members, progress).items()}
+        return models[choice.configs[0]] if select is None or isinstance(select, str) else models
+
+    def score_test_grid(self, *, progress: bool | None = None) -> Optimism:
+        """After `finalize`, score every fold model on the test set, to measure the optimism of selecting there.
+
+        Weights come from `output_dir`. Without one, and for scikit-learn estimators, the units are trained again.
+        """
+        return score_test_grid(self._tuning, self.selection, progress)
 
     def _summary(self) -> Summary:
+        tuning, metric = self._tuning, self._tuning.metric
+        floor = self.noise_floor.median_sd.xs(metric, level="metric").mean()
         facts = {
             "Folds": self.plan.design,
             "Rows": f"{len(self.plan.final)} to train and validate, {len(self.plan.test)} frozen for the test",
-            "Units": f"{len(self.configs)} configs × {len(self.plan.folds)} folds × {len(self._tuning.seeds)} seeds",
-            "Chosen": self.chosen,
+            "Units": f"{len(tuning.outcomes)}, of which {tuning.failed.sum()} failed",
+            "Noise floor": f"{floor:.3g} {metric} between seeds" if pd.notna(floor) else "not measured",
+            "Chosen": f"{self.chosen} ({f'{self.selection.rule}, frozen' if self.selection else 'one_se'})",
         }
-        columns = ["target", "ccc", "ccc_se", "nse", "rmse", "mae", "bias", "complexity"]
-        return Summary("xsoilcnn.Run", facts, self.summary[columns].head(10))
+        columns = dict.fromkeys(["family", "target", metric, f"{metric}_sd", "nse", "rmse", "mae", "complexity"])
+        return Summary("xsoilcnn.Run", facts, self.summary[list(columns)].head(10))
 
 
 def train(
@@ -82,8 +160,12 @@ def train(
     resampling: Design | FoldPlan = DEFAULT_DESIGN,
     tune_length: int = 10,
     n_seeds: int = 3,
+    param_grid: ParamGrid | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    metric: str = "ccc",
+    output_dir: str | os.PathLike[str] | None = None,
     random_state: int = 42,
-    clamp: tuple[float | None, float | None] | None = None,
+    clamp: UserClamp = None,
     progress: bool | None = None,
 ) -> Run:
     """Cross-validate configurations. Each (configuration, fold, seed) is one Dask task.
@@ -91,13 +173,22 @@ def train(
     Parameters
     ----------
     model
-        "cnn", one configuration such as ``xs.CNN(...)``, or a list of them.
+        A name from ``xs.list_models()``, a configuration such as ``xs.CNN(...)``, a scikit-learn regressor
+        or pipeline, or a list of any of these.
     resampling
         A design, or the plan that one made for these samples.
     tune_length
-        How many configurations a family's name stands for: its default, then random ones.
+        How many configurations a name stands for: its default, then random ones.
     n_seeds
         Repetitions of each configuration in each fold.
+    param_grid
+        Lists of options by hyperparameter, whose every combination is tried in place of random ones.
+    fixed
+        Values, or lists of options, that override the search space. A tuple is one value.
+    metric
+        What ranks configurations: "ccc", "r2", "nse", "rpd", "rmse" or "mae", in native units.
+    output_dir
+        A folder that keeps each unit as it finishes. The same call resumes there, and other inputs are refused.
     random_state
         The first seed, which also draws the configurations.
     clamp
@@ -105,5 +196,29 @@ def train(
         or above zero if all training values do.
     progress
         Whether to show a progress bar. By default, in terminals and notebooks.
+
+    Examples
+    --------
+    >>> import xsoilcnn as xs
+    >>> from sklearn.linear_model import Ridge
+    >>> cube, profiles = xs.example_landscape()
+    >>> samples = cube.dsm.prepare(profiles, "soc_stock", windows=7, transform="log")
+    >>> samples.dsm.train(Ridge(), param_grid={"alpha": [1, 1000]}).summary.alpha.tolist()
+    [1, 1000]
     """
-    return Run(tune(samples, model, resampling, tune_length, n_seeds, random_state, clamp, progress))
+    return Run(
+        tune(
+            samples,
+            model,
+            resampling=resampling,
+            tune_length=tune_length,
+            n_seeds=n_seeds,
+            param_grid=param_grid,
+            fixed=fixed,
+            metric=metric,
+            output_dir=output_dir,
+            random_state=random_state,
+            clamp=clamp,
+            progress=progress,
+        )
+    )

@@ -7,15 +7,17 @@ from typing import Any
 import xarray as xr
 
 from xsoilcnn._checks import require_known
-from xsoilcnn.folds.designs import Design, SpatialCV
+from xsoilcnn.folds.base import Design
+from xsoilcnn.folds.designs import SpatialCV
 from xsoilcnn.folds.plan import FoldPlan
-from xsoilcnn.learners.families import ModelChoice, windows_for
+from xsoilcnn.learners.families import ModelChoice
+from xsoilcnn.learners.grids import windows_for
 from xsoilcnn.model import Model
 from xsoilcnn.run import train
 from xsoilcnn.samples.declarations import Names
 from xsoilcnn.samples.points import PointSource
 from xsoilcnn.samples.prepare import prepare
-from xsoilcnn.training.ensemble import as_seeds
+from xsoilcnn.training.final import as_seeds
 
 EVERY_ROW = SpatialCV(test_frac=0)
 
@@ -59,6 +61,7 @@ def fit(
     require_known(options, {**for_prepare, **for_train}, "keyword")
     seeds = as_seeds(seeds, options.get("random_state", for_train["random_state"].default))
     training = {name: options.pop(name) for name in list(options) if name in for_train}
-    samples = prepare(cube, points, target, windows=windows_for(model) if windows is None else windows, **options)
+    needed = windows_for(model, training.get("param_grid"), training.get("fixed"))
+    samples = prepare(cube, points, target, windows=needed if windows is None else windows, **options)
     run = train(samples, model, resampling=resampling, tune_length=tune_length, progress=progress, **training)
     return run.finalize(seeds, progress=progress)

@@ -10,6 +10,8 @@ import numpy as np
 from xsoilcnn._kernel import kernel
 from xsoilcnn.cube.predictors import Predictor, is_missing, quality_rules
 
+ALMOST_ZERO = 1e-12
+
 
 @dataclass(frozen=True)
 class Channel:
@@ -25,7 +27,8 @@ class Channel:
 class Encoding:
     """Quality control, one-hot coding, scaling and channel order, fitted on training rows.
 
-    Every channel is centred on its training mean, so a missing value is filled with 0. Continuous
+    Every channel is centred on its training mean, so a missing value is filled with 0, and nothing
+    else is exactly 0. Continuous
     channels are divided by their standard deviation and percentages by 100. A predictor that is
     constant over the training rows has no channel.
     """
@@ -35,13 +38,15 @@ class Encoding:
     classes: tuple[tuple[float, ...], ...]
 
     @classmethod
-    def fit(cls, predictors: Sequence[Predictor], centres: np.ndarray) -> "Encoding":
-        """Fit on raw (row, predictor) values, none of them missing."""
-        channels, classes = [], []
-        for index, predictor in enumerate(predictors):
+    def fit(cls, predictors: Sequence[Predictor], centres: np.ndarray, only: Sequence[int] | None = None) -> "Encoding":
+        """Fit on raw (row, predictor) values, none of them missing. `only` limits which predictors get channels."""
+        channels: list[Channel] = []
+        classes: list[tuple[float, ...]] = [()] * len(predictors)
+        for index in range(len(predictors)) if only is None else sorted(only):
+            predictor = predictors[index]
             values = centres[:, index].astype(np.float64)
             codes = np.unique(values).tolist() if predictor.type == "categorical" else []
-            classes.append(tuple(codes))
+            classes[index] = tuple(codes)
             if predictor.limits:
                 values = values.clip(*predictor.limits)
             if values.min() == values.max():
@@ -113,7 +118,8 @@ def _encode(
                     if is_missing(value, floor, nodata):
                         encoded[n, y, x, c] = 0
                     elif np.isnan(code):
-                        encoded[n, y, x, c] = (min(max(value, lower), upper) - mean) * factor
+                        scaled = (min(max(value, lower), upper) - mean) * factor
+                        encoded[n, y, x, c] = scaled if scaled else ALMOST_ZERO
                     else:
                         encoded[n, y, x, c] = (value == code) - mean
     return encoded

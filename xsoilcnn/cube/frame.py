@@ -72,7 +72,7 @@ class Frame:
         template = rio.set_spatial_dims(x_dim=self.dims[1], y_dim=self.dims[0]).rio.write_coordinate_system()
         result = xr.Dataset(variables, coords=template.coords)
         for name in variables:
-            result.variables[name].encoding["grid_mapping"] = "spatial_ref"
+            result.variables[name].encoding |= {"grid_mapping": "spatial_ref", "_FillValue": np.float32("nan")}
         return result
 
 
@@ -131,8 +131,9 @@ def _read_crs(dataset: xr.Dataset, attrs: Mapping[Hashable, Any], y: xr.Variable
         )
     if found:
         return found[0]
-    if "crs" in attrs:
-        return CRS.from_user_input(attrs["crs"])
+    for attributes in (attrs, *(variable.attrs for variable in dataset.variables.values())):
+        if "crs" in attributes:
+            return CRS.from_user_input(attributes["crs"])
     in_degrees = np.abs(y.values).max() <= 90 and np.abs(x.values).max() <= 360
     if str(y.dims[0]).lower().startswith("lat") and in_degrees:
         return CRS.from_epsg(4326)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 from affine import Affine
-from pyproj import CRS
+from pyproj import CRS, Transformer
+from pyproj.exceptions import ProjError
 
 EARTH_RADIUS = 6_371_010.0
 # In cells. A point this close to an edge is on it, whatever rounding its coordinates went through.
@@ -20,6 +21,19 @@ def coordinate_tolerance(cell: float, magnitude: float) -> float:
 def metres_per_unit(crs: CRS) -> float:
     """The length of one coordinate unit; for degrees, along a meridian."""
     return crs.axis_info[0].unit_conversion_factor * (EARTH_RADIUS if crs.is_geographic else 1.0)
+
+
+def transformer(source: CRS, target: CRS) -> Transformer:
+    """Transforms (x, y) in that order, whatever order a CRS declares."""
+    if source.equals(target, ignore_axis_order=True):
+        return Transformer.from_pipeline("+proj=noop")
+    try:
+        return Transformer.from_crs(source, target, always_xy=True)
+    except ProjError:
+        raise ValueError(
+            f"No transformation leads from the CRS {source.name!r} to {target.name!r}. "
+            "If one is a local system, give all inputs that same CRS."
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -82,7 +96,10 @@ class Grid:
         return Grid(west, north, self.cell_width, self.cell_height, rows, columns, self.crs)
 
     def has_crs_of(self, other: "Grid") -> bool:
-        return self.crs.equals(other.crs, ignore_axis_order=True)
+        """Whether coordinates mean the same in both. File formats spell one CRS in many ways."""
+        corners = np.array(self.centres(np.array([0, self.rows - 1]), np.array([0, self.columns - 1])))
+        moved = np.array(transformer(self.crs, other.crs).transform(*corners))
+        return bool(np.abs(moved - corners).max() <= 0.01 * min(self.cell_width, self.cell_height))
 
     def matches(self, other: "Grid") -> bool:
         """Whether both are one grid, up to rounding of the coordinates."""

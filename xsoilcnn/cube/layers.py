@@ -2,6 +2,8 @@
 
 import uuid
 from collections.abc import Hashable, Sequence
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import dask.array as da
@@ -11,83 +13,123 @@ import xarray as xr
 from xsoilcnn._checks import listing, require_unique
 from xsoilcnn.cube.frame import Chunks, Frame
 from xsoilcnn.cube.packing import PACKING_ATTRIBUTES, Packing
+from xsoilcnn.cube.predictors import HISTORY
 from xsoilcnn.cube.tiles import choose_tile
+
+TIME_NAMES = {"time", "date", "valid_time"}
 
 
 class Layers:
-    """The variables of a Dataset that lie on its grid. Nothing here reads their values."""
+    """The variables of a Dataset that can be predictors. Nothing here reads their values.
+
+    Attributes
+    ----------
+    names
+        The data variables that vary in space or in time.
+    available
+        All that a model can be given, which includes constants and coordinates.
+    time
+        The name of the time dimension, if there is one.
+    """
 
     def __init__(self, dataset: xr.Dataset) -> None:
         self.frame = Frame.of(dataset)
         self.grid = self.frame.grid
-        on_grid = [name for name in dataset.data_vars if set(self.frame.dims) <= set(dataset.variables[name].dims)]
-        require_unique(map(str, on_grid), "layer name", "Rename one of each pair.")
-        if not on_grid:
+        self.time = next((dim for dim in dataset.dims if str(dim).lower() in TIME_NAMES), None)
+        require_unique(map(str, dataset.variables), "layer name", "Rename one of each pair.")
+        self._dataset = dataset
+        self._variables = {str(name): variable for name, variable in dataset.variables.items()}
+        self.available = list(self._variables)
+        data = {str(name): dataset.variables[name] for name in dataset.data_vars}
+        self._on_grid = [name for name, variable in data.items() if set(self.frame.dims) <= set(variable.dims)]
+        if not self._on_grid:
             raise ValueError(f"The cube has no data variable on the dimensions {listing(self.frame.dims)}.")
-        self._variables = {str(name): dataset.variables[name] for name in on_grid}
-        self._dataset_attrs = dataset.attrs
+        series = [name for name, v in data.items() if v.dims == (self.time,) and v.dtype.kind in "biuf"]
+        self.names = [name for name in data if name in self._on_grid or name in series]
+
+    def steps(self, names: Sequence[str]) -> int:
+        """How many time steps `names` span; 0 if none of them has the time dimension."""
+        return max(self._variables[name].sizes.get(self.time, 0) for name in names)
 
     @property
-    def names(self) -> list[str]:
-        return list(self._variables)
+    def times(self) -> xr.Variable:
+        """The time coordinate, decoded."""
+        axis = self._dataset[self.time].variable.to_base_variable()
+        return xr.decode_cf(xr.Dataset({"axis": axis})).variables["axis"]
 
     def attrs(self, name: str) -> dict[Hashable, Any]:
-        """A layer's attributes, including packing that `to_dataset("band")` left on the Dataset."""
+        """A layer's attributes, with the packing that remains to be applied and with its history."""
         variable = self._variables[name]
-        if any(key in variable.attrs or key in variable.encoding for key in ("scale_factor", "add_offset")):
-            return dict(variable.attrs)
-        inherited = {key: value for key, value in self._dataset_attrs.items() if key in PACKING_ATTRIBUTES}
+        attrs, encoding = dict(variable.attrs), variable.encoding
+        if "rasterio_dtype" in encoding and not attrs:
+            # to_dataset("band") moves a file's attributes to the Dataset.
+            attrs = {key: value for key, value in self._dataset.attrs.items() if key in PACKING_ATTRIBUTES}
         for plural, singular in [("scales", "scale_factor"), ("offsets", "add_offset")]:
-            if plural in inherited:
-                inherited[singular] = self._of_band(name, plural)
-        return inherited | variable.attrs
+            if plural in attrs and singular not in attrs:
+                attrs[singular] = self._of_band(name, plural, attrs[plural])
+        packing = Packing.of(attrs)
+        as_read = {"dtype", "rasterio_dtype"} & set(encoding)
+        if (packing.scale, packing.offset) != (1, 0) and variable.dtype.kind == "f" and not as_read:
+            raise ValueError(
+                f"Layer {name!r} was changed after it was read, and still has a scale_factor or add_offset attribute, "
+                "which may or may not have been applied. Open it with xs.open_predictors or mask_and_scale=True; "
+                "or apply them, and remove the attributes with .drop_attrs()."
+            )
+        applied = Packing.of(encoding) if (packing.scale, packing.offset) == (1, 0) else packing
+        return attrs | {HISTORY: encoding.get(HISTORY, {"scale": applied.scale, "offset": applied.offset})}
 
     def tile(self, depth: int) -> tuple[int, int]:
         """A tile shape that suits `depth` values per cell, and the cube's own chunks if it can."""
-        variable = next(iter(self._variables.values()))
+        variable = self._variables[self._on_grid[0]]
         chunks = {dim: max(sizes) for dim, sizes in variable.chunksizes.items()}
         chunks = chunks or variable.encoding.get("preferred_chunks", {})
         y, x = self.frame.dims
         return choose_tile(self.grid.shape, depth, (chunks[y], chunks[x]) if {y, x} <= set(chunks) else None)
 
-    def stored(self, name: str, chunks: Chunks) -> da.Array:
-        """One layer's stored numbers, north-up."""
-        variable = self._variables[name]
+    def stored(self, name: str, chunks: Chunks) -> xr.Variable:
+        """One layer's stored numbers in a Dask array, north-up, on those of (time, y, x) that it has."""
+        variable, axes = self._variables[name].to_base_variable(), (self.time, *self.frame.dims)
         if variable.dtype.kind not in "biuf":
             raise ValueError(
                 f"Layer {name!r} holds {variable.dtype} values. Store classes as integer codes, "
                 f"or leave it out with cube.drop_vars({name!r})."
             )
-        extra = {dim: size for dim, size in variable.sizes.items() if dim not in self.frame.dims}
+        extra = {dim: size for dim, size in variable.sizes.items() if dim not in axes}
         for dim, size in extra.items():
             if size > 1:
                 raise ValueError(
-                    f"Layer {name!r} has {size} steps along {dim!r}, and a predictor must be one map. Select "
-                    f"or average along it, or split it with cube[{name!r}].to_dataset({dim!r})."
+                    f"Layer {name!r} has {size} steps along {dim!r}, and a predictor varies only in space and time. "
+                    f"Select or average along it, or split it with cube[{name!r}].to_dataset({dim!r})."
                 )
         variable = variable.isel(dict.fromkeys(extra, 0)) if extra else variable
-        down, across = self.frame.steps
-        sizes = dict(zip(self.frame.dims, (chunks[0][::down], chunks[1][::across]), strict=True))
+        steps = dict(zip(self.frame.dims, self.frame.steps, strict=True))
+        sizes = {self.time: 1} | {dim: own[:: steps[dim]] for dim, own in zip(steps, chunks, strict=True)}
         # An explicit name keeps Dask from hashing, and so loading, the layer.
-        chunked = variable.chunk(sizes, name=f"layer-{uuid.uuid4().hex}")
-        return self.frame.flip(chunked.transpose(*self.frame.dims).data)
+        chunked = variable.chunk({dim: sizes[dim] for dim in variable.dims}, name=f"layer-{uuid.uuid4().hex}")
+        flips = {dim: slice(None, None, -1) for dim in variable.dims if steps.get(dim) == -1}
+        return (chunked.isel(flips) if flips else chunked).transpose(*axes, missing_dims="ignore")
 
     def stack(self, names: Sequence[str], chunks: Chunks) -> da.Array:
-        """Unpacked layers as (predictor, row, column), with all predictors of a place in one chunk."""
-        operands = [operand for name in names for operand in (self.stored(name, chunks), "yx")]
+        """Unpacked layers as (time, predictor, row, column). A chunk has one time and all predictors."""
+        letters = dict(zip((self.time, *self.frame.dims), "tyx", strict=True))
+        layers = [self.stored(name, chunks) for name in names]
+        indices = ["".join(letters[dim] for dim in layer.dims) for layer in layers]
+        # Blank axes give each block its shape, whichever dimensions the layers have.
+        sizes = [(1,) * max(1, self.steps(names)), *chunks]
+        axes = [da.zeros(sum(own), chunks=(own,), dtype=bool) for own in sizes]
+        operands = zip([*axes, *(layer.data for layer in layers)], [*"tyx", *indices], strict=True)
         return da.blockwise(
-            _stack,
-            "pyx",
-            *operands,
+            partial(_stack, [Packing.of(self.attrs(name)) for name in names], indices),
+            "tpyx",
+            *chain.from_iterable(operands),
             new_axes={"p": len(names)},
             align_arrays=False,
-            meta=np.empty((0, 0, 0), np.float32),
-            packings=[Packing.of(self.attrs(name)) for name in names],
+            meta=np.empty((0, 0, 0, 0), np.float32),
+            token="stack",
         )
 
-    def _of_band(self, name: str, key: str) -> float:
-        per_band = self._dataset_attrs[key]
-        descriptions = list(np.ravel(self._dataset_attrs.get("long_name", ())))
+    def _of_band(self, name: str, key: str, per_band: Sequence[float]) -> float:
+        descriptions = list(np.ravel(self._dataset.attrs.get("long_name", ())))
         if len(set(per_band)) == 1:
             return per_band[0]
         if name in descriptions:
@@ -100,8 +142,11 @@ class Layers:
         )
 
 
-def _stack(*blocks: np.ndarray, packings: list[Packing]) -> np.ndarray:
-    stacked = np.empty((len(blocks), *blocks[0].shape), np.float32)
-    for plane, block, packing in zip(stacked, blocks, packings, strict=True):
-        plane[...] = packing.unpack(np.asarray(block))
+def _stack(
+    packings: list[Packing], indices: list[str], _: object, rows: np.ndarray, columns: np.ndarray, *blocks: np.ndarray
+) -> np.ndarray:
+    stacked = np.empty((1, len(blocks), len(rows), len(columns)), np.float32)
+    for plane, block, packing, index in zip(stacked[0], blocks, packings, indices, strict=True):
+        shape = len(rows) if "y" in index else 1, len(columns) if "x" in index else 1
+        plane[...] = packing.unpack(np.asarray(block).reshape(shape))
     return stacked

@@ -1,5 +1,6 @@
 """What a predictor is, and which of its values count as missing."""
 
+import zlib
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,10 +12,11 @@ from xsoilcnn._kernel import kernel
 PredictorType = Literal["continuous", "percentage", "dummy", "categorical"]
 
 TYPE_ATTRIBUTE = "predictor_type"
-RESAMPLING_ATTRIBUTE = "resampling"
-NODATA_ATTRIBUTE = "undeclared_nodata"
+# What `open_predictors` did to a layer. It is kept in `encoding`, which layers derived from it do not inherit.
+HISTORY = "xsoilcnn_history"
 # No covariate is this large. Such values are the fill of some format, such as -3.4e38 or 9.97e36.
 ABSURD = 1e30
+MAX_CODE = 2**24  # float32 holds every whole number below it
 
 
 def is_categorical(attrs: Mapping[Hashable, Any]) -> bool:
@@ -35,7 +37,7 @@ class Predictor:
     limits
         The range that a percentage is clipped to.
     labels
-        For classes that came as text: code `i` stands for `labels[i]`.
+        For classes that came as text, that text. `code_of` gives each its code.
     """
 
     name: str
@@ -49,6 +51,11 @@ class Predictor:
     def from_dict(cls, fields: Mapping[str, Any]) -> "Predictor":
         tuples: dict[str, Any] = {key: tuple(fields[key]) for key in ("limits", "labels") if fields[key]}
         return cls(**{**fields, **tuples})
+
+
+def code_of(label: str) -> int:
+    """The code of a class that came as text. It is the same in every table, and exact in float32."""
+    return zlib.crc32(label.encode()) % MAX_CODE
 
 
 def quality_rules(predictors: Sequence[Predictor]) -> np.ndarray:

@@ -90,5 +90,7 @@ class RasterFile:
             "x": t.c + (np.arange(self.shape[2]) + 0.5) * t.a,
             "spatial_ref": ((), 0, {"crs_wkt": self._crs, "GeoTransform": " ".join(map(str, t.to_gdal()))}),
         }
-        variables = {name: (("y", "x"), bands[i], self._attrs[i]) for i, name in enumerate(self.names)}
+        variables = {
+            name: (("y", "x"), bands[i], self._attrs[i], {"dtype": self.dtype}) for i, name in enumerate(self.names)
+        }
         return xr.Dataset(variables, coords)

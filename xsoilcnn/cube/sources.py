@@ -10,11 +10,11 @@ from typing import Any, Literal
 import numpy as np
 import xarray as xr
 
-from xsoilcnn._checks import as_names, require_known, require_unique, whole_number
+from xsoilcnn._checks import as_names, listing, require_known, require_unique, whole_number
 from xsoilcnn.cube.frame import Frame
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.packing import PACKING_ATTRIBUTES, Packing
-from xsoilcnn.cube.predictors import NODATA_ATTRIBUTE, RESAMPLING_ATTRIBUTE, TYPE_ATTRIBUTE, is_categorical
+from xsoilcnn.cube.predictors import HISTORY, TYPE_ATTRIBUTE, is_categorical
 from xsoilcnn.cube.rasters import RasterFile, path_of
 from xsoilcnn.cube.resample import Resampler
 from xsoilcnn.cube.tiles import choose_tile
@@ -22,7 +22,7 @@ from xsoilcnn.cube.tiles import choose_tile
 Source = str | os.PathLike[str] | xr.Dataset | xr.DataArray
 
 NETCDF_SUFFIXES = {".nc", ".nc4", ".cdf"}
-FOLDER_SUFFIXES = {".tif", ".tiff", ".vrt", ".zarr", *NETCDF_SUFFIXES}
+FOLDER_SUFFIXES = {".tif", ".tiff", ".vrt", ".img", ".sdat", ".asc", ".bil", ".jp2", ".zarr", *NETCDF_SUFFIXES}
 # They describe the stored numbers, and would mislead whatever reads the unpacked ones.
 STALE_ATTRIBUTES = {
     *PACKING_ATTRIBUTES,
@@ -45,7 +45,8 @@ def open_predictors(
     """Open covariate rasters as a lazy cube, one float32 variable per predictor.
 
     Nodata becomes NaN, and scale and offset are applied. A single-band file is named by its stem, the
-    bands of any other by their descriptions, and NetCDF and Zarr variables keep their names.
+    bands of any other by their descriptions, and NetCDF and Zarr variables keep their names and any
+    time dimension.
 
     Parameters
     ----------
@@ -67,8 +68,8 @@ def open_predictors(
     >>> import xsoilcnn as xs
     >>> cube = xs.example_landscape().cube
     >>> coarse = xs.open_predictors(cube, like=cube.coarsen(x=2, y=2).mean())
-    >>> coarse.elevation.shape, coarse.geology.attrs["resampling"]
-    ((40, 40), 'mode')
+    >>> coarse.elevation.shape, np.unique(coarse.geology).tolist()
+    ((40, 40), [1.0, 2.0, 3.0])
     """
     opened = [(_label(item), _open(item)) for item in _expand(source)]
     names = [name for _, item in opened for name in item.names]
@@ -80,7 +81,7 @@ def open_predictors(
 
     first_label, first = opened[0]
     frame = _frame_of(first if like is None else like)
-    taken = [*map(str, frame.dims), "spatial_ref"]
+    taken = [*map(str, frame.dims), "spatial_ref", "time"]
     require_unique([*names, *taken], "name", "It belongs to a coordinate of the cube: rename that layer.")
     if chunks != "auto":
         tile = _explicit_tile(chunks, frame)
@@ -90,7 +91,7 @@ def open_predictors(
         tile = choose_tile(frame.grid.shape, len(names))
     target_chunks = frame.chunks(tile)
 
-    variables = {}
+    variables, times = {}, {}
     for label, item in opened:
         layers = item if isinstance(item, Layers) else Layers(item.to_dataset(tile))
         resampler = None
@@ -109,18 +110,30 @@ def open_predictors(
         for name in layers.names:
             attrs, packing = layers.attrs(name), Packing.of(layers.attrs(name))
             attrs = {key: value for key, value in attrs.items() if key not in STALE_ATTRIBUTES}
+            history = dict(attrs.pop(HISTORY))
             if name in overrides:
-                attrs[NODATA_ATTRIBUTE] = overrides[name] * packing.scale + packing.offset
+                history["nodata"] = float(overrides[name]) * packing.scale + packing.offset
                 packing = replace(packing, nodata=(*packing.nodata, overrides[name]))
             if name in categorical:
                 attrs[TYPE_ATTRIBUTE] = "categorical"
             stored = layers.stored(name, layers.frame.chunks(tile) if resampler else target_chunks)
-            values = stored.map_blocks(packing.unpack, meta=np.empty((0, 0), np.float32))
-            if resampler:
-                attrs[RESAMPLING_ATTRIBUTE] = method = resampler.method(is_categorical(attrs))
+            # A single step is a date stamp, which differs from file to file.
+            stored = stored.isel({layers.time: 0}) if layers.steps([name]) == 1 else stored
+            values = stored.data.map_blocks(packing.unpack, meta=np.empty((0,) * stored.ndim, np.float32))
+            dims = ("time",) * (layers.time in stored.dims) + frame.dims * (stored.ndim > 1)
+            if "time" in dims:
+                times[label] = layers.times.values
+            if resampler and stored.ndim > 1:
+                history["resampling"] = method = resampler.method(is_categorical(attrs))
                 values = resampler(values, method)
-            variables[name] = xr.Variable(frame.dims, frame.flip(values), attrs)
-    return frame.dataset(variables)
+            variables[name] = xr.Variable(
+                dims, frame.flip(values) if stored.ndim > 1 else values, attrs, {HISTORY: history}
+            )
+    shared_times = next(iter(times.values()), None)
+    if not all(np.array_equal(own, shared_times) for own in times.values()):  # type: ignore[arg-type]
+        raise ValueError(f"The time steps of {listing(times)} differ. Select or resample them to one set of dates.")
+    cube = frame.dataset(variables)
+    return cube.assign_coords(time=shared_times) if times else cube
 
 
 def _expand(source: Any) -> list[str | xr.Dataset]:
@@ -144,9 +157,10 @@ def _expand(source: Any) -> list[str | xr.Dataset]:
     if path.is_file() or (path.is_dir() and _is_zarr(str(path))):
         return [str(path)]
     candidates = path.iterdir() if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-    files = [file for file in candidates if file.suffix.lower() in FOLDER_SUFFIXES and file.name[0] != "."]
+    suffixes = FOLDER_SUFFIXES if path.is_dir() else {*FOLDER_SUFFIXES, path.suffix.lower()} - {""}
+    files = [file for file in candidates if file.suffix.lower() in suffixes and file.name[0] != "."]
     if not files:
-        raise FileNotFoundError(f"No GeoTIFF, VRT, NetCDF or Zarr found at {location}. Check the path.")
+        raise FileNotFoundError(f"No GeoTIFF, NetCDF, Zarr or other raster found at {location}. Check the path.")
     return [str(file) for file in sorted(files)]
 
 

@@ -31,29 +31,30 @@ def map_tiles(
 ) -> da.Array:
     """Apply `function(block, transform, **arguments)` to each chunk of `stack`, extended by `halo` cells.
 
+    `stack` is (time, predictor, row, column), and a block is one time of it.
     The halo is NaN beyond the grid, and wraps round a global one. `transform` places the block's first
     cell inside the halo. `function` returns float32 (`planes`, row, column) without the halo.
     """
     # Dask refuses a halo wider than a chunk. Such an axis becomes one chunk, and its halo is padding.
     rows, columns = (
         tuple(ensure_minimum_chunksize(halo, sizes)) if sum(sizes) >= halo else (sum(sizes),)
-        for sizes in stack.chunks[1:]
+        for sizes in stack.chunks[2:]
     )
-    depth = {0: 0, 1: halo if len(rows) > 1 else 0, 2: halo if len(columns) > 1 else 0}
+    depth = {0: 0, 1: 0, 2: halo if len(rows) > 1 else 0, 3: halo if len(columns) > 1 else 0}
     starts = np.cumsum((0, *rows)), np.cumsum((0, *columns))
     mapped = da.map_overlap(
         partial(_on_tile, function, grid, halo, starts),
-        stack.rechunk({1: rows, 2: columns}),
+        stack.rechunk({2: rows, 3: columns}),
         depth=depth,
-        boundary={0: "none", 1: "none", 2: "periodic" if grid.wraps and depth[2] else "none"},
+        boundary={0: "none", 1: "none", 2: "none", 3: "periodic" if grid.wraps and depth[3] else "none"},
         trim=False,
         align_arrays=False,
-        chunks=((planes,), rows, columns),
-        meta=np.empty((0, 0, 0), np.float32),
+        chunks=(stack.chunks[0], (planes,), rows, columns),
+        meta=np.empty((0, 0, 0, 0), np.float32),
         token="map-tile",
         **arguments,
     )
-    return mapped.rechunk({1: stack.chunks[1], 2: stack.chunks[2]})
+    return mapped.rechunk({2: stack.chunks[2], 3: stack.chunks[3]})
 
 
 def _on_tile(
@@ -62,10 +63,11 @@ def _on_tile(
     halo: int,
     starts: tuple[np.ndarray, np.ndarray],
     block: np.ndarray,
-    block_id: tuple[int, int, int],
+    block_id: tuple[int, ...],
     **arguments: Any,
 ) -> np.ndarray:
-    (top, bottom), (left, right) = (axis[i : i + 2] for axis, i in zip(starts, block_id[1:], strict=True))
+    (top, bottom), (left, right) = (axis[i : i + 2] for axis, i in zip(starts, block_id[2:], strict=True))
+    block = block[0]
     vertical = (halo * (top == 0), halo * (bottom == grid.rows))
     horizontal = (halo * (left == 0), halo * (right == grid.columns))
     if grid.wraps:
@@ -74,4 +76,4 @@ def _on_tile(
         horizontal = (0, 0)
     if any(vertical + horizontal):
         block = np.pad(block, [(0, 0), vertical, horizontal], constant_values=np.nan)
-    return function(block, grid.part(top, left, bottom - top, right - left).transform, **arguments)
+    return function(block, grid.part(top, left, bottom - top, right - left).transform, **arguments)[None]

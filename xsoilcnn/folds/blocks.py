@@ -22,7 +22,7 @@ def automatic_block_size(sites: Sites, k: int) -> float:
     """
     extent = max(np.ptp(sites.x), np.ptp(sites.y)) or 1.0
     site_sizes = np.bincount(sites.site)
-    enough = max(k, min(BLOCKS_PER_FOLD * k, len(site_sizes) // 3))
+    enough = min(len(site_sizes), max(2 * k, min(BLOCKS_PER_FOLD * k, len(site_sizes) // 3)))
     fullest = max(MAX_SHARE * len(sites.x), 2 * len(sites.x) / enough, 3 * site_sizes.max())
     for step in range(1, 100):
         size = float(f"{extent * 0.85**step:.2g}")

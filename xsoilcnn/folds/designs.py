@@ -1,73 +1,18 @@
-"""Resampling designs: rules that turn samples into a fold plan."""
+"""Designs that deal whole groups of rows: blocks, sites or regions."""
 
+import math
 import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
-import pandas as pd
-import xarray as xr
 
 from xsoilcnn._checks import number, whole_number
+from xsoilcnn.folds.base import Design
 from xsoilcnn.folds.blocks import automatic_block_size, blocks_of
 from xsoilcnn.folds.plan import FoldPlan
-from xsoilcnn.folds.sites import Sites
+from xsoilcnn.folds.sites import Buffer, Sites, label_groups, link
 from xsoilcnn.samples.dataset import Samples
-from xsoilcnn.samples.groups import deal_groups, draw_groups, share_of
-
-
-@dataclass(frozen=True, kw_only=True)
-class Design:
-    """What all designs share: one grouping of the rows carves both the test set and the folds."""
-
-    k: int | None = 5
-    test_frac: float = 0.15
-    random_state: int = 42
-
-    def __post_init__(self) -> None:
-        if self.k is not None:
-            whole_number("k", self.k, 2)
-        number("test_frac", self.test_frac, below=1)
-        whole_number("random_state", self.random_state, 0)
-
-    def plan(self, samples: xr.Dataset) -> FoldPlan:
-        """Decide which rows of `samples` train, validate and test. No target is looked at."""
-        rows = Samples(samples)
-        return self._plan(rows, Sites.of(rows))
-
-    def _plan(self, samples: Samples, sites: Sites) -> FoldPlan:
-        raise NotImplementedError
-
-    def _carve(
-        self, sites: Sites, groups: np.ndarray, noun: str, remedy: str, buffer: tuple[float, float] = (0, 0)
-    ) -> FoldPlan:
-        # Separate streams, so that the test set does not depend on k.
-        test_rng, fold_rng = (np.random.default_rng([self.random_state, stream]) for stream in range(2))
-        is_test = draw_groups(groups, share_of(self.test_frac, len(groups)), test_rng)
-        test, rest = np.flatnonzero(is_test), np.flatnonzero(~is_test)
-        final = rest[~sites.near(rest, test, buffer)]
-        occupied = len(np.unique(groups[final]))
-        k = self.k or max(occupied, 2)
-        if occupied < k:
-            total = len(np.unique(groups))
-            after_test = f", of which the test set leaves {occupied}" if occupied < total else ""
-            raise ValueError(
-                f"{k} folds need at least {k} {noun}, but the {len(groups)} points occupy {total}{after_test}. "
-                f"{remedy}" + (" Or hold out no test set, with test_frac=0." if after_test else "")
-            )
-        one_each = np.unique(groups[final], return_inverse=True)[1]
-        fold_of = one_each if occupied == k else deal_groups(groups[final], k, fold_rng)
-        folds = []
-        for fold in range(k):
-            validation, others = final[fold_of == fold], final[fold_of != fold]
-            folds.append((others[~sites.near(others, validation, buffer)], validation))
-            if not len(folds[-1][0]):
-                raise ValueError(
-                    f"Every training row of fold {fold} is within the buffer of a validation row, or shares its "
-                    f"profile or cell. Use a smaller buffer or larger {noun}."
-                )
-        coordinates = np.column_stack([sites.x, sites.y])
-        return FoldPlan(f"{k} folds of {occupied} {noun}", tuple(folds), test, final, groups, coordinates)
 
 
 @dataclass(frozen=True)
@@ -80,12 +25,10 @@ class SpatialCV(Design):
         A block's side, in the units of the samples' CRS. "auto" takes the largest size that leaves ten
         blocks a fold and none with over a tenth of the rows.
     buffer
-        Rows this near a validation or test row, in both x and y, do not train. "auto" is the largest
-        window's width, beyond which two patches share no cell.
+        Rows this near a scored row, in both x and y, do not train. "auto" is the largest window's width,
+        beyond which two patches share no cell.
     k
-        The number of folds.
-    test_frac
-        The share of rows, in whole blocks, that is frozen as a test set.
+        The number of folds. The other keywords are those of `Design`.
 
     Examples
     --------
@@ -98,6 +41,7 @@ class SpatialCV(Design):
 
     block_size: float | Literal["auto"] = "auto"
     buffer: float | Literal["auto"] = 0
+    k: int = field(default=5, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -108,12 +52,15 @@ class SpatialCV(Design):
             number("buffer", self.buffer)
 
     def _plan(self, samples: Samples, sites: Sites) -> FoldPlan:
-        assert self.k is not None
+        sites = sites.across_dates()
         size = automatic_block_size(sites, self.k) if self.block_size == "auto" else self.block_size
         unit = sites.crs.axis_info[0].unit_name
         groups, buffer = blocks_of(sites, size), self._buffer(samples)
+        carving = self._carve_groups(samples, sites, groups, buffer)
         remedy = f"Use fewer folds, or a block_size below {size:g} (its unit is the {unit})."
-        plan = self._carve(sites, groups, "blocks", remedy, buffer)
+        design, folds = self._deal(carving, groups, self.k, "blocks", remedy)
+        buffered = f", buffer {max(buffer):g}" if buffer[0] else ""
+        plan = carving.plan(f"{design} (side {size:g} {unit}{buffered})", folds, groups, block_size=size)
         fullest = np.bincount(groups).max() / len(groups)
         if fullest > 1 / self.k and self.block_size != "auto":
             warnings.warn(
@@ -121,18 +68,17 @@ class SpatialCV(Design):
                 "Use a smaller block_size.",
                 stacklevel=3,
             )
-        sizes = plan.sizes
-        remaining = sizes.train.sum() / (sizes.train + sizes.withheld).sum()
+        rows = plan.sizes.sum()
+        remaining = rows.train / (rows.train + rows.near_validation + rows.near_reserved)
         if remaining < 0.5:
             warnings.warn(
                 f"The buffer leaves the folds {remaining:.0%} of their training rows, so the scores will understate "
                 "the final model. Use a smaller buffer or larger blocks.",
                 stacklevel=3,
             )
-        buffered = f", buffer {max(buffer):g}" if buffer[0] else ""
-        return replace(plan, design=f"{plan.design} (side {size:g} {unit}{buffered})", block_size=size)
+        return plan
 
-    def _buffer(self, samples: Samples) -> tuple[float, float]:
+    def _buffer(self, samples: Samples) -> Buffer:
         if self.buffer != "auto":
             return self.buffer, self.buffer
         cell = samples.recipe.resolution
@@ -145,15 +91,56 @@ class SpatialCV(Design):
 class RandomCV(Design):
     """Folds of random sites, which score a model between its samples and flatter it where they cluster.
 
-    Rows of one profile or one cell stay together. `k` and `test_frac` are as in `SpatialCV`.
+    Parameters
+    ----------
+    k
+        The number of folds. The other keywords are those of `Design`.
+    group
+        "auto" keeps the rows of one profile or one cell together. A column's name, or one label per sample,
+        keeps those groups together too. None deals single rows, and warns if that splits a profile or cell.
     """
+
+    k: int = 5
+    group: Any = field(default="auto", kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         whole_number("k", self.k, 2)
 
     def _plan(self, samples: Samples, sites: Sites) -> FoldPlan:
-        return self._carve(sites, sites.site, "sites", "Use fewer folds, or more points.")
+        sites = _grouped(samples, sites, self.group)
+        carving = self._carve_groups(samples, sites, sites.site)
+        design, folds = self._deal(carving, sites.site, self.k, "random sites", "Use fewer folds, or more points.")
+        return carving.plan(design, folds, sites.site)
+
+
+@dataclass(frozen=True)
+class HoldoutCV(Design):
+    """One random split: the quickest design, with no error bar on its scores.
+
+    Parameters
+    ----------
+    validation_frac
+        The share of the groups outside the reserved sets that validates.
+    group
+        As in `RandomCV`. The other keywords are those of `Design`.
+    """
+
+    validation_frac: float = 0.15
+    group: Any = field(default="auto", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        number("validation_frac", self.validation_frac, below=1, zero=False)
+
+    def _plan(self, samples: Samples, sites: Sites) -> FoldPlan:
+        sites = _grouped(samples, sites, self.group)
+        carving = self._carve_groups(samples, sites, sites.site)
+        groups = sites.site[carving.final]
+        shuffled = self._rng("folds").permutation(np.unique(groups))
+        held = shuffled[: max(1, math.floor(self.validation_frac * len(shuffled) + 1e-9))]
+        folds = carving.folds(np.where(np.isin(groups, held), 0, -1), 1)
+        return carving.plan(f"a holdout of {len(held)} of {len(shuffled)} random sites", folds, sites.site)
 
 
 @dataclass(frozen=True)
@@ -168,31 +155,33 @@ class RegionCV(Design):
     group
         The name of a column of the points, or one label per sample.
     k
-        The number of folds. By default, each region that is not in the test set is one.
-    test_frac
-        The share of rows, in whole regions, that is frozen as a test set.
+        The number of folds. By default, each region that is not reserved is one. The other keywords are
+        those of `Design`.
     """
 
     group: Any
     k: int | None = field(default=None, kw_only=True)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.k is not None:
+            whole_number("k", self.k, 2)
+
     def _plan(self, samples: Samples, sites: Sites) -> FoldPlan:
         groups = label_groups(samples, self.group, "group")
-        return self._carve(sites, groups, "regions", "Use fewer folds, or a finer grouping.")
+        carving = self._carve_groups(samples, sites, groups)
+        k = self.k or max(2, len(np.unique(groups[carving.final])))
+        design, folds = self._deal(carving, groups, k, "regions", "Use fewer folds, or a finer grouping.")
+        return carving.plan(design, folds, groups)
 
 
-def label_groups(samples: Samples, labels: Any, argument: str) -> np.ndarray:
-    """Number the labels in a column, or those given one per sample, in sorted order."""
-    values = pd.Series(samples.column(labels) if isinstance(labels, str) else np.asarray(labels))
-    if len(values) != len(samples):
-        raise ValueError(
-            f"{argument} has {len(values)} labels for {len(samples)} samples. Points may have been dropped: "
-            "put the labels in a column of the points, and give its name."
+def _grouped(samples: Samples, sites: Sites, group: Any) -> Sites:
+    if group is not None:
+        automatic = isinstance(group, str) and group == "auto"
+        return sites if automatic else replace(sites, site=link([sites.site, label_groups(samples, group, "group")]))
+    if len(np.unique(sites.site)) < len(sites):
+        warnings.warn(
+            "group=None splits profiles or cells between training and validation, which flatters the scores.",
+            stacklevel=4,
         )
-    unlabelled = values.isna() | (values == "")
-    if unlabelled.any():
-        raise ValueError(
-            f"{unlabelled.sum()} samples have no label in {argument}, the first being "
-            f"{samples.ids[unlabelled.argmax()]}. Label them or leave them out."
-        )
-    return pd.factorize(values, sort=True)[0]
+    return replace(sites, site=np.arange(len(sites)))

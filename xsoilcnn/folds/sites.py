@@ -1,6 +1,8 @@
 """Where the rows are, and which of them must never be split."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,33 +11,54 @@ from pyproj import CRS
 from xsoilcnn.samples.dataset import Samples
 from xsoilcnn.samples.groups import number_groups
 
+Buffer = tuple[float, float]
+
 
 @dataclass(frozen=True, eq=False)
 class Sites:
-    """Each row's place and site. A site is the rows linked by a profile id, a raster cell or a location."""
+    """Each row's place, and its links to other rows.
+
+    Attributes
+    ----------
+    place
+        Numbers the raster cells or, for a table, the locations.
+    inputs
+        Numbers the rows that show a model the same thing: a place, on one date if predictors vary in time.
+    site
+        Numbers the rows that stay on one side of every split: those linked by `inputs` or by a profile id.
+    cells
+        Each row's raster row and column, unless the samples came from a table.
+    """
 
     x: np.ndarray
     y: np.ndarray
-    site: np.ndarray
     crs: CRS
+    place: np.ndarray
+    inputs: np.ndarray
+    site: np.ndarray
+    cells: np.ndarray | None
+    windows: tuple[int, ...]
 
     @classmethod
     def of(cls, samples: Samples) -> "Sites":
-        from scipy.sparse import coo_array
-        from scipy.sparse.csgraph import connected_components
+        cells, dates, profile = samples.cells, samples.dates, samples.recipe.profile
+        place = number_groups(samples.x, samples.y) if cells is None else number_groups(*cells.T)
+        inputs = place if dates is None else number_groups(place, dates)
+        if dates is not None and cells is None:
+            # A table's date may be only a remark, on which no predictor depends.
+            inputs = link([inputs, number_groups(place, *samples.centres.T)])
+        site = link([inputs] if profile is None else [inputs, pd.factorize(samples.column(profile))[0]])
+        crs = CRS.from_wkt(samples.recipe.crs)
+        return cls(samples.x, samples.y, crs, place, inputs, site, cells, samples.recipe.windows)
 
-        links = [number_groups(samples.x, samples.y)]
-        if samples.cells is not None:
-            links.append(samples.cells)
-        if samples.recipe.profile is not None:
-            links.append(pd.factorize(samples.column(samples.recipe.profile))[0])
-        rows = np.tile(np.arange(len(samples)), len(links))
-        leaders = np.concatenate([first_of_group(link) for link in links])
-        graph = coo_array((np.ones(len(rows), bool), (rows, leaders)), shape=(len(samples),) * 2)
-        site = connected_components(graph, directed=False)[1].astype(np.int64)
-        return cls(samples.x, samples.y, site, CRS.from_wkt(samples.recipe.crs))
+    def __len__(self) -> int:
+        return len(self.x)
 
-    def near(self, rows: np.ndarray, others: np.ndarray, buffer: tuple[float, float]) -> np.ndarray:
+    def across_dates(self) -> "Sites":
+        """With all dates of a place in one site, as a spatial design needs."""
+        return replace(self, site=link([self.site, self.place]))
+
+    def near(self, rows: np.ndarray, others: np.ndarray, buffer: Buffer = (0, 0)) -> np.ndarray:
         """Mark the `rows` that share a site with one of `others`, or lie within `buffer` of it in x and y."""
         near = np.isin(self.site[rows], self.site[others])
         if buffer[0] > 0 and len(others):
@@ -49,7 +72,35 @@ class Sites:
         return near
 
 
+def link(groupings: Sequence[np.ndarray]) -> np.ndarray:
+    """Number the sets of rows that any of `groupings` connects, in order of appearance."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    n = len(groupings[0])
+    rows, leaders = np.tile(np.arange(n), len(groupings)), np.concatenate(list(map(first_of_group, groupings)))
+    graph = coo_array((np.ones(len(rows), bool), (rows, leaders)), shape=(n, n))
+    return connected_components(graph, directed=False)[1].astype(np.int64)
+
+
 def first_of_group(groups: np.ndarray) -> np.ndarray:
     """For each row, the position of the first row of its group."""
     _, first, members = np.unique(groups, return_index=True, return_inverse=True)
     return first[members]
+
+
+def label_groups(samples: Samples, labels: Any, argument: str) -> np.ndarray:
+    """Number the labels in a column, or those given one per sample, in sorted order."""
+    values = pd.Series(samples.column(labels) if isinstance(labels, str) else np.asarray(labels))
+    if len(values) != len(samples):
+        raise ValueError(
+            f"{argument} has {len(values)} labels for {len(samples)} samples. Points may have been dropped: "
+            "put the labels in a column of the points, and give its name."
+        )
+    unlabelled = values.isna() | (values == "")
+    if unlabelled.any():
+        raise ValueError(
+            f"{unlabelled.sum()} samples have no label in {argument}, the first being "
+            f"{samples.ids[unlabelled.argmax()]}. Label them or leave them out."
+        )
+    return pd.factorize(values, sort=True)[0]

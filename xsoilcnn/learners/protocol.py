@@ -1,14 +1,19 @@
 """What a model family must do. Folds, tuning, ensembles, intervals and maps know nothing else of it."""
 
+import hashlib
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from affine import Affine
 
+from xsoilcnn._checks import require_known
 from xsoilcnn.cube.encoding import Encoding
+
+CELLS_PER_BATCH = 2**15
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +44,11 @@ class Patches:
         """Encode some rows as (row, y, x, channel), cropped to `window`."""
         return self.encoding.encode(self.raw, self.rows[positions], (self.raw.shape[-1] - window) // 2)
 
+    def batches(self, window: int) -> Iterator[np.ndarray]:
+        """Encode all rows, a few at a time."""
+        step = max(1, CELLS_PER_BATCH // window**2)
+        return (self.take(slice(start, start + step), window) for start in range(0, len(self), step))
+
 
 @dataclass(frozen=True, eq=False)
 class Tile:
@@ -51,11 +61,15 @@ class Tile:
 
 @dataclass(frozen=True, eq=False)
 class Member:
-    """What one seed learned, as plain data that can be hashed, sent and stored without running code."""
+    """What one seed learned: plain arrays or, for a foreign family, its fitted `estimators`.
+
+    `info` holds JSON values. Its "complexity" ranks configurations of a family from simple to elaborate.
+    """
 
     seed: int
     arrays: dict[str, np.ndarray]
     info: dict[str, Any] = field(default_factory=dict)
+    estimators: tuple[Any, ...] = ()
 
 
 class Engine(ABC):
@@ -71,7 +85,7 @@ class Engine(ABC):
 
 @dataclass(frozen=True)
 class Learner(ABC):
-    """One configuration of a family."""
+    """One configuration of a family. Subclasses are frozen dataclasses whose fields are the hyperparameters."""
 
     family: ClassVar[str]
 
@@ -80,14 +94,18 @@ class Learner(ABC):
     def used_windows(self) -> tuple[int, ...]:
         """The windows that it reads, smallest first; empty until `adapted` if it leaves them to the samples."""
 
+    @property
+    def is_random(self) -> bool:
+        """Whether seeds differ. If not, only one is trained."""
+        return True
+
     @abstractmethod
     def adapted(self, windows: tuple[int, ...]) -> Self:
         """This configuration with whatever it left open settled for samples that hold `windows`."""
 
-    @classmethod
-    @abstractmethod
-    def draw(cls, rng: np.random.Generator, windows: tuple[int, ...]) -> Self:
-        """A random configuration from the family's search space."""
+    def search_space(self, windows: tuple[int, ...], n_train: int) -> dict[str, list[Any]]:
+        """The options of each hyperparameter that a random search draws from."""
+        return {}
 
     @abstractmethod
     def fit(self, patches: Patches, targets: np.ndarray, groups: np.ndarray, seed: int) -> Member:
@@ -101,9 +119,20 @@ class Learner(ABC):
     def engine(self, members: Sequence[Member], n_channels: int, n_targets: int) -> Engine: ...
 
     def parameters(self) -> dict[str, Any]:
-        """The configuration as JSON-ready values."""
+        """The hyperparameters by name."""
         return asdict(self)
 
-    @classmethod
-    def from_parameters(cls, parameters: Mapping[str, Any]) -> Self:
-        return cls(**parameters)
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with other values for some of its `parameters`."""
+        require_known(changes, self.parameters(), "hyperparameter")
+        return replace(self, **changes)
+
+    @property
+    def digest(self) -> str:
+        """Equal for equal configurations, in any process."""
+        return hashlib.sha256(json.dumps([self.family, self.parameters()], sort_keys=True).encode()).hexdigest()[:16]
+
+    def _settle(self, **values: Any) -> None:
+        """Store checked values in their one spelling, from `__post_init__`."""
+        for name, value in values.items():
+            object.__setattr__(self, name, value)

@@ -43,13 +43,16 @@ def map_cube(
         # One key that every tile depends on. As a plain argument, the model would be copied into each task.
         ensemble=dask.delayed(ensemble, name=f"model-{ensemble.token}", traverse=False),
     )
-    variables = band_variables(ensemble, bands, layers.frame.flip(planes), layers.frame.dims)
-    return describe(ensemble, layers.frame.dataset(variables))
+    planes, dims = layers.frame.flip(planes), layers.frame.dims
+    if not layers.steps(names):
+        return describe(ensemble, layers.frame.dataset(band_variables(ensemble, bands, planes[0], dims)))
+    variables = band_variables(ensemble, bands, planes.swapaxes(0, 1), (layers.time, *dims))
+    return describe(ensemble, layers.frame.dataset(variables).assign_coords({layers.time: layers.times}))
 
 
 def _matched_predictors(layers: Layers, ensemble: Ensemble) -> list[str]:
     predictors = ensemble.encoding.predictors
-    require_predictors(predictors, layers.names, "The cube lacks")
+    require_predictors(predictors, layers.available, "The cube lacks")
     ensemble.require_resolution(layers.grid.resolution, "The cube has")
     require_whole_codes(predictors, {predictor.name: layers.attrs(predictor.name) for predictor in predictors})
     if as_text := [predictor.name for predictor in predictors if predictor.labels]:

@@ -1,5 +1,6 @@
 """The layout of a samples Dataset: writing it, and reading its parts back."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -14,8 +15,19 @@ from xsoilcnn.cube.predictors import Predictor
 from xsoilcnn.samples.points import Points, as_text
 from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE, Recipe
 
+DROPPED_ATTRIBUTE, QUALITY_ATTRIBUTE = "xsoilcnn_dropped", "xsoilcnn_quality"
 PATCH_DIMS = ("sample", "predictor", "patch_y", "patch_x")
-OWN_NAMES = {*PATCH_DIMS, "patches", "predictor_type", "x", "y", "grid_cell", "snap_distance"}
+OWN_NAMES = {
+    *PATCH_DIMS,
+    "patches",
+    "predictor_type",
+    "x",
+    "y",
+    "grid_row",
+    "grid_column",
+    "time_step",
+    "snap_distance",
+}
 
 
 def sample_ids(table: pd.DataFrame) -> np.ndarray:
@@ -72,6 +84,7 @@ class Samples:
         self.predictors = tuple(by_name[name] for name in names)
         self.ids, self.x, self.y = (dataset[name].values for name in ("sample", "x", "y"))
         self.window = dataset.sizes["patch_y"]
+        self.windows = tuple(sorted({min(window, self.window) for window in self.recipe.windows}))
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -83,17 +96,40 @@ class Samples:
         return self._dataset[self.recipe.renamed.get(name, name)].values
 
     @property
+    def dropped(self) -> pd.DataFrame:
+        return pd.DataFrame(json.loads(self._dataset.attrs[DROPPED_ATTRIBUTE])).set_index("sample")
+
+    @property
+    def quality(self) -> pd.DataFrame:
+        return pd.DataFrame(json.loads(self._dataset.attrs[QUALITY_ATTRIBUTE])).set_index("predictor")
+
+    @property
     def observed(self) -> np.ndarray:
         """The targets in native units, as (sample, target)."""
         return np.column_stack([self.column(name) for name in self.recipe.targets]).astype(np.float64)
 
     @property
     def cells(self) -> np.ndarray | None:
-        """A number for the raster cell of each row, unless the samples came from a table."""
-        return self._dataset["grid_cell"].values if "grid_cell" in self._dataset.variables else None
+        """Each sample's raster row and column, unless the samples came from a table."""
+        if self.recipe.resolution is None:
+            return None
+        return np.column_stack([self._dataset[name].values for name in ("grid_row", "grid_column")])
+
+    @property
+    def dates(self) -> np.ndarray | None:
+        """A number for each sample's date, if its predictors depend on one."""
+        if self.recipe.time is None:
+            return None
+        from_cube = self.recipe.resolution is not None
+        return pd.factorize(self._dataset["time_step"].values if from_cube else self.column(self.recipe.time))[0]
+
+    @property
+    def centres(self) -> np.ndarray:
+        """Load the raw (sample, predictor) values of the centre cells."""
+        return self.patches(self.predictors, 1)[:, :, 0, 0]
 
     def patches(self, predictors: Sequence[Predictor], window: int) -> np.ndarray:
-        """Load raw (sample, predictor, y, x) patches, with the order and class codes of `predictors`."""
+        """Load raw (sample, predictor, y, x) patches, in the order of `predictors`."""
         own = {predictor.name: predictor for predictor in self.predictors}
         require_predictors(predictors, own, "The samples lack")
         if window > self.window:
@@ -105,12 +141,12 @@ class Samples:
         selected = self._dataset["patches"].isel(patch_y=crop, patch_x=crop)
         names = [predictor.name for predictor in predictors]
         selected = selected if names == list(own) else selected.sel(predictor=names)
-        patches = np.ascontiguousarray(selected.transpose(*PATCH_DIMS).values, np.float32)
-        recoded = [index for index, wanted in enumerate(predictors) if wanted.labels != own[wanted.name].labels]
-        patches = patches.copy() if recoded else patches
-        for index in recoded:
-            patches[:, index] = _recode(patches[:, index], own[names[index]], predictors[index])
-        return patches
+        if mixed := [wanted.name for wanted in predictors if bool(wanted.labels) != bool(own[wanted.name].labels)]:
+            raise ValueError(
+                f"The classes of {listing(mixed)} are text on one side and numbers on the other. "
+                "Give them to the model in the form that it was trained on."
+            )
+        return np.ascontiguousarray(selected.transpose(*PATCH_DIMS).values, np.float32)
 
 
 def require_predictors(needed: Iterable[Predictor], present: Iterable[str], subject: str) -> None:
@@ -123,27 +159,19 @@ def require_predictors(needed: Iterable[Predictor], present: Iterable[str], subj
         )
 
 
-def _recode(codes: np.ndarray, given: Predictor, wanted: Predictor) -> np.ndarray:
-    """Text classes are numbered per table, so the same class can have another code in each."""
-    if given.labels is None or wanted.labels is None:
-        raise ValueError(
-            f"The classes of {wanted.name!r} are text on one side and numbers on the other. "
-            "Give them to the model in the form that it was trained on."
-        )
-    positions = pd.Index(wanted.labels).get_indexer(pd.Index(given.labels))
-    return positions[codes.astype(np.int64)]
-
-
 def _free_names(columns: Iterable[str]) -> dict[str, str]:
-    """New names for columns that clash with the layout, or that Zarr and NetCDF cannot hold as coordinates."""
+    """New names for columns that clash with the layout, or that Zarr and NetCDF cannot hold as coordinates.
+
+    Case is ignored, since it is by the file systems that Zarr stores may lie on.
+    """
     columns = list(columns)
-    taken, renamed = OWN_NAMES | set(columns), {}
+    taken, renamed = set(OWN_NAMES), {}
     for column in columns:
-        name = re.sub(r"[\s/\\]+", "_", column).lstrip("._") or "column"
-        if name != column or name in OWN_NAMES:
-            while name in taken:
-                name += "_column"
-            taken.add(name)
+        name = re.sub(r"[\s/\\]+", "_", re.sub(r"^[\W_]+", "", column)) or "column"
+        while name.lower() in taken or (name != column and name in columns):
+            name += "_column"
+        taken.add(name.lower())
+        if name != column:
             renamed[column] = name
     return renamed
 
@@ -152,8 +180,8 @@ def _storable(column: pd.Series) -> np.ndarray:
     """The column in a type that survives Zarr and NetCDF."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = pd.Series(np.asarray(column))
-    if isinstance(column.dtype, pd.DatetimeTZDtype):
-        column = column.dt.tz_convert(None)
+    if column.dtype.kind == "M" and not isinstance(column.dtype, np.dtype):
+        column = pd.to_datetime(column.astype(object), utc=True).dt.tz_convert(None)
     if column.dtype.kind in "biuf" and column.hasnans:
         return column.to_numpy(np.float64, na_value=np.nan)
     return column.to_numpy() if column.dtype.kind in "biufMm" else as_text(column).to_numpy(object)

@@ -9,8 +9,9 @@ import numpy as np
 
 from xsoilcnn._checks import as_names, listing, require_known
 from xsoilcnn.cube.predictors import (
-    NODATA_ATTRIBUTE,
-    RESAMPLING_ATTRIBUTE,
+    HISTORY,
+    MAX_CODE,
+    TYPE_ATTRIBUTE,
     Predictor,
     PredictorType,
     is_categorical,
@@ -20,7 +21,6 @@ Names = str | Iterable[str]
 Dummies = Literal["auto"] | Iterable[str]
 
 MAX_CLASSES = 256
-MAX_CODE = 2**24  # float32 holds every whole number below it
 
 
 def declare_predictors(
@@ -57,7 +57,7 @@ def declare_predictors(
             name,
             types.get(name, "continuous"),
             na_below=floors.get(name),
-            nodata=float(attrs[NODATA_ATTRIBUTE]) if NODATA_ATTRIBUTE in attrs else None,
+            nodata=attrs.get(HISTORY, {}).get("nodata"),
             limits=(lower, upper) if types.get(name) == "percentage" else None,
         )
         for name, attrs in layers.items()
@@ -68,7 +68,7 @@ def declare_predictors(
 
 def require_whole_codes(predictors: Iterable[Predictor], layers: Mapping[str, Mapping[Hashable, Any]]) -> None:
     for predictor in predictors:
-        method = layers[predictor.name].get(RESAMPLING_ATTRIBUTE)
+        method = layers[predictor.name].get(HISTORY, {}).get("resampling")
         if predictor.type == "categorical" and method in {"bilinear", "average"}:
             raise ValueError(
                 f"{predictor.name!r} is categorical, but its codes were blended by {method} resampling. "
@@ -116,6 +116,12 @@ def _matching(patterns: Names, names: Sequence[str], what: str) -> list[str]:
 
 
 def _check_classes(name: str, codes: np.ndarray) -> None:
+    if (codes % 1).any():
+        raise ValueError(
+            f"{name!r} is marked categorical, but holds {codes[codes % 1 != 0][0]:g}, which is no class code. Resample "
+            f"classes with xs.open_predictors(like=...). If it is a measurement that inherited the mark from a class "
+            f"layer, remove its {TYPE_ATTRIBUTE} and flag_values attributes, for example with .drop_attrs()."
+        )
     if len(codes) > MAX_CLASSES:
         raise ValueError(
             f"{name!r} is declared categorical, but has {len(codes)} classes at the points; the limit is "

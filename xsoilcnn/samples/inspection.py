@@ -1,9 +1,9 @@
 """The one look at the cube that deciding which points to keep needs."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -17,42 +17,31 @@ from xsoilcnn.samples.patches import Windows
 class Inspection:
     """Per (point, predictor): the centre's value, whether it is missing, and whether any of the window is.
 
-    `suspects` maps a predictor's name to a likely nodata value that nothing declares.
+    `extremes` is (predictor, n): the lowest and highest values of the chunks that were read.
     """
 
     centres: np.ndarray
     missing: np.ndarray
     gaps: np.ndarray
-    suspects: dict[str, float]
-
-    def warn_of_undeclared_nodata(self) -> None:
-        for name, value in self.suspects.items():
-            warnings.warn(
-                f"Layer {name!r} holds {value:.0f}, which looks like nodata that is not declared, and is being "
-                f"used as a value. To mask it, open the cube with xs.open_predictors(..., nodata={{{name!r}: "
-                f"{value:.0f}}}).",
-                stacklevel=4,
-            )
+    extremes: np.ndarray
 
 
 def inspect_windows(windows: Windows, predictors: Sequence[Predictor]) -> Inspection:
     centres, missing, gaps, extremes = zip(*windows.reduce(partial(_inspect, tuple(predictors))), strict=True)
-    values = windows.in_order(centres)
-    suspects = find_suspects(predictors, values, np.hstack(extremes))
-    return Inspection(values, windows.in_order(missing), windows.in_order(gaps), suspects)
+    return Inspection(windows.in_order(centres), windows.in_order(missing), windows.in_order(gaps), np.hstack(extremes))
 
 
-def find_suspects(predictors: Sequence[Predictor], centres: np.ndarray, seen: np.ndarray) -> dict[str, float]:
-    """Find likely nodata codes at either end of the (predictor, n) values `seen`, and far from `centres`."""
-    suspects = {}
-    for predictor, column, values in zip(predictors, centres.T, seen, strict=True):
-        for end in (np.fmin.reduce(values), np.fmax.reduce(values)):
-            if end in np.array(COMMON_NODATA, np.float32) and not find_missing(np.array([[end]]), [predictor]).item():
-                # A layer that really reaches such a value has others near it.
-                others = column[np.isfinite(column) & (column != end)]
-                if not (others / end > 0.9).any():
-                    suspects[predictor.name] = float(end)
-    return suspects
+def likely_nodata(
+    predictor: Predictor, centres: np.ndarray, seen: np.ndarray, scale: float = 1, offset: float = 0
+) -> int | None:
+    """The usual nodata code, if any, that is the lowest or highest of the values `seen` and far from `centres`."""
+    for end, code in product((np.fmin.reduce(seen), np.fmax.reduce(seen)), COMMON_NODATA):
+        if end == np.float32(code * scale + offset) and not find_missing(np.array([[end]]), [predictor]).item():
+            # A layer that really reaches such a value has others near it.
+            stored = (centres[np.isfinite(centres) & (centres != end)] - offset) / scale
+            if not (stored / code > 0.9).any():
+                return code
+    return None
 
 
 def _inspect(predictors: Sequence[Predictor], windows: np.ndarray, blocks: Sequence[np.ndarray]) -> tuple[Any, ...]:

@@ -12,24 +12,26 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
 from xsoilcnn._kernel import kernel
+from xsoilcnn.samples.groups import number_groups
 
 VALUES_PER_CHUNK = 2**24
 
 
 class Windows:
-    """Windows of `size` cells around (`rows`, `columns`) of `stack`, which is (predictor, row, column).
+    """Windows of `size` cells around `cells`, (n, 3) of time, row and column, in a stack of layers.
 
     Cells beyond the grid are NaN, except across the seam of a grid that `wraps`.
     """
 
-    def __init__(self, stack: da.Array, rows: np.ndarray, columns: np.ndarray, size: int, wraps: bool) -> None:
+    def __init__(self, stack: da.Array, cells: np.ndarray, size: int, wraps: bool) -> None:
         self._stack, self._size = stack, size
+        self._steps, rows, columns = cells.T
         offsets = np.arange(size) - size // 2
         self._rows, self._columns = rows[:, None] + offsets, columns[:, None] + offsets
         if wraps:
-            self._columns %= stack.shape[2]
-        self._starts = [np.cumsum((0, *sizes)) for sizes in stack.chunks[1:]]
-        chunk = self._chunk_of(0, rows) * stack.numblocks[2] + self._chunk_of(1, columns)
+            self._columns %= stack.shape[3]
+        self._starts = [np.cumsum((0, *sizes)) for sizes in stack.chunks[2:]]
+        chunk = number_groups(self._chunk_of(0, rows), self._chunk_of(1, columns), self._steps)
         order = np.argsort(chunk, kind="stable")
         self._groups = np.split(order, np.flatnonzero(np.diff(chunk[order])) + 1)
         self._restore = np.argsort(order)
@@ -37,7 +39,7 @@ class Windows:
     def lazy(self) -> da.Array:
         """The windows as (point, predictor, y, x), in the points' order."""
         name, graph = self._graph(_windows_only)
-        shape = (self._stack.shape[0], self._size, self._size)
+        shape = (self._stack.shape[1], self._size, self._size)
         chunks = (tuple(map(len, self._groups)), *((size,) for size in shape))
         by_chunk = da.Array(graph, name, chunks, meta=np.empty((0, 0, 0, 0), np.float32))
         per_chunk = max(1, VALUES_PER_CHUNK // int(np.prod(shape)))
@@ -62,14 +64,14 @@ class Windows:
         return np.searchsorted(starts, cells.clip(0, starts[-1] - 1), side="right") - 1
 
     def _graph(self, function: Callable[..., Any]) -> tuple[str, HighLevelGraph]:
-        name = f"patches-{tokenize(self._stack.name, self._rows, self._columns, function)}"
+        name = f"patches-{tokenize(self._stack.name, self._steps, self._rows, self._columns, function)}"
         tasks = {}
         for index, group in enumerate(self._groups):
             rows, columns = self._rows[group], self._columns[group]
             reaches = zip(self._chunk_of(0, rows).tolist(), self._chunk_of(1, columns).tolist(), strict=True)
             needed = sorted({pair for down, across in reaches for pair in product(set(down), set(across))})
             corners = np.array([(self._starts[0][i], self._starts[1][j]) for i, j in needed])
-            blocks = [TaskRef((self._stack.name, 0, i, j)) for i, j in needed]
+            blocks = [TaskRef((self._stack.name, int(self._steps[group[0]]), 0, i, j)) for i, j in needed]
             key = (name, index, 0, 0, 0)
             tasks[key] = Task(key, _cut, function, rows, columns, corners, *blocks)
         return name, HighLevelGraph.from_collections(name, tasks, dependencies=[self._stack])
@@ -86,6 +88,7 @@ def _cut(
     corners: np.ndarray,
     *blocks: np.ndarray,
 ) -> Any:
+    blocks = tuple(block[0] for block in blocks)
     windows = np.full((len(rows), len(blocks[0]), rows.shape[1], columns.shape[1]), np.nan, np.float32)
     for block, (top, left) in zip(blocks, corners, strict=True):
         _copy_overlap(block, rows - top, columns - left, windows)

@@ -8,11 +8,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
-from pyproj import CRS, Transformer
+from pyproj import CRS
 from pyproj.exceptions import CRSError
 
 from xsoilcnn._checks import listing, require_known, require_unique
+from xsoilcnn.cube.grid import transformer
 from xsoilcnn.cube.packing import COMMON_NODATA
+from xsoilcnn.cube.predictors import code_of
 
 PointSource: TypeAlias = pd.DataFrame | str | os.PathLike[str]
 
@@ -35,9 +37,7 @@ class Points:
     crs: CRS
 
     def to_crs(self, crs: CRS) -> "Points":
-        if self.crs.equals(crs, ignore_axis_order=True):
-            return self
-        x, y = Transformer.from_crs(self.crs, crs, always_xy=True).transform(self.x, self.y)
+        x, y = transformer(self.crs, crs).transform(self.x, self.y)
         return Points(self.table, x, y, crs)
 
 
@@ -45,7 +45,7 @@ def read_points(source: PointSource, x: str | None, y: str | None, crs: Any) -> 
     """Take the places from the columns `x` and `y` if given, else the geometry, else the usual columns."""
     import geopandas as gpd
 
-    table = source if isinstance(source, pd.DataFrame) else _read_file(source)
+    table = read_table(source)
     table = table.rename(columns=lambda name: str(name).strip())
     require_unique(table.columns, "column", "Rename or remove one of each pair.")
     if table.empty:
@@ -128,9 +128,17 @@ def as_text(column: pd.Series) -> pd.Series:
     return column.astype(object).where(column.notna(), "").astype(str).str.strip()
 
 
-def _read_file(location: str | os.PathLike[str]) -> pd.DataFrame:
+def class_codes(text: pd.Series) -> np.ndarray:
+    """The codes of classes written as stripped text, NaN for blanks."""
+    return text.map({label: code_of(label) for label in text.unique() if label}).to_numpy(np.float64)
+
+
+def read_table(location: PointSource) -> pd.DataFrame:
+    """Read a file of rows, with its geometry if it has one. A table is returned as it is."""
     import geopandas as gpd
 
+    if isinstance(location, pd.DataFrame):
+        return location
     if not isinstance(location, str | os.PathLike):
         raise TypeError(f"points must be a GeoDataFrame, a DataFrame or a file, not {type(location).__name__}.")
     path = Path(location).expanduser()

@@ -1,6 +1,7 @@
 """`prepare`: a cube and points to samples."""
 
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -10,9 +11,11 @@ import xarray as xr
 from xsoilcnn._checks import as_names, as_windows, number, require_choice
 from xsoilcnn.cube.grid import Grid
 from xsoilcnn.cube.layers import Layers
+from xsoilcnn.cube.predictors import HISTORY, Predictor
 from xsoilcnn.samples.dataset import assemble
+from xsoilcnn.samples.dates import NO_DATE, NO_STEP, Period, match_steps, time_column
 from xsoilcnn.samples.declarations import Dummies, Names, declare_predictors, settle_types, target_units
-from xsoilcnn.samples.inspection import inspect_windows
+from xsoilcnn.samples.inspection import Inspection, inspect_windows, likely_nodata
 from xsoilcnn.samples.patches import Windows
 from xsoilcnn.samples.points import Points, PointSource, read_points
 from xsoilcnn.samples.recipe import EDGES, Edge, Recipe
@@ -33,6 +36,8 @@ def prepare(
     y: str | None = None,
     crs: Any = None,
     profile: str | None = None,
+    time: str | None = None,
+    time_period: Period = None,
     categorical: Names = (),
     percentage: Names = (),
     dummy: Dummies = "auto",
@@ -63,6 +68,12 @@ def prepare(
         The coordinate columns and their CRS, where the points have no geometry that says so.
     profile
         A column of profile ids. Rows of one profile, like rows of one cell, are never split by a fold.
+    time
+        The column of dates, for a cube with time steps. By default, the one called date or time.
+        Each point takes the values of its own date, and is dropped if the cube lacks it.
+    time_period
+        "M" or "Y" to match a point with the step in its month or year. By default, the day must match,
+        or the second if the cube has several steps a day.
     categorical, percentage, dummy
         Predictors of these types, each a name or a regular expression for whole names. By default,
         a predictor that is 0 or 1 at every point is a dummy. The rest are continuous.
@@ -117,21 +128,28 @@ def prepare(
     screening = Screening(placed, targets, target_min, profile)
     rows, columns, inside = grid.locate(placed.x, placed.y)
     screening.drop(~inside, "outside the grid", _misplacement(given, grid))
+    dated = layers.steps(layers.names) > 1 or (time is not None and layers.steps(layers.names) == 1)
+    time, steps = time_column(placed.table, time), np.zeros_like(rows)
+    if dated:
+        steps = match_steps(placed.table, time, layers.times.values, time_period)
+        screening.drop(steps == NO_DATE, "missing date")
+        screening.drop(steps == NO_STEP, "date not in the cube", "For monthly or yearly layers, pass time_period=.")
+    cells = np.column_stack([steps, rows, columns])
     if subsample is not None:
         chosen = subsample.keep(placed.x[screening.kept], placed.y[screening.kept])
         screening.drop_among_kept(~chosen, "not in the subsample")
 
     examined = screening.kept
     needed = sizes[-1] if edge == "strict" else 1
-    found = inspect_windows(Windows(stack, rows[examined], columns[examined], needed, grid.wraps), predictors)
-    found.warn_of_undeclared_nodata()
+    found = inspect_windows(Windows(stack, cells[examined], needed, grid.wraps), predictors)
+    _warn_of_undeclared_nodata(layers, predictors, found)
     moved = np.zeros(len(rows))
     stranded = np.flatnonzero(examined)[found.missing.any(axis=1)]
     if snap_metres and len(stranded):
-        rows[stranded], columns[stranded], moved[stranded] = snap(
-            stack, grid, predictors, placed.x[stranded], placed.y[stranded], snap_metres
+        cells[stranded], moved[stranded] = snap(
+            stack, grid, predictors, cells[stranded], placed.x[stranded], placed.y[stranded], snap_metres
         )
-        found = inspect_windows(Windows(stack, rows[examined], columns[examined], needed, grid.wraps), predictors)
+        found = inspect_windows(Windows(stack, cells[examined], needed, grid.wraps), predictors)
     screening.drop_incomplete(found.missing, predictors)
     screening.drop_incomplete(found.gaps[screening.kept[examined]], predictors, "incomplete window")
     screening.require_domain(scale)
@@ -148,18 +166,32 @@ def prepare(
         grid.resolution,
         edge,
         profile,
+        time if dated else None,
         options={
             "target_min": target_min,
             "snap_metres": snap_metres,
             "subsample": subsample and asdict(subsample),
         },
     )
-    own_coords = {"grid_cell": (rows * grid.columns + columns)[kept]}
+    own_coords = {"grid_row": cells[kept, 1], "grid_column": cells[kept, 2]}
+    if dated:
+        own_coords["time_step"] = cells[kept, 0]
     if snap_metres:
         own_coords["snap_distance"] = moved[kept]
-    patches = Windows(stack, rows[kept], columns[kept], sizes[-1], grid.wraps).lazy()
+    patches = Windows(stack, cells[kept], sizes[-1], grid.wraps).lazy()
     samples = assemble(patches, placed, screening.observed, kept, recipe, own_coords)
     return samples.assign_attrs(screening.record() | quality_record(recipe.predictors, found.gaps, centres))
+
+
+def _warn_of_undeclared_nodata(layers: Layers, predictors: Sequence[Predictor], found: Inspection) -> None:
+    for predictor, centres, extremes in zip(predictors, found.centres.T, found.extremes, strict=True):
+        name, history = predictor.name, layers.attrs(predictor.name)[HISTORY]
+        if code := likely_nodata(predictor, centres, extremes, history["scale"], history["offset"]):
+            warnings.warn(
+                f"Layer {name!r} holds {code}, which looks like nodata that is not declared, and is being used as a "
+                f"value. To mask it, open its source with xs.open_predictors(..., nodata={{{name!r}: {code}}}).",
+                stacklevel=4,
+            )
 
 
 def _misplacement(points: Points, grid: Grid) -> str:

@@ -26,6 +26,8 @@ class Recipe:
     ----------
     resolution
         The cube's cell size, or None for samples from a table.
+    profile, time
+        The columns that hold each row's profile id and date, where those apply.
     renamed
         The variable that holds each column whose own name was taken.
     options
@@ -41,6 +43,7 @@ class Recipe:
     resolution: Resolution | None = None
     edge: Edge = "fill"
     profile: str | None = None
+    time: str | None = None
     renamed: dict[str, str] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
 

@@ -6,19 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
 from xsoilcnn._checks import listing, require_known
 from xsoilcnn.cube.predictors import Predictor
-from xsoilcnn.samples.dataset import sample_ids
+from xsoilcnn.samples.dataset import DROPPED_ATTRIBUTE, QUALITY_ATTRIBUTE, sample_ids
 from xsoilcnn.samples.points import Points, as_text, target_values
-from xsoilcnn.samples.recipe import Recipe
 from xsoilcnn.samples.transforms import Transform
 
 logger = logging.getLogger(__name__)
-
-DROPPED_ATTRIBUTE = "xsoilcnn_dropped"
-QUALITY_ATTRIBUTE = "xsoilcnn_quality"
 
 
 class Screening:
@@ -72,7 +67,12 @@ class Screening:
         """The dropped rows, as an attribute."""
         gone = ~self.kept
         if gone.any():
-            logger.info("Kept %d of %d points: %s.", self.kept.sum(), len(gone), self._counts())
+            logger.warning(
+                "Kept %d of %d points: %s. See samples.dsm.dropped or model.dropped.",
+                self.kept.sum(),
+                len(gone),
+                self._counts(),
+            )
         columns = {
             "sample": sample_ids(self._points.table),
             "x": self._points.x,
@@ -107,13 +107,3 @@ def quality_record(predictors: Sequence[Predictor], missing: np.ndarray, centres
         "flag": flags,
     }
     return {QUALITY_ATTRIBUTE: json.dumps(columns)}
-
-
-def dropped(samples: xr.Dataset) -> pd.DataFrame:
-    Recipe.of(samples)
-    return pd.DataFrame(json.loads(samples.attrs[DROPPED_ATTRIBUTE])).set_index("sample")
-
-
-def quality(samples: xr.Dataset) -> pd.DataFrame:
-    Recipe.of(samples)
-    return pd.DataFrame(json.loads(samples.attrs[QUALITY_ATTRIBUTE])).set_index("predictor")

@@ -14,13 +14,19 @@ from xsoilcnn.samples.patches import Windows
 
 
 def snap(
-    stack: da.Array, grid: Grid, predictors: Sequence[Predictor], x: np.ndarray, y: np.ndarray, radius: float
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    stack: da.Array,
+    grid: Grid,
+    predictors: Sequence[Predictor],
+    cells: np.ndarray,
+    x: np.ndarray,
+    y: np.ndarray,
+    radius: float,
+) -> tuple[np.ndarray, np.ndarray]:
     """Return each point's nearest complete cell within `radius` metres, and the distance to its centre.
 
-    A point with no such cell keeps its own, at distance 0.
+    Cells are (n, 3) of time, row and column. A point with no such cell keeps its own, at distance 0.
     """
-    rows, columns, _ = grid.locate(x, y)
+    steps, rows, columns = cells.T
     north_scale = metres_per_unit(grid.crs)
     east_scale = north_scale * (np.cos(np.radians(y)) if grid.crs.is_geographic else np.ones(len(y)))
     reach = math.ceil(radius / min(north_scale * grid.cell_height, east_scale.min() * grid.cell_width))
@@ -29,7 +35,7 @@ def snap(
             f"snap_metres={radius:g} spans {reach} cells, and the limit is {MAX_WINDOW // 2}. "
             "Use a smaller radius: a cell that far away does not describe the profile."
         )
-    windows = Windows(stack, rows, columns, 2 * reach + 1, grid.wraps)
+    windows = Windows(stack, cells, 2 * reach + 1, grid.wraps)
     complete = windows.in_order(windows.reduce(partial(_complete_cells, tuple(predictors))))
     offsets = np.arange(-reach, reach + 1)
     cell_x, cell_y = grid.centres(rows[:, None] + offsets, columns[:, None] + offsets)
@@ -39,11 +45,8 @@ def snap(
     down, across = np.divmod(distances.argmin(axis=1), len(offsets))
     distance = distances.min(axis=1)
     moved = distance <= radius
-    return (
-        np.where(moved, rows + offsets[down], rows),
-        np.where(moved, (columns + offsets[across]) % grid.columns, columns),
-        np.where(moved, distance, 0.0),
-    )
+    nearest = np.column_stack([steps, rows + offsets[down], (columns + offsets[across]) % grid.columns])
+    return np.where(moved[:, None], nearest, cells), np.where(moved, distance, 0.0)
 
 
 def _complete_cells(predictors: Sequence[Predictor], windows: np.ndarray, blocks: object) -> np.ndarray:

@@ -10,11 +10,12 @@ import pandas as pd
 import xarray as xr
 
 from xsoilcnn._checks import as_names, listing, require_known, require_unique
-from xsoilcnn.cube.predictors import Predictor, find_missing
+from xsoilcnn.cube.predictors import Predictor, code_of, find_missing
 from xsoilcnn.samples.dataset import assemble
+from xsoilcnn.samples.dates import time_column
 from xsoilcnn.samples.declarations import Dummies, Names, declare_predictors, settle_types, target_units
-from xsoilcnn.samples.inspection import find_suspects
-from xsoilcnn.samples.points import PointSource, as_text, numeric_column, read_points
+from xsoilcnn.samples.inspection import likely_nodata
+from xsoilcnn.samples.points import PointSource, as_text, class_codes, numeric_column, read_points
 from xsoilcnn.samples.recipe import Recipe
 from xsoilcnn.samples.screening import Screening, quality_record
 from xsoilcnn.samples.transforms import Transform, TransformName
@@ -31,6 +32,7 @@ def from_table(
     categorical: Names = (),
     transform: TransformName = None,
     profile: str | None = None,
+    time: str | None = None,
     percentage: Names = (),
     dummy: Dummies = "auto",
     percentage_limits: tuple[float, float] = (0, 100),
@@ -40,8 +42,9 @@ def from_table(
 ) -> xr.Dataset:
     """Make samples, with a window of one cell, from a table that holds the predictors.
 
-    `predictors` names the columns to use. A categorical one may hold text. The other parameters are
-    those of ``cube.dsm.prepare``.
+    `predictors` names the columns to use. A categorical one may hold text. `time` names a column of dates,
+    by default the one called date or time: readings of one place on different dates are separate
+    observations. The other parameters are those of ``cube.dsm.prepare``.
 
     Examples
     --------
@@ -71,12 +74,13 @@ def from_table(
     with np.errstate(over="ignore"):
         values = np.column_stack(columns).astype(np.float32)
     examined = values[screening.kept]
-    for name, value in find_suspects(described, examined, examined.T).items():
-        warnings.warn(
-            f"Predictor {name!r} holds {value:.0f}, which looks like a code for missing data, and is being used "
-            "as a value. To mask it, leave those cells empty.",
-            stacklevel=2,
-        )
+    for predictor, column in zip(described, examined.T, strict=True):
+        if code := likely_nodata(predictor, column, column):
+            warnings.warn(
+                f"Predictor {predictor.name!r} holds {code}, which looks like a code for missing data, and is being "
+                "used as a value. To mask it, leave those cells empty.",
+                stacklevel=2,
+            )
     missing = find_missing(examined, described)
     screening.drop_incomplete(missing, described)
     screening.require_domain(scale)
@@ -90,6 +94,7 @@ def from_table(
         settle_types(described, centres, dummy),
         points.crs.to_wkt(),
         profile=profile,
+        time=time_column(points.table, time),
         options={"target_min": target_min},
     )
     samples = assemble(centres[:, :, None, None], points, screening.observed, screening.kept, recipe, {})
@@ -106,5 +111,8 @@ def _read_predictor(table: pd.DataFrame, predictor: Predictor) -> tuple[Predicto
         if predictor.type != "categorical":
             raise ValueError(f"{error} If it holds classes, name it in categorical=.") from None
     text = as_text(column)
-    codes, labels = pd.factorize(text.where(text != ""), sort=True)
-    return replace(predictor, labels=tuple(labels)), np.where(codes < 0, np.nan, codes)
+    labels = sorted(set(text) - {""})
+    require_unique(
+        map(str, map(code_of, labels)), "class code", f"Two classes of {predictor.name!r} clash: rename one."
+    )
+    return replace(predictor, labels=tuple(labels)), class_codes(text)

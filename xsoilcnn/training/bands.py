@@ -16,6 +16,7 @@ from xsoilcnn.uncertainty.smearing import MIN_RESIDUALS, smear, smearing_factor
 
 INTERVAL = re.compile(r"pi([1-9]\d?(?:p\d+)?)_(lower|upper)")
 DEFAULT_BANDS = ("ensemble_median", "ensemble_sd", "smeared_mean", "pi90_lower", "pi90_upper", "di", "aoa")
+SOURCES = {"cv": "out-of-fold", "calibration": "calibration-set"}
 STATISTIC_BANDS = {
     "ensemble_median": "median of the seeds",
     "ensemble_mean": "mean of the seeds",
@@ -104,7 +105,7 @@ def interval_level(name: str) -> Fraction | None:
 def _smearing_obstacle(ensemble: Ensemble) -> str | None:
     if not ensemble.transform.name:
         return "It undoes the bias of a log transform, and this model has none: use ensemble_mean."
-    fewest = min(map(len, ensemble.residuals))
+    fewest = min(map(len, ensemble.residuals["cv"]))
     if fewest < MIN_RESIDUALS:
         return f"It needs {MIN_RESIDUALS} out-of-fold residuals, and this model has {fewest}."
     return None
@@ -114,15 +115,16 @@ def _calibrate(ensemble: Ensemble, name: str) -> tuple[float, ...]:
     if name == "smeared_mean":
         if obstacle := _smearing_obstacle(ensemble):
             raise ValueError(f"smeared_mean is not available. {obstacle}")
-        return tuple(map(smearing_factor, ensemble.residuals))
+        return tuple(map(smearing_factor, ensemble.residuals["cv"]))
     if level := interval_level(name):
-        fewest = min(map(len, ensemble.residuals))
+        residuals = ensemble.residuals[ensemble.interval_role]
+        fewest = min(map(len, residuals))
         if fewest < points_needed(level):
             raise ValueError(
-                f"{name} needs {points_needed(level)} out-of-fold residuals, and this model has {fewest}. "
-                "Ask for a lower level."
+                f"{name} needs {points_needed(level)} {SOURCES[ensemble.interval_role]} residuals, "
+                f"and this model has {fewest}. Ask for a lower level."
             )
-        return tuple(half_width(residuals, level) for residuals in ensemble.residuals)
+        return tuple(half_width(own, level) for own in residuals)
     return ()
 
 

@@ -3,22 +3,26 @@
 import math
 import warnings
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
+import pandas as pd
+import xarray as xr
 
 from xsoilcnn._checks import listing
 from xsoilcnn.cube.encoding import Encoding
 from xsoilcnn.cube.predictors import find_complete
+from xsoilcnn.folds.base import Design, plan_for
 from xsoilcnn.folds.blocks import automatic_block_size, blocks_of
 from xsoilcnn.folds.plan import FoldPlan
-from xsoilcnn.folds.sites import Sites
+from xsoilcnn.learners.neural.schedule import STOPPING_PARTS
 from xsoilcnn.learners.protocol import Patches
-from xsoilcnn.learners.schedule import STOPPING_PARTS
 from xsoilcnn.samples.dataset import Samples
 from xsoilcnn.samples.recipe import Recipe
 from xsoilcnn.samples.transforms import Transform
 
 Clamp = tuple[float, float]
+UserClamp = tuple[float | None, float | None] | None
 
 MIN_ROWS = 20
 
@@ -48,10 +52,11 @@ class TrainingData:
     coordinates: np.ndarray
     groups: np.ndarray
     clamp: Clamp | None
+    dropped: pd.DataFrame
 
     @classmethod
-    def load(cls, samples: Samples, plan: FoldPlan, window: int, clamp: Clamp | None) -> "TrainingData":
-        observed = samples.observed
+    def load(cls, samples: Samples, plan: FoldPlan, window: int, user_clamp: UserClamp) -> "TrainingData":
+        observed, clamp = samples.observed, _as_clamp(user_clamp)
         _check_targets(samples.recipe, observed, plan, clamp)
         predictors = samples.predictors
         raw = samples.patches(predictors, window)
@@ -72,19 +77,19 @@ class TrainingData:
             predictors, raw = tuple(predictors[i] for i in used), raw.take(used, axis=1)
         recipe = replace(samples.recipe, predictors=predictors)
         coordinates = np.column_stack([samples.x, samples.y])
-        return cls(recipe, raw, observed, samples.ids, coordinates, _inner_groups(samples, plan), clamp)
+        return cls(recipe, raw, observed, samples.ids, coordinates, _inner_groups(plan), clamp, samples.dropped)
 
     @property
     def transform(self) -> Transform:
         return Transform(self.recipe.transform)
 
-    @property
+    @cached_property
     def centres(self) -> np.ndarray:
         middle = self.raw.shape[-1] // 2
-        return self.raw[:, :, middle, middle]
+        return np.ascontiguousarray(self.raw[:, :, middle, middle])
 
-    def encoding(self, rows: np.ndarray) -> Encoding:
-        return Encoding.fit(self.recipe.predictors, self.centres[rows])
+    def encoding(self, rows: np.ndarray, only: tuple[int, ...] | None = None) -> Encoding:
+        return Encoding.fit(self.recipe.predictors, self.centres[rows], only)
 
     def patches(self, rows: np.ndarray, encoding: Encoding) -> Patches:
         return Patches(self.raw, self.coordinates, rows, encoding)
@@ -95,7 +100,13 @@ class TrainingData:
         return tuple(self.clamp or (0.0 if value >= 0 else -math.inf, math.inf) for value in lowest)
 
 
-def as_clamp(clamp: tuple[float | None, float | None] | None) -> Clamp | None:
+def planned(dataset: xr.Dataset, resampling: Design | FoldPlan) -> tuple[Samples, FoldPlan]:
+    samples = Samples(dataset)
+    _require_enough_rows(len(samples), "are left after preparation")
+    return samples, plan_for(dataset, resampling)
+
+
+def _as_clamp(clamp: UserClamp) -> Clamp | None:
     if clamp is None:
         return None
     if isinstance(clamp, tuple | list) and len(clamp) == 2:
@@ -106,7 +117,7 @@ def as_clamp(clamp: tuple[float | None, float | None] | None) -> Clamp | None:
     raise ValueError(f"clamp must be (lower, upper), with None for an open end, not {clamp!r}.")
 
 
-def require_enough_rows(rows: int, what: str) -> None:
+def _require_enough_rows(rows: int, what: str) -> None:
     if rows < MIN_ROWS:
         raise ValueError(
             f"Too few points: {rows} {what}, and training needs at least {MIN_ROWS}. "
@@ -118,7 +129,7 @@ def _check_targets(recipe: Recipe, observed: np.ndarray, plan: FoldPlan, clamp: 
     for name, values in zip(recipe.targets, observed.T, strict=True):
         Transform(recipe.transform).require_domain(name, values)
         known = values[plan.final][~np.isnan(values[plan.final])]
-        require_enough_rows(len(known), f"outside the test set have a value of {name!r}")
+        _require_enough_rows(len(known), f"outside the test set have a value of {name!r}")
         if known.min() == known.max():
             raise ValueError(f"The target {name!r} is {known[0]:g} at every point, so there is nothing to learn.")
         if clamp and not clamp[0] <= known.min() <= known.max() <= clamp[1]:
@@ -132,9 +143,9 @@ def _check_targets(recipe: Recipe, observed: np.ndarray, plan: FoldPlan, clamp: 
             )
 
 
-def _inner_groups(samples: Samples, plan: FoldPlan) -> np.ndarray:
+def _inner_groups(plan: FoldPlan) -> np.ndarray:
     """The plan's groups, unless they are so few that stopping on one would cost a large share of the rows."""
     if all(len(np.unique(plan.groups[train])) >= 2 * STOPPING_PARTS for train, _ in plan.folds):
         return plan.groups
-    sites = Sites.of(samples)
+    sites = plan.sites.across_dates()
     return blocks_of(sites, automatic_block_size(sites, STOPPING_PARTS))

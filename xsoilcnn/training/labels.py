@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xsoilcnn.training.bands import PREDICTOR_BANDS, STATISTIC_BANDS, Band, interval_level, plane_indices
+from xsoilcnn.training.bands import PREDICTOR_BANDS, SOURCES, STATISTIC_BANDS, Band, interval_level, plane_indices
 from xsoilcnn.training.ensemble import Ensemble
 
 SPREAD = "Disagreement between seeds. It is far narrower than the error, and is no prediction interval."
@@ -21,11 +21,7 @@ def band_variables(
     for band, index in zip(bands, plane_indices(ensemble, bands), strict=True):
         several = len(index) > 1
         data = planes[index.start : index.stop] if several else planes[index.start]
-        # Flags are NaN in memory where nothing is predicted, and bytes on disk.
-        encoding = {"dtype": "uint8", "_FillValue": 255} if band.name in {*FLAG_MEANINGS, "unseen_classes"} else {}
-        attrs = _attributes(ensemble, band)
-        encoding = encoding or {"_FillValue": np.float32("nan")}
-        variables[band.name] = xr.Variable(("target", *dims) if several else dims, data, attrs, encoding)
+        variables[band.name] = xr.Variable(("target", *dims) if several else dims, data, _attributes(ensemble, band))
     return variables
 
 
@@ -53,10 +49,10 @@ def _attributes(ensemble: Ensemble, band: Band) -> dict[str, Any]:
     numbers = band.numbers[0] if len(band.numbers) == 1 else list(band.numbers)
     if level := interval_level(name):
         meaning = f"{name.rpartition('_')[2]} bound of the {float(100 * level):g}% prediction interval"
-        scale = recipe.transform or "native"
+        scale, source = recipe.transform or "native", SOURCES[ensemble.interval_role]
         attrs = {
             "half_width": numbers,
-            "comment": f"Conformal, from out-of-fold residuals on the {scale} scale.",
+            "comment": f"Conformal, from {source} residuals on the {scale} scale.",
         }
     elif name == "smeared_mean":
         meaning, attrs = (

@@ -1,11 +1,19 @@
 """Predictions and their scores as tables."""
 
+from itertools import pairwise
+from typing import Literal
+
 import numpy as np
 import pandas as pd
 
+from xsoilcnn._checks import require_choice
 from xsoilcnn.evaluation.metrics import score
 from xsoilcnn.samples.transforms import Transform
 from xsoilcnn.training.data import TrainingData
+
+Breakdown = Literal["fold", "quantile"] | None
+
+QUANTILES = (0, 25, 50, 75, 90, 95, 99, 100)
 
 
 def prediction_table(data: TrainingData, rows: np.ndarray, predicted: np.ndarray, **labels: object) -> pd.DataFrame:
@@ -22,12 +30,26 @@ def prediction_table(data: TrainingData, rows: np.ndarray, predicted: np.ndarray
     return pd.DataFrame(columns, index=pd.Index(data.ids[rows[row]], name="sample"))
 
 
-def pooled_scores(predictions: pd.DataFrame, transform: Transform) -> pd.DataFrame:
-    """The nine metrics by role and target: in native units, and on the modelled scale if that differs."""
+def score_table(predictions: pd.DataFrame, transform: Transform, by: Breakdown = None) -> pd.DataFrame:
+    """The nine metrics by target and role: in native units, and on the modelled scale if that differs."""
+    require_choice("by", by, ["fold", "quantile", None])
+    levels = ["target", "role", *([by] if by else [])]
+    if by == "quantile":
+        groups = predictions.groupby("target")["observed"].transform(_quantile_group).to_numpy(int)
+        names = [f"Q{lower}–Q{upper}" for lower, upper in pairwise(QUANTILES)]
+        predictions = predictions.assign(quantile=pd.Categorical.from_codes(groups, names))
+    parts = (predictions.sort_values(by, kind="stable") if by else predictions).groupby(levels, sort=False)
     lines = {}
-    for (role, target), part in predictions.groupby(["role", "target"], sort=False):
-        pairs = part[["observed", "predicted"]].to_numpy().T
-        lines[target, role, "native"] = {"n": len(part)} | score(*pairs)
+    for (target, role, *part), rows in parts:
+        pairs = rows[["observed", "predicted"]].to_numpy().T
+        lines[target, role, "native", *part] = {"n": len(rows)} | score(*pairs)
         if transform.name:
-            lines[target, role, transform.name] = {"n": len(part)} | score(*transform.forward(pairs))
-    return pd.DataFrame.from_dict(lines, orient="index").rename_axis(["target", "role", "scale"])
+            lines[target, role, transform.name, *part] = {"n": len(rows)} | score(*transform.forward(pairs))
+    table = pd.DataFrame.from_dict(lines, orient="index").rename_axis([*levels[:2], "scale", *levels[2:]])
+    blocks = table.groupby(["target", "role", "scale"], sort=False).ngroup()
+    return table.iloc[np.argsort(blocks.to_numpy(), kind="stable")]
+
+
+def _quantile_group(observed: pd.Series) -> np.ndarray:
+    """A value on an edge belongs to the group below it."""
+    return np.searchsorted(np.percentile(observed, QUANTILES[1:-1]), observed, side="left")

@@ -1,42 +1,57 @@
-"""Cross-validating configurations, and choosing one."""
+"""Cross-validating configurations."""
 
+import os
+import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from xsoilcnn._checks import whole_number
+from xsoilcnn._checks import require_known, whole_number
 from xsoilcnn.evaluation.metrics import METRICS, score
-from xsoilcnn.folds.designs import Design
+from xsoilcnn.evaluation.ranking import direction, folds_are_scored_apart, one_standard_error
+from xsoilcnn.folds.base import Design
 from xsoilcnn.folds.plan import FoldPlan
-from xsoilcnn.learners.families import ModelChoice, configurations
+from xsoilcnn.learners.families import ModelChoice
+from xsoilcnn.learners.grids import ParamGrid, configurations
 from xsoilcnn.learners.protocol import Learner
-from xsoilcnn.samples.dataset import Samples
-from xsoilcnn.training.data import TrainingData, as_clamp, require_enough_rows
+from xsoilcnn.training.data import TrainingData, UserClamp, planned
+from xsoilcnn.training.folder import SELECTION, RunFolder, run_resumably
 from xsoilcnn.training.tables import prediction_table
-from xsoilcnn.training.units import Outcome, Unit, median_of, run_units
+from xsoilcnn.training.units import Outcome, Unit, median_of, raise_first_failure, seeds_for
+from xsoilcnn.training.workers import Workers
 
 
 @dataclass(frozen=True, eq=False)
 class Tuning:
-    """Every (configuration, fold, seed), trained and scored. No test row is."""
+    """Every (configuration, fold, seed), trained and scored. No reserved row is.
+
+    Attributes
+    ----------
+    metric
+        What ranks the configurations.
+    """
 
     data: TrainingData
     plan: FoldPlan
     grid: dict[str, Learner]
     seeds: tuple[int, ...]
     outcomes: dict[tuple[str, int, int], Outcome]
+    metric: str
+    folder: RunFolder | None
 
     @cached_property
     def scores(self) -> pd.DataFrame:
         lines = []
         for (config, fold, seed), outcome in self.outcomes.items():
             train, validation = self.plan.folds[fold]
-            predicted = median_of([outcome], self.data.transform, self.data.clamps(train))
-            info = {key: value for key, value in outcome.member.info.items() if np.isscalar(value)}
+            predicted = median_of([outcome], self.data, train)
+            info = {key: value for key, value in outcome.info.items() if np.isscalar(value)}
+            info["error"] = f"{type(outcome.error).__name__}: {outcome.error}" if outcome.error else ""
             for t, target in enumerate(self.data.recipe.targets):
                 observed = self.data.observed[validation, t]
                 unit = {"config": config, "fold": fold, "seed": seed, "target": target}
@@ -44,73 +59,132 @@ class Tuning:
         return pd.DataFrame(lines)
 
     @cached_property
+    def failed(self) -> pd.Series:
+        """The number of failed units of each configuration."""
+        errors = pd.Series({key: outcome.error is not None for key, outcome in self.outcomes.items()})
+        return errors.groupby(level=0, sort=False).sum()
+
+    @cached_property
+    def replicates(self) -> pd.DataFrame:
+        """The metrics by (config, target, fold) of the configurations that finished.
+
+        Seeds repeat one measurement, so they are averaged before folds are treated as data. Folds too
+        small to score apart count as one.
+        """
+        finished = self.failed.index[self.failed == 0]
+        if folds_are_scored_apart([len(validation) for _, validation in self.plan.folds]):
+            scores = self.scores[self.scores.config.isin(finished)]
+            return scores.groupby(["config", "target", "fold"], sort=False)[list(METRICS)].mean()
+        lines = {
+            (config, target, 0): score(rows.observed, rows.predicted)
+            for config in finished
+            for target, rows in self.out_of_fold(config).groupby("target", sort=False)
+        }
+        return pd.DataFrame.from_dict(lines, orient="index").rename_axis(["config", "target", "fold"])
+
+    @cached_property
+    def ranking(self) -> pd.DataFrame:
+        """Finished configurations, best first. `gain` is the metric, signed so that higher is better."""
+        by_fold = self.replicates.groupby(["config", "fold"], sort=False).mean().groupby("config", sort=False)
+        table = pd.DataFrame({"gain": direction(self.metric) * by_fold[self.metric].mean()})
+        table["se"], table["mae"] = by_fold[self.metric].sem(), by_fold["mae"].mean()
+        table["complexity"] = self.scores.reindex(columns=["config", "complexity"]).groupby("config").complexity.max()
+        table["family"] = [self.grid[config].family for config in table.index]
+        return table.sort_values(["gain", "mae"], ascending=[False, True], kind="stable")
+
+    @cached_property
     def summary(self) -> pd.DataFrame:
-        # Seeds repeat one measurement, so they are averaged before folds are treated as data.
-        by_fold = self.scores.groupby(["config", "target", "fold"], sort=False)[list(METRICS)].mean()
-        over_folds = by_fold.groupby(["config", "target"], sort=False)
+        over_folds = self.replicates.groupby(["config", "target"], sort=False)
         parts = [over_folds.mean(), over_folds.std().add_suffix("_sd"), over_folds.sem().add_suffix("_se")]
-        table = pd.concat(parts, axis=1).reset_index("target")
-        ranked = table.groupby("config")[["ccc", "mae"]].mean().sort_values(["ccc", "mae"], ascending=[False, True])
-        table.insert(0, "rank", pd.Series(range(1, len(ranked) + 1), ranked.index))
-        table["complexity"] = self.scores.groupby("config")["complexity"].max()
+        every = pd.MultiIndex.from_product([self.grid, self.data.recipe.targets], names=["config", "target"])
+        table = pd.concat(parts, axis=1).reindex(every).reset_index("target")
+        table.insert(0, "rank", pd.Series(range(1, len(self.ranking) + 1), self.ranking.index, "Int64"))
+        table.insert(1, "family", pd.Series({config: learner.family for config, learner in self.grid.items()}))
+        table["failed"], table["complexity"] = self.failed, self.ranking.complexity
         parameters = pd.DataFrame([learner.parameters() for learner in self.grid.values()], list(self.grid))
+        parameters = parameters.rename(columns={name: f"{name}_parameter" for name in table.columns})
         return table.join(parameters).rename_axis("config").sort_values("rank", kind="stable")
 
-    @property
-    def chosen(self) -> str:
-        return str(self.summary.index[0])
+    def by_rule(self, rule: str) -> str:
+        return one_standard_error(self.ranking) if rule == "one_se" else str(self.ranking.index[0])
+
+    def require_finished(self, config: str) -> None:
+        require_known([config], self.grid, "configuration")
+        if self.failed[config]:
+            raise ValueError(f"{self.failed[config]} units of {config} failed. See the column 'error' of run.scores.")
 
     def out_of_fold(self, config: str) -> pd.DataFrame:
         """Each validated row's prediction by the median of the seeds that held it out, in the samples' order."""
-        rows = np.concatenate([validation for _, validation in self.plan.folds])
-        folds = np.repeat(range(len(self.plan.folds)), [len(validation) for _, validation in self.plan.folds])
+        self.require_finished(config)
+        seeds, rows = seeds_for(self.grid[config], self.seeds), self.plan.validated
         medians = [
-            median_of(
-                [self.outcomes[config, fold, s] for s in self.seeds],
-                self.data.transform,
-                self.data.clamps(train),
-            )
+            median_of([self.outcomes[config, fold, seed] for seed in seeds], self.data, train)
             for fold, (train, _) in enumerate(self.plan.folds)
         ]
-        order = np.argsort(rows)
-        return prediction_table(self.data, rows[order], np.concatenate(medians)[order], fold=folds[order])
+        folds, order = np.repeat(range(len(medians)), list(map(len, medians))), np.argsort(rows)
+        return prediction_table(self.data, rows[order], np.concatenate(medians)[order], role="cv", fold=folds[order])
 
 
 def tune(
     dataset: xr.Dataset,
     model: ModelChoice,
+    *,
     resampling: Design | FoldPlan,
     tune_length: int,
     n_seeds: int,
+    param_grid: ParamGrid | None,
+    fixed: Mapping[str, Any] | None,
+    metric: str,
+    output_dir: str | os.PathLike[str] | None,
     random_state: int,
-    clamp: tuple[float | None, float | None] | None,
+    clamp: UserClamp,
     progress: bool | None,
 ) -> Tuning:
-    samples = Samples(dataset)
-    first_seed = whole_number("random_state", random_state, 0)
-    seeds = tuple(range(first_seed, first_seed + whole_number("n_seeds", n_seeds)))
-    windows = tuple(sorted({min(window, samples.window) for window in samples.recipe.windows}))
-    learners = configurations(model, windows, whole_number("tune_length", tune_length), first_seed)
+    seeds = consecutive_seeds(random_state, n_seeds)
+    samples, plan = planned(dataset, resampling)
+    direction(metric, len(samples.recipe.targets))
+    search = {"tune_length": whole_number("tune_length", tune_length), "param_grid": param_grid, "fixed": fixed}
+    smallest_fold = min(len(train) for train, _ in plan.folds)
+    learners = configurations(model, samples.windows, smallest_fold, seed=seeds[0], **search)  # type: ignore[arg-type]
     grid = {f"cfg_{number:03d}": learner for number, learner in enumerate(learners, 1)}
-    require_enough_rows(len(samples), "are left after preparation")
-    plan = _plan_for(dataset, samples, resampling)
-    window = max(learner.used_windows[-1] for learner in learners)
-    data = TrainingData.load(samples, plan, window, as_clamp(clamp))
-
-    keys = list(product(grid, range(len(plan.folds)), seeds))
-    units = [Unit(grid[config], *plan.folds[fold], seed) for config, fold, seed in keys]
-    outcomes = run_units(data, units, "Cross-validating", progress)
-    return Tuning(data, plan, grid, seeds, dict(zip(keys, outcomes, strict=True)))
-
-
-def _plan_for(dataset: xr.Dataset, samples: Samples, resampling: Design | FoldPlan) -> FoldPlan:
-    if isinstance(resampling, Design):
-        return resampling.plan(dataset)
-    if not isinstance(resampling, FoldPlan):
-        raise TypeError(
-            f"resampling must be a design such as xs.SpatialCV(), or its plan, not {resampling!r}. "
-            "For folds of your own, put them in a column and use xs.RegionCV('that column', test_frac=0)."
+    # A folder's fingerprint must not depend on which windows this grid happens to use.
+    window = max(samples.window if output_dir else 1, *(learner.used_windows[-1] for learner in learners))
+    data = TrainingData.load(samples, plan, window, clamp)
+    folder = None if output_dir is None else RunFolder(output_dir, data, plan)
+    frozen = folder and folder.read(SELECTION)
+    if frozen and frozen["search"] != search_record(grid, seeds, metric):
+        raise ValueError(
+            f"The run in {output_dir} has a frozen selection, so its search cannot change any more. "
+            "Repeat the same call to reopen it, or choose a new output_dir."
         )
-    if not np.array_equal(resampling.coordinates, np.column_stack([samples.x, samples.y])):
-        raise ValueError("This plan was made for other points. Pass its design instead, or plan these samples.")
-    return resampling
+
+    units = {
+        (config, fold, seed): (Unit(learner, *rows, seed), f"fold{fold}")
+        for config, learner in grid.items()
+        for fold, rows in enumerate(plan.folds)
+        for seed in seeds_for(learner, seeds)
+    }
+    outcomes = run_resumably(Workers(data, progress), units, folder, "Cross-validating")
+    tuning = Tuning(data, plan, grid, seeds, outcomes, metric, folder)
+    _report_failures(tuning)
+    return tuning
+
+
+def consecutive_seeds(random_state: int, count: int) -> tuple[int, ...]:
+    first = whole_number("random_state", random_state, 0)
+    return tuple(range(first, first + whole_number("The number of seeds", count)))
+
+
+def search_record(grid: Mapping[str, Learner], seeds: tuple[int, ...], metric: str) -> dict[str, Any]:
+    return {"configs": [learner.digest for learner in grid.values()], "seeds": list(seeds), "metric": metric}
+
+
+def _report_failures(tuning: Tuning) -> None:
+    if tuning.failed.all():
+        raise_first_failure(list(tuning.outcomes.values()), "and no configuration finished")
+    for config, count in tuning.failed[tuning.failed > 0].items():
+        error = next(o.error for (own, *_), o in tuning.outcomes.items() if own == config and o.error)
+        warnings.warn(
+            f"{count} units of {config} failed, so it is not ranked. The first: {type(error).__name__}: {error}",
+            stacklevel=5,
+        )

@@ -1,63 +1,85 @@
-"""Units of training, each one configuration on one set of rows from one seed, as Dask tasks."""
+"""A unit of training: one configuration, on one set of rows, from one seed."""
 
-import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from typing import Any
 
-import dask
 import numpy as np
 
-from xsoilcnn._progress import progress_bar
+from xsoilcnn.cube.encoding import Encoding
 from xsoilcnn.learners.protocol import Learner, Member
-from xsoilcnn.samples.transforms import Transform
-from xsoilcnn.training.data import Clamp, TrainingData
+from xsoilcnn.training.data import TrainingData
 from xsoilcnn.uncertainty.ensemble import ensemble_statistics
+
+
+@dataclass(eq=False)
+class Outcome:
+    """A unit's (row, target) predictions on the modelled scale and its member's `info`, or its `error`."""
+
+    predicted: np.ndarray
+    info: dict[str, Any] = field(default_factory=dict)
+    member: Member | None = None
+    error: Exception | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Unit:
+    """Calling it trains on the rows `train` and predicts the rows `scored`.
+
+    Attributes
+    ----------
+    only
+        The positions of the predictors to use, if not all.
+    keeps_member
+        Whether the outcome carries the weights. A search's would fill the memory.
+    trained
+        Weights from an earlier call, which save training again.
+    """
+
     learner: Learner
     train: np.ndarray
     scored: np.ndarray
     seed: int
+    only: tuple[int, ...] | None = None
+    keeps_member: bool = False
+    trained: Member | None = None
+
+    def __call__(self, data: TrainingData) -> Outcome:
+        predicted = np.full((len(self.scored), data.observed.shape[1]), np.nan, np.float32)
+        try:
+            encoding, member = self.fit(data)
+            if len(self.scored):
+                engine = self.learner.engine([member], len(encoding.channels), predicted.shape[1])
+                result = engine.predict_patches(data.patches(self.scored, encoding))[0]
+                if not np.isfinite(result).all():
+                    raise FloatingPointError("The model predicted values that are not finite.")
+                predicted = result
+        except Exception as error:  # one configuration's failure must not cost the others' results
+            return Outcome(predicted, error=error)
+        return Outcome(predicted, member.info, member if self.keeps_member else None)
+
+    def fit(self, data: TrainingData) -> tuple[Encoding, Member]:
+        encoding = data.encoding(self.train, self.only)
+        if not encoding.channels:
+            raise ValueError("Every predictor is constant in a fold's training rows. Use smaller groups.")
+        targets = data.transform.forward(data.observed[self.train])
+        patches, groups = data.patches(self.train, encoding), data.groups[self.train]
+        return encoding, self.trained or self.learner.fit(patches, targets, groups, self.seed)
 
 
-@dataclass(frozen=True, eq=False)
-class Outcome:
-    """A trained member, and its (row, target) predictions of the scored rows on the modelled scale."""
-
-    member: Member
-    predicted: np.ndarray
-
-
-def run_units(data: TrainingData, units: Sequence[Unit], label: str, progress: bool | None) -> list[Outcome]:
-    run = uuid.uuid4().hex
-    shared = dask.delayed(data, name=f"samples-{run}", traverse=False)
-    # The unit is bound to the function, or Dask would take the dataclass apart.
-    tasks = [
-        dask.delayed(partial(_run_unit, unit), name=f"unit-{run}-{index}")(shared) for index, unit in enumerate(units)
-    ]
-    with progress_bar(label, progress):
-        return list(dask.compute(*tasks))
-
-
-def median_of(outcomes: Sequence[Outcome], transform: Transform, clamps: Sequence[Clamp]) -> np.ndarray:
-    """The native (row, target) median of units that scored the same rows."""
+def median_of(outcomes: Sequence[Outcome], data: TrainingData, train: np.ndarray) -> np.ndarray:
+    """The native (row, target) median of units that trained on `train` and scored the same rows."""
     members = np.stack([outcome.predicted for outcome in outcomes])
-    medians = [ensemble_statistics(members[..., t], transform, clamp)["median"] for t, clamp in enumerate(clamps)]
-    return np.column_stack(medians)
+    clamps = enumerate(data.clamps(train))
+    return np.column_stack([ensemble_statistics(members[..., t], data.transform, c)["median"] for t, c in clamps])
 
 
-def _run_unit(unit: Unit, data: TrainingData) -> Outcome:
-    encoding = data.encoding(unit.train)
-    if not encoding.channels:
-        raise ValueError(
-            "Every predictor is constant in a fold's training rows. Use smaller groups or more predictors."
-        )
-    targets = data.transform.forward(data.observed[unit.train])
-    member = unit.learner.fit(data.patches(unit.train, encoding), targets, data.groups[unit.train], unit.seed)
-    if not len(unit.scored):
-        return Outcome(member, np.empty((0, targets.shape[1]), np.float32))
-    engine = unit.learner.engine([member], len(encoding.channels), targets.shape[1])
-    return Outcome(member, engine.predict_patches(data.patches(unit.scored, encoding))[0])
+def raise_first_failure(outcomes: Sequence[Outcome], context: str) -> None:
+    errors = [outcome.error for outcome in outcomes if outcome.error]
+    if errors:
+        errors[0].add_note(f"{len(errors)} of {len(outcomes)} units failed {context}; this is the first.")
+        raise errors[0]
+
+
+def seeds_for(learner: Learner, seeds: Sequence[int]) -> Sequence[int]:
+    return seeds if learner.is_random else seeds[:1]

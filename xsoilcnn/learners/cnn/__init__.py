@@ -1,1 +1,1 @@
-"""The dual-branch convolutional network. Only `config` can be imported without loading torch."""
+"""The dual-branch convolutional network. Importing `config` does not load torch."""

@@ -1,19 +1,21 @@
 """The CNN's hyperparameters and search space."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import combinations
 from typing import Any, ClassVar, Literal, Self, get_args
 
 import numpy as np
 
 from xsoilcnn._checks import as_windows, number, require_choice, require_known, whole_number
-from xsoilcnn.learners.protocol import Engine, Learner, Member, Patches
+from xsoilcnn.learners.cnn.augmentation import turn_randomly
+from xsoilcnn.learners.neural.settings import Loss, NeuralLearner, usable_batch_sizes
+from xsoilcnn.learners.protocol import Engine, Member, Patches
 
 Padding = Literal["same", "valid", "valid_large"]
 Gate = Literal["vector_featurewise", "scalar_per_sample", "no_gate_concat"]
 Pool = Literal["flatten", "gap"]
-Loss = Literal["smooth_l1", "mse", "mae"]
 
 # Each site's share of a single `dropout` rate.
 DROPOUT_SITES = {"channel": 0.25, "embedding": 0.0, "gate": 0.5, "head_1": 1.0, "head_2": 0.5}
@@ -30,12 +32,11 @@ SEARCH_SPACE: dict[str, Sequence[Any]] = {
     "base_lr": [1e-4, 3e-4, 5e-4, 1e-3, 2e-3, 3e-3],
     "loss_fn": get_args(Loss),
     "weight_decay": [0.0, 1e-5, 1e-4, 1e-3],
-    "batch_size": [128, 256, 512],
 }
 
 
 @dataclass(frozen=True)
-class CNN(Learner):
+class CNN(NeuralLearner):
     """One configuration of the convolutional network, with a branch for each of one or two windows.
 
     Parameters
@@ -55,26 +56,14 @@ class CNN(Learner):
         The size of a branch's output.
     embed_pool
         "gap" averages a branch's features over the patch, and "flatten" keeps every cell.
-    max_epochs, patience
-        Training ends after `max_epochs`, or `patience` epochs after the best one. By default the
-        patience is 8 epochs or 160 steps, whichever is longer.
     se_reduction
         How many times narrower the squeeze is than the last block.
     dropout
         One rate, or a rate for each of "channel", "embedding", "gate", "head_1" and "head_2".
-    base_lr, warmup_epochs, plateau_patience
-        Adam's rate rises to `base_lr` over `warmup_epochs`, then halves after each `plateau_patience`
-        epochs without progress: by default a third of the patience.
-    loss_fn
-        "smooth_l1", "mse" or "mae", on the standardised target.
-    weight_decay
-        The L2 penalty on every parameter.
-    batch_size
-        Rows per step. It is lowered where an epoch would have fewer than four steps.
     augment
         Turn and mirror each patch at random. Switch it off if a predictor's direction matters.
-    averaged_epochs
-        The weights that are judged and kept are a moving average over about this many epochs; 0 for none.
+    **training
+        `max_epochs`, `base_lr`, `loss_fn` and the other keywords of `NeuralLearner`.
 
     Examples
     --------
@@ -92,50 +81,29 @@ class CNN(Learner):
     gate_type: Gate = "vector_featurewise"
     embedding_dim: int = 64
     embed_pool: Pool = "gap"
-    max_epochs: int = 200
-    patience: int | None = None
-    se_reduction: int = 16
-    dropout: float | Mapping[str, float] = 0.1
-    base_lr: float = 2e-3
-    warmup_epochs: int = 2
-    plateau_patience: int | None = None
-    loss_fn: Loss = "smooth_l1"
-    weight_decay: float = 1e-4
-    batch_size: int = 128
-    augment: bool = True
-    averaged_epochs: float = 2.0
+    se_reduction: int = field(default=16, kw_only=True)
+    dropout: float | Mapping[str, float] = field(default=0.1, kw_only=True)
+    augment: bool = field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
-        normal: dict[str, Any] = {
-            name: whole_number(name, getattr(self, name))
-            for name in ["embedding_dim", "max_epochs", "patience", "se_reduction", "plateau_patience"]
-            if getattr(self, name) is not None or not name.endswith("patience")
-        }
-        normal["warmup_epochs"] = whole_number("warmup_epochs", self.warmup_epochs, 0)
-        normal["batch_size"] = whole_number("batch_size", self.batch_size, 2)
-        normal["base_lr"] = number("base_lr", self.base_lr, zero=False)
-        normal["weight_decay"] = number("weight_decay", self.weight_decay)
-        normal["averaged_epochs"] = number("averaged_epochs", self.averaged_epochs)
-        normal["conv_channels"] = tuple(whole_number("conv_channels", n) for n in np.ravel(self.conv_channels))
-        normal["windows"] = None if self.windows is None else as_windows(self.windows)
-        if isinstance(self.dropout, Mapping):
-            require_known(self.dropout, DROPOUT_SITES, "dropout site")
-            normal["dropout"] = {site: number(site, self.dropout.get(site, 0), below=1) for site in DROPOUT_SITES}
-        else:
-            normal["dropout"] = number("dropout", self.dropout, below=1)
+        super().__post_init__()
         for name in ["use_residual", "use_se_block", "augment"]:
             require_choice(name, getattr(self, name), [True, False])
-            normal[name] = bool(getattr(self, name))
-        for name, kind in {
-            "conv_padding": Padding,
-            "gate_type": Gate,
-            "embed_pool": Pool,
-            "loss_fn": Loss,
-        }.items():
+            self._settle(**{name: bool(getattr(self, name))})
+        for name, kind in {"conv_padding": Padding, "gate_type": Gate, "embed_pool": Pool}.items():
             require_choice(name, getattr(self, name), get_args(kind))
-            normal[name] = str(getattr(self, name))
-        for name, value in normal.items():
-            object.__setattr__(self, name, value)
+            self._settle(**{name: str(getattr(self, name))})
+        if isinstance(self.dropout, Mapping):
+            require_known(self.dropout, DROPOUT_SITES, "dropout site")
+            self._settle(dropout={site: number(site, self.dropout.get(site, 0), below=1) for site in DROPOUT_SITES})
+        else:
+            self._settle(dropout=number("dropout", self.dropout, below=1))
+        self._settle(
+            windows=None if self.windows is None else as_windows(self.windows),
+            conv_channels=tuple(whole_number("conv_channels", width) for width in np.ravel(self.conv_channels)),
+            embedding_dim=whole_number("embedding_dim", self.embedding_dim),
+            se_reduction=whole_number("se_reduction", self.se_reduction),
+        )
         self._check_shape()
 
     def _check_shape(self) -> None:
@@ -180,16 +148,22 @@ class CNN(Learner):
             settled = replace(settled, conv_padding="same")
         return settled
 
-    @classmethod
-    def draw(cls, rng: np.random.Generator, windows: tuple[int, ...]) -> Self:
+    def search_space(self, windows: tuple[int, ...], n_train: int) -> dict[str, list[Any]]:
         space = {"windows": [*combinations(windows, 1), *combinations(windows, 2)], **SEARCH_SPACE}
-        drawn: dict[str, Any] = {name: options[int(rng.integers(len(options)))] for name, options in space.items()}
-        return cls(**drawn).adapted(windows)
+        return {name: list(options) for name, options in space.items()} | {
+            "batch_size": usable_batch_sizes([128, 256, 512], n_train)
+        }
 
     def fit(self, patches: Patches, targets: np.ndarray, groups: np.ndarray, seed: int) -> Member:
-        from xsoilcnn.learners.cnn.training import train_network
+        from xsoilcnn.learners.cnn.network import Network, as_batch
+        from xsoilcnn.learners.neural.training import train_network
 
-        return train_network(self, patches, targets, groups, seed)
+        def inputs(rows: np.ndarray, rng: np.random.Generator | None) -> Any:
+            batch = patches.take(rows, self.used_windows[-1])
+            return as_batch(turn_randomly(batch, rng) if rng and self.augment else batch)
+
+        network = partial(Network, self, patches.n_channels, targets.shape[1])
+        return train_network(self, network, inputs, targets, groups, seed)
 
     def engine(self, members: Sequence[Member], n_channels: int, n_targets: int) -> Engine:
         from xsoilcnn.learners.cnn.engine import NetworkEngine

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from xsoilcnn.learners.cnn.layers import Dropout
 from xsoilcnn.learners.cnn.network import Block, Network
+from xsoilcnn.learners.neural.layers import Dropout
 
 
 class FoldedBlock(nn.Module):

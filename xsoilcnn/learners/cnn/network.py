@@ -1,6 +1,6 @@
 """The network on patches. This is its definition; `dense` derives the form that maps."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from xsoilcnn.learners.cnn.layers import Conv2d, Dropout, Linear
+from xsoilcnn.learners.neural.layers import Conv2d, Dropout, Linear
 
 if TYPE_CHECKING:
     from xsoilcnn.learners.cnn.config import CNN
@@ -120,13 +120,6 @@ class Network(nn.Module):
         difference = (small - large).abs()
         gate = self.gate(torch.cat([small, large, difference, small * large], 1))
         return self.head(torch.cat([torch.lerp(large, small, gate), difference], 1))
-
-    def to_arrays(self) -> dict[str, np.ndarray]:
-        return {name: np.array(values.numpy(), order="C") for name, values in self.state_dict().items()}
-
-    def load_arrays(self, arrays: Mapping[str, np.ndarray]) -> "Network":
-        self.load_state_dict({name: torch.tensor(values) for name, values in arrays.items()})
-        return self
 
 
 def as_batch(patches: np.ndarray) -> Tensor:

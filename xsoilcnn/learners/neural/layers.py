@@ -4,9 +4,14 @@ torch's layers use the global generator, so seeds trained side by side would cha
 """
 
 import math
+from collections.abc import Mapping
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 class Linear(nn.Linear):
@@ -44,3 +49,13 @@ def initialise(network: nn.Module, generator: torch.Generator) -> None:
                 nn.init.uniform_(weights, -bound, bound, generator=generator)
         elif isinstance(module, Dropout):
             module.generator = generator
+
+
+def to_arrays(network: nn.Module) -> dict[str, np.ndarray]:
+    return {name: np.array(values.numpy(), order="C") for name, values in network.state_dict().items()}
+
+
+def restored(network: Module, arrays: Mapping[str, np.ndarray]) -> Module:
+    """`network` with trained weights, ready to predict."""
+    network.load_state_dict({name: torch.tensor(values) for name, values in arrays.items()})
+    return network.eval()

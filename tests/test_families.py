@@ -1,0 +1,178 @@
+from dataclasses import replace
+
+import dask
+import numpy as np
+import pytest
+import xarray as xr
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.ensemble import ExtraTreesRegressor, HistGradientBoostingRegressor, RandomForestRegressor
+from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
+from sklearn.model_selection import cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
+from sklearn.svm import SVR
+
+import xsoilcnn as xs
+from xsoilcnn.learners import families
+from xsoilcnn.learners.grids import configurations
+from xsoilcnn.training.bands import DEFAULT_BANDS, PREDICTOR_BANDS, STATISTIC_BANDS
+from xsoilcnn.training.ensemble import Ensemble
+
+from .helpers import TINY, assert_map_equals_patches, forbid_computing, make_cube, quick_fit, with_holes
+
+FOLDS = xs.SpatialCV(k=3, test_frac=0)
+FAMILIES = {
+    "rf": xs.RandomForest(20, min_samples_leaf=1),
+    "rf on means": xs.RandomForest(10, features="window_mean", windows=5),
+    "mlp": xs.MLP((8, 4), max_epochs=3),
+    "pipeline": make_pipeline(StandardScaler(), SVR()),
+    "extra trees": ExtraTreesRegressor(5),
+    "boosting": xs.Regressor(HistGradientBoostingRegressor(max_iter=5), features="centre"),
+}
+
+
+class Mean(RegressorMixin, BaseEstimator):
+    def fit(self, X, y):
+        self.mean_ = y.mean()
+        return self
+
+    def predict(self, X):
+        return np.full(len(X), self.mean_)
+
+
+@pytest.fixture(autouse=True)
+def _own_registry(monkeypatch):
+    monkeypatch.setattr(families, "_registry", dict(families._BUILT_IN))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_is_finalised_saved_and_mapped_with_every_band(tmp_path, cube, points, name):
+    model = quick_fit(cube, points, model=FAMILIES[name], windows=(3, 7), transform="log", seeds=2)
+    model.save(tmp_path / "model")
+    loaded, holed = xs.load_model(tmp_path / "model"), with_holes(cube, 0)
+    bands = sorted({*DEFAULT_BANDS, *STATISTIC_BANDS, *PREDICTOR_BANDS} - {"valid_mask"})
+    maps = assert_map_equals_patches(holed, loaded, bands, tile_size=13)
+    xr.testing.assert_allclose(maps, holed.dsm.predict(model, bands=bands).compute(), rtol=1e-5, atol=1e-5)
+    assert maps.ensemble_median.std() > 0.01
+    assert loaded.hyperparameters.equals(model.hyperparameters)
+
+
+@pytest.mark.parametrize("name", ["rf", "mlp", "pipeline"])
+def test_every_family_takes_several_targets_with_gaps(cube, points, name):
+    points = points.assign(ph=(5 + points.soc / 50).where(np.arange(120) % 2 == 0))
+    maps = cube.dsm.predict(quick_fit(cube, points, ["soc", "ph"], model=FAMILIES[name])).compute()
+    assert 4.5 < maps.ensemble_median.sel(target="ph").mean() < 6 < maps.ensemble_median.sel(target="soc").mean()
+
+
+def test_features_are_centre_values_and_means_of_the_cells_that_exist(cube, points):
+    samples = with_holes(cube, 2)[["elevation", "ndvi"]].dsm.prepare(points, "soc", windows=(3, 7)).compute()
+    raw = samples.patches.values.astype(float)
+    table = np.hstack([raw[:, :, 3, 3], np.nanmean(raw[:, :, 2:5, 2:5], axis=(2, 3)), np.nanmean(raw, axis=(2, 3))])
+    run = samples.dsm.train(LinearRegression(), resampling=FOLDS, clamp=(None, None))
+    expected = cross_val_predict(LinearRegression(), table, samples.soc, cv=run.plan)
+    np.testing.assert_allclose(run.predictions.predicted, expected, atol=1e-4)
+    assert len(run.scores) == 3, "an estimator without randomness is trained once per fold"
+
+
+def test_our_forest_predicts_as_scikit_learn_does(cube, points):
+    points["soc"] = (points.soc - points.soc.mean()) / points.soc.std(ddof=0)
+    theirs = RandomForestRegressor(30, max_features=1 / 3, min_samples_leaf=2)
+    models = [quick_fit(cube, points, model=m) for m in (xs.RandomForest(30, min_samples_leaf=2), theirs)]
+    maps = [cube.dsm.predict(model, bands="ensemble_median").ensemble_median for model in models]
+    np.testing.assert_allclose(*maps, atol=0.05)
+    assert np.mean(abs(maps[0] - maps[1]).values < 1e-5) > 0.5
+
+
+def test_a_forest_with_broken_arrays_is_refused(cube, points):
+    ensemble = quick_fit(cube, points, model=xs.RandomForest(3))._ensemble
+    ensemble.members[0].arrays["0.children"][0] = 2**31
+    with pytest.raises(ValueError, match="do not fit together"):
+        cube.dsm.predict(xs.Model(ensemble)).compute()
+
+
+def test_24_a_forest_is_in_a_graph_of_a_thousand_chunks_once(cube, points):
+    model = quick_fit(cube, points, model=xs.RandomForest(200, features="centre"))
+    with forbid_computing():
+        maps = make_cube(100, 160).dsm.predict(model, tile_size=4)
+        graph = dict(dask.optimize(maps)[0].__dask_graph__())
+    assert maps.di.data.npartitions == 1000
+    assert sum(isinstance(getattr(task, "value", task), Ensemble) for task in graph.values()) == 1
+
+
+def test_families_share_one_run(samples):
+    run = samples.dsm.train([TINY, FAMILIES["rf"], FAMILIES["mlp"], Ridge()], resampling=FOLDS, n_seeds=2)
+    assert sorted(run.summary.family) == ["cnn", "mlp", "rf", "sklearn"]
+    assert run.summary.rmse.notna().all()
+    assert all(run.out_of_fold(config).fold.equals(run.predictions.fold) for config in run.configs)
+
+
+def test_manual_grids_are_cartesian_and_reach_into_pipelines(samples):
+    grid = {"windows": [(3,), (3, 7)], "gate_type": ["vector_featurewise", "scalar_per_sample"], "dropout": 0.3}
+    configs = configurations("cnn", (3, 7), 100, param_grid=grid, fixed={"conv_channels": (4, 4)})
+    assert [(c.windows, c.gate_type) for c in configs] == [
+        *[((3,), "no_gate_concat"), ((3, 7), "vector_featurewise"), ((3, 7), "scalar_per_sample")]
+    ]
+    assert {(c.dropout, c.conv_channels) for c in configs} == {(0.3, (4, 4))}
+    grid = {"svr__C": np.array([0.1, 10]), "features": ["centre", "window_mean"]}
+    run = samples.dsm.train(FAMILIES["pipeline"], param_grid=grid, resampling=FOLDS)
+    assert run.summary.rmse.nunique() == 4
+    assert set(run.summary.svr__C) == {0.1, 10}
+
+
+def test_random_grids_respect_fixed_values_and_the_smallest_fold():
+    fixed = {"conv_padding": ["valid"], "windows": [(9,), (3, 9), (15,)], "max_epochs": 7}
+    fixed_ok = fixed | {"windows": [(9,), (5, 9), (15,)]}
+    configs = configurations("cnn", (5, 9, 15), 100, tune_length=25, fixed=fixed_ok)
+    assert len(configs) == 25
+    assert {(c.conv_padding, c.max_epochs, c.batch_size) for c in configs} == {("valid", 7, 16)}
+    assert len(configurations("rf", (3,), 100, tune_length=99)) == 28
+    assert len(configurations(["rf", "mlp"], (3,), 100, tune_length=4)) == 8
+    with pytest.raises(ValueError, match="leaves nothing of a window of 3"):
+        configurations("cnn", (3, 9, 15), 100, tune_length=25, fixed=fixed)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        ("cnn", {"fixed": {"dropuot": 0.1}}, "Unknown hyperparameter 'dropuot'. Did you mean 'dropout'"),
+        ("cnn", {"param_grid": {"loss_fn": ["mse", "huber"]}}, "loss_fn must be one of"),
+        ("cnn", {"fixed": {"dropout": [0.1, 2]}}, "dropout must be"),
+        ("rf", {"param_grid": {"mtry": [2]}}, "Unknown hyperparameter 'mtry'"),
+        (Ridge(), {"param_grid": {"alhpa": [1]}}, "Did you mean 'alpha'"),
+        ("rf", {"metric": "mqi"}, "metric must be one of"),
+        (LogisticRegression(), {}, "scikit-learn regressor"),
+        (Ridge, {}, "an instance of"),
+    ],
+)
+def test_mistakes_are_refused_before_any_training(samples, model, options, message):
+    with forbid_computing(), pytest.raises((ValueError, TypeError), match=message):
+        samples.dsm.train(model, **options)
+
+
+def test_the_registry(samples):
+    xs.register_model("ridge", Ridge(), {"alpha": [0.1, 1.0, 10, 100]})
+    assert xs.list_models() == ["cnn", "mlp", "rf", "ridge"]
+    alphas = samples.dsm.train("ridge", tune_length=3, resampling=FOLDS).summary.alpha
+    assert alphas.nunique() == 3
+    assert alphas["cfg_001"] == 1
+    for name, grid, message in [("ridge", None, "overwrite=True"), ("rf", None, "already"), ("a", {"b": [1]}, "'b'")]:
+        with pytest.raises(ValueError, match=message):
+            xs.register_model(name, Ridge(), grid)
+
+
+def test_a_foreign_type_is_rebuilt_only_on_trust(tmp_path, cube, points):
+    quick_fit(cube, points, model=Mean()).save(tmp_path / "model")
+    with pytest.raises(ValueError, match=r"trusted=\['tests.test_families.Mean'\]"):
+        xs.load_model(tmp_path / "model")
+    loaded = xs.load_model(tmp_path / "model", trusted=["tests.test_families.Mean"])
+    np.testing.assert_allclose(cube.dsm.predict(loaded).ensemble_median, points.soc.mean(), rtol=1e-6)
+
+    with_lambda = quick_fit(cube, points, model=make_pipeline(FunctionTransformer(lambda x: x), Ridge()))
+    with pytest.raises(ValueError, match="importable function"):
+        with_lambda.save(tmp_path / "other")
+    assert not (tmp_path / "other").exists()
+
+
+def test_the_mlp_learns(samples):
+    run = samples.dsm.train(replace(FAMILIES["mlp"], hidden=(32,), max_epochs=80), resampling=FOLDS, n_seeds=1)
+    assert run.metrics().nse["soc", "cv", "log1p"] > 0.6

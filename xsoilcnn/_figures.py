@@ -1,0 +1,19 @@
+"""What all plots share."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def axes_or_new(ax: "Axes | None", size: tuple[float, float] = (6.4, 4.4)) -> "Axes":
+    if ax is not None:
+        return ax
+    import matplotlib.pyplot as plt
+
+    return plt.subplots(figsize=size, layout="constrained")[1]
+
+
+def literal(text: str) -> str:
+    """Keep matplotlib from reading a user's text as mathematics."""
+    return text.replace("$", r"\$")

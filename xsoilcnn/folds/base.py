@@ -1,0 +1,146 @@
+"""What all resampling designs share: reserving rows, and turning labels into folds."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from xsoilcnn._checks import listing, number, whole_number
+from xsoilcnn.folds.plan import Fold, FoldPlan
+from xsoilcnn.folds.sites import Buffer, Sites
+from xsoilcnn.samples.dataset import Samples
+from xsoilcnn.samples.groups import deal_groups, draw_groups, share_of
+
+# Marks, among some rows, about a fraction of all rows.
+Draw = Callable[[np.ndarray, float, np.random.Generator], np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class Carving:
+    """The reserved rows, and the rest from which folds are cut."""
+
+    samples: Samples
+    sites: Sites
+    buffer: Buffer
+    test: np.ndarray
+    calibration: np.ndarray
+    final: np.ndarray
+
+    def require_groups(self, k: int, groups: np.ndarray, noun: str, remedy: str) -> int:
+        """Count the groups that are left for `k` folds, which must be enough."""
+        occupied, total = len(np.unique(groups[self.final])), len(np.unique(groups))
+        if occupied < k:
+            left = f", of which the test set leaves {occupied}" if occupied < total else ""
+            raise ValueError(
+                f"{k} folds need at least {k} {noun}, but the {len(groups)} points occupy {total}{left}. "
+                f"{remedy}" + (" Or reserve fewer rows, with test_frac=0." if left else "")
+            )
+        return occupied
+
+    def folds(self, fold_of: np.ndarray, k: int) -> list[Fold]:
+        """Folds from a label for each final row. A row labelled −1 only ever trains."""
+        sides = [(self.final[fold_of != fold], self.final[fold_of == fold]) for fold in range(k)]
+        return [(others[~self.sites.near(others, held, self.buffer)], held) for others, held in sides]
+
+    def plan(self, design: str, folds: Iterable[Fold], groups: np.ndarray, **details: Any) -> FoldPlan:
+        reserved = self.test, self.calibration, self.final
+        return FoldPlan(design, tuple(folds), *reserved, groups, self.samples.ids, self.sites, **details)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Design(ABC):
+    """A rule for who trains and who scores. One criterion carves the test set, calibration set and folds.
+
+    Parameters
+    ----------
+    test_frac
+        The share of rows that is frozen until the final model is scored on it.
+    calibration_frac
+        The share of rows that sets the final model's intervals, in place of out-of-fold residuals.
+    test_ids, calibration_ids
+        Labels along ``sample``, which override the shares so that several designs use the same sets.
+    """
+
+    test_frac: float = 0.15
+    calibration_frac: float = 0.0
+    test_ids: Any = field(default=None, repr=False, compare=False)
+    calibration_ids: Any = field(default=None, repr=False, compare=False)
+    random_state: int = 42
+
+    def __post_init__(self) -> None:
+        shares = [number(name, getattr(self, name), below=1) for name in ("test_frac", "calibration_frac")]
+        number("test_frac + calibration_frac", sum(shares), below=1)
+        whole_number("random_state", self.random_state, 0)
+
+    def plan(self, samples: xr.Dataset) -> FoldPlan:
+        """Give each row of `samples` its role. No target is looked at."""
+        rows = Samples(samples)
+        return self._plan(rows, Sites.of(rows))
+
+    @abstractmethod
+    def _plan(self, samples: Samples, sites: Sites) -> FoldPlan: ...
+
+    def _rng(self, purpose: str) -> np.random.Generator:
+        """A stream per purpose, so that the test set does not depend on k."""
+        return np.random.default_rng([self.random_state, ["test", "folds", "calibration"].index(purpose)])
+
+    def _carve(self, samples: Samples, sites: Sites, draw: Draw, buffer: Buffer = (0, 0)) -> Carving:
+        given = {"test": self.test_ids, "calibration": self.calibration_ids}
+        sets = {role: _positions(samples, ids, f"{role}_ids") for role, ids in given.items() if ids is not None}
+        rest = np.arange(len(samples))
+        for rows in sets.values():
+            rest = rest[~sites.near(rest, rows)]
+        for role, fraction in [("test", self.test_frac), ("calibration", self.calibration_frac)]:
+            if role not in sets:
+                sets[role] = rest[draw(rest, fraction, self._rng(role))] if fraction and len(rest) else rest[:0]
+                rest = rest[~sites.near(rest, sets[role])]
+        final = rest[~sites.near(rest, np.concatenate(list(sets.values())), buffer)]
+        if not len(final):
+            raise ValueError(
+                "No row is left to train on: all are reserved for testing or calibration, or within the buffer of "
+                "one that is. Use smaller or more groups, a smaller buffer, or test_frac=0."
+            )
+        return Carving(samples, sites, buffer, sets["test"], sets["calibration"], final)
+
+    def _carve_groups(self, samples: Samples, sites: Sites, groups: np.ndarray, buffer: Buffer = (0, 0)) -> Carving:
+        def draw(rows: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:
+            return draw_groups(groups[rows], share_of(fraction, len(groups)), rng)
+
+        return self._carve(samples, sites, draw, buffer)
+
+    def _deal(self, carving: Carving, groups: np.ndarray, k: int, noun: str, remedy: str) -> tuple[str, list[Fold]]:
+        """Deal whole groups into `k` folds, and describe that. With one group a fold, they keep their order."""
+        occupied = carving.require_groups(k, groups, noun, remedy)
+        in_order = np.unique(groups[carving.final], return_inverse=True)[1]
+        fold_of = in_order if occupied == k else deal_groups(in_order, k, self._rng("folds"))
+        return f"{k} folds of {occupied} {noun}", carving.folds(fold_of, k)
+
+
+def plan_for(samples: xr.Dataset, resampling: Design | FoldPlan) -> FoldPlan:
+    """The plan that a `resampling=` argument stands for."""
+    if isinstance(resampling, Design):
+        return resampling.plan(samples)
+    if not isinstance(resampling, FoldPlan):
+        raise TypeError(
+            f"resampling must be a design such as xs.SpatialCV(), or its plan, not {resampling!r}. "
+            "For folds of your own, put them in a column and use xs.RegionCV('that column', test_frac=0)."
+        )
+    rows = Samples(samples)
+    if not (np.array_equal(resampling.sites.x, rows.x) and np.array_equal(resampling.sites.y, rows.y)):
+        raise ValueError("This plan was made for other points. Pass its design instead, or plan these samples.")
+    return resampling
+
+
+def _positions(samples: Samples, ids: Any, argument: str) -> np.ndarray:
+    wanted = pd.Index(list(ids) if isinstance(ids, set | frozenset) else np.asarray(ids).ravel())
+    unknown = wanted[~wanted.isin(samples.ids)]
+    if len(unknown) or wanted.dtype.kind == "b":
+        raise ValueError(
+            f"{argument} has labels that are not along `sample`: {listing(unknown.tolist() or [True, False], 5)}. "
+            "Give labels of the points' index, leaving out those in samples.dsm.dropped."
+        )
+    return np.flatnonzero(pd.Index(samples.ids).isin(wanted))

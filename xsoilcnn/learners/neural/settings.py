@@ -1,0 +1,77 @@
+"""The hyperparameters of training a network, whatever its shape."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from xsoilcnn._checks import number, require_choice, whole_number
+from xsoilcnn.learners.neural.schedule import Schedule
+from xsoilcnn.learners.protocol import Learner
+
+Loss = Literal["smooth_l1", "mse", "mae"]
+
+MIN_STEPS = 4
+# An epoch of a small survey is only a few steps, too few to tell a plateau from noise.
+PATIENCE_EPOCHS, PATIENCE_STEPS = 8, 160
+
+
+@dataclass(frozen=True, kw_only=True)
+class NeuralLearner(Learner):
+    """A family that is trained by Adam, and stopped on a rotating seventh of its training rows.
+
+    Parameters
+    ----------
+    max_epochs, patience
+        Training ends after `max_epochs`, or `patience` epochs after the best one. By default the
+        patience is 8 epochs or 160 steps, whichever is longer.
+    base_lr, warmup_epochs, plateau_patience
+        The learning rate rises to `base_lr` over `warmup_epochs`, then halves after each `plateau_patience`
+        epochs without progress: by default a third of the patience.
+    loss_fn
+        "smooth_l1", "mse" or "mae", on the standardised target.
+    weight_decay
+        The L2 penalty on every parameter.
+    batch_size
+        Rows per step. It is lowered where an epoch would have fewer than four steps.
+    averaged_epochs
+        The weights that are judged and kept are a moving average over about this many epochs; 0 for none.
+    """
+
+    max_epochs: int = 200
+    patience: int | None = None
+    base_lr: float = 2e-3
+    warmup_epochs: int = 2
+    plateau_patience: int | None = None
+    loss_fn: Loss = "smooth_l1"
+    weight_decay: float = 1e-4
+    batch_size: int = 128
+    averaged_epochs: float = 2.0
+
+    def __post_init__(self) -> None:
+        require_choice("loss_fn", self.loss_fn, get_args(Loss))
+        patiences = {name: getattr(self, name) for name in ("patience", "plateau_patience")}
+        self._settle(
+            max_epochs=whole_number("max_epochs", self.max_epochs),
+            base_lr=number("base_lr", self.base_lr, zero=False),
+            warmup_epochs=whole_number("warmup_epochs", self.warmup_epochs, 0),
+            loss_fn=str(self.loss_fn),
+            weight_decay=number("weight_decay", self.weight_decay),
+            batch_size=whole_number("batch_size", self.batch_size, 2),
+            averaged_epochs=number("averaged_epochs", self.averaged_epochs),
+            **{name: whole_number(name, value) for name, value in patiences.items() if value is not None},
+        )
+
+    def schedule(self, steps_per_epoch: int) -> Schedule:
+        patience = self.patience or max(PATIENCE_EPOCHS, PATIENCE_STEPS // steps_per_epoch)
+        plateau_patience = self.plateau_patience or math.ceil(patience / 3)
+        return Schedule(self.base_lr, self.warmup_epochs, plateau_patience, patience, self.max_epochs)
+
+
+def usable_batch_sizes(options: list[int], n_train: int) -> list[int]:
+    """Those that give an epoch four steps; failing that, the largest power of two that does.
+
+    >>> usable_batch_sizes([128, 256, 512], 1100), usable_batch_sizes([128, 256, 512], 100)
+    ([128, 256], [16])
+    """
+    usable = [size for size in options if n_train // size >= MIN_STEPS]
+    return usable or [2 ** int(math.log2(max(2, n_train // MIN_STEPS)))]

@@ -1,0 +1,1 @@
+"""Families that read a table of centre values and window means."""

@@ -1,0 +1,86 @@
+"""The multilayer perceptron."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from xsoilcnn._checks import number, whole_number
+from xsoilcnn.learners.neural.settings import NeuralLearner, usable_batch_sizes
+from xsoilcnn.learners.protocol import Member, Patches
+from xsoilcnn.learners.tabular.features import TablePredictor, TabularLearner
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+@dataclass(frozen=True)
+class MLP(TabularLearner, NeuralLearner):
+    """A fully connected network on centre values and window means.
+
+    Parameters
+    ----------
+    hidden
+        The width of each hidden layer: linear, batch norm, ReLU and dropout.
+    dropout
+        The rate after each hidden layer. The other keywords are those of `TabularLearner` and `NeuralLearner`.
+    """
+
+    family: ClassVar[str] = "mlp"
+
+    hidden: tuple[int, ...] = (128, 64)
+    dropout: float = 0.2
+
+    def __post_init__(self) -> None:
+        TabularLearner.__post_init__(self)
+        NeuralLearner.__post_init__(self)
+        self._settle(
+            hidden=tuple(whole_number("hidden", width) for width in np.ravel(self.hidden)),
+            dropout=number("dropout", self.dropout, below=1),
+        )
+
+    def search_space(self, windows: tuple[int, ...], n_train: int) -> dict[str, list[Any]]:
+        return {
+            "hidden": [(128, 64), (256, 128), (512, 256), (512, 256, 128)],
+            "dropout": [0.0, 0.1, 0.2, 0.3, 0.4],
+            "base_lr": [1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 3e-3],
+            "batch_size": usable_batch_sizes([64, 128, 256], n_train),
+        }
+
+    def fit(self, patches: Patches, targets: np.ndarray, groups: np.ndarray, seed: int) -> Member:
+        import torch
+
+        from xsoilcnn.learners.neural.training import train_network
+
+        table = self.table(patches)
+        build = partial(self._network, table.shape[1], targets.shape[1])
+        return train_network(self, build, lambda rows, _: torch.from_numpy(table[rows]), targets, groups, seed)
+
+    def predictor(self, members: Sequence[Member], n_features: int, n_targets: int) -> TablePredictor:
+        import torch
+
+        from xsoilcnn.learners.neural.layers import restored
+        from xsoilcnn.learners.neural.threads import single_threaded
+
+        with single_threaded():
+            networks = [restored(self._network(n_features, n_targets), member.arrays) for member in members]
+
+        def predict(table: np.ndarray) -> np.ndarray:
+            with single_threaded(), torch.inference_mode():
+                batches = torch.from_numpy(table).split(2048)
+                return torch.stack([torch.cat(list(map(network, batches))) for network in networks]).numpy()
+
+        return predict
+
+    def _network(self, n_features: int, n_targets: int) -> "nn.Module":
+        from torch import nn
+
+        from xsoilcnn.learners.neural.layers import Dropout, Linear
+
+        widths, layers = (n_features, *self.hidden), []
+        for n_in, n_out in pairwise(widths):
+            layers += [Linear(n_in, n_out), nn.BatchNorm1d(n_out), nn.ReLU(), Dropout(self.dropout)]
+        return nn.Sequential(*layers, Linear(widths[-1], n_targets))

@@ -1,0 +1,60 @@
+"""Matching dated points to a cube's time steps."""
+
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from xsoilcnn._checks import listing, require_choice, require_known
+from xsoilcnn.samples.points import as_text, numeric_column
+
+Period = Literal["D", "M", "Y"] | None
+
+DATE_NAMES = {"date", "time", "datetime"}
+NO_DATE, NO_STEP = -2, -1
+
+
+def time_column(table: pd.DataFrame, name: str | None) -> str | None:
+    """The column that was named; or else the only one called date or time, or the only one holding dates."""
+    if name is not None:
+        require_known([name], list(table.columns), "time column")
+        return name
+    named = [column for column in table.columns if column.lower() in DATE_NAMES]
+    candidates = named or [column for column in table.columns if table[column].dtype.kind == "M"]
+    return candidates[0] if len(candidates) == 1 else None
+
+
+def match_steps(table: pd.DataFrame, name: str | None, times: np.ndarray, period: Period) -> np.ndarray:
+    """Each row's position in `times`, or `NO_DATE` or `NO_STEP`. The nearest step is never substituted."""
+    require_choice("time_period", period, ["D", "M", "Y", None])
+    if name is None:
+        raise ValueError(
+            f"The cube has {len(times)} time steps, so each point needs a date. Name that column with time=, "
+            f"or select or average the cube along time. The columns are: {listing(table.columns, 30)}."
+        )
+    if times.dtype.kind in "iuf":
+        own, steps = pd.Index(numeric_column(table, name, "time column")), pd.Index(times.astype(np.float64))
+    elif times.dtype.kind == "M":
+        own, steps = _dates(table[name]), pd.DatetimeIndex(times)
+        unit = period or ("D" if steps.normalize().is_unique else "s")
+        own, steps = own.to_period(unit), steps.to_period(unit)
+    else:
+        raise ValueError("The cube's times are neither dates nor numbers. Use cube.convert_calendar('standard').")
+    if not steps.is_unique:
+        raise ValueError(
+            f"The cube has several time steps in {steps[steps.duplicated()][0]}. Average them, for example with "
+            "cube.resample(time=...).mean(), or use a shorter time_period."
+        )
+    return np.where(own.isna(), NO_DATE, steps.get_indexer(own))
+
+
+def _dates(column: pd.Series) -> pd.DatetimeIndex:
+    text = as_text(column)
+    dates = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=True)
+    unread = text[dates.isna() & (text != "")]
+    if len(unread):
+        raise ValueError(
+            f"The time column {column.name!r} holds {unread.iloc[0]!r} in row {unread.index[0]}, which is not "
+            "year-month-day and so may be ambiguous. Convert it with pandas.to_datetime(..., format=...)."
+        )
+    return pd.DatetimeIndex(dates).tz_convert(None)

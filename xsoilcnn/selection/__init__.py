@@ -1,0 +1,1 @@
+"""Choosing predictors by cross-validation."""

@@ -1,0 +1,62 @@
+"""Choosing what to finalise, once."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+
+from xsoilcnn._checks import as_names, listing
+from xsoilcnn.training.folder import SELECTION
+from xsoilcnn.training.tuning import Tuning, search_record
+
+RULES = ("one_se", "rank1")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The configurations that were selected, by which rule ("one_se", "rank1" or "manual"), and when."""
+
+    configs: tuple[str, ...]
+    rule: str
+    metric: str
+    time: str
+
+
+class Ledger:
+    """A run's frozen choice. Choosing again after seeing a test score would be choosing on the test set."""
+
+    def __init__(self, tuning: Tuning) -> None:
+        self._tuning = tuning
+        self._choice: Choice | None = None
+
+    @property
+    def choice(self) -> Choice | None:
+        folder = self._tuning.folder
+        if self._choice is None and folder and (stored := folder.read(SELECTION)):
+            self._choice = Choice(tuple(stored["configs"]), stored["rule"], stored["metric"], stored["time"])
+        return self._choice
+
+    @property
+    def chosen(self) -> str:
+        return self.choice.configs[0] if self.choice else self._tuning.by_rule("one_se")
+
+    def freeze(self, select: str | Sequence[str] | None) -> Choice:
+        tuning, frozen = self._tuning, self.choice
+        if select is None and frozen:
+            return frozen
+        rule = "one_se" if select is None else select if isinstance(select, str) and select in RULES else "manual"
+        configs = tuple(dict.fromkeys(as_names(select or ()))) if rule == "manual" else (tuning.by_rule(rule),)
+        for config in configs or [""]:
+            tuning.require_finished(config)
+        if frozen:
+            if not set(configs) <= set(frozen.configs):
+                raise ValueError(
+                    f"The selection was frozen as {listing(frozen.configs)} at {frozen.time}, and cannot change to "
+                    f"{listing(configs)}. To finalise several configurations, name them all in the first call."
+                )
+            return Choice(configs, frozen.rule, frozen.metric, frozen.time)
+        self._choice = Choice(configs, rule, tuning.metric, datetime.now(UTC).isoformat(timespec="seconds"))
+        if tuning.folder:
+            record = asdict(self._choice) | {"search": search_record(tuning.grid, tuning.seeds, tuning.metric)}
+            tuning.folder.write(SELECTION, json.dumps(record, indent=1).encode())
+        return self._choice

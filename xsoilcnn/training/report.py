@@ -1,0 +1,134 @@
+"""The final report: what was trained, who chose it, and how it scores."""
+
+import base64
+import io
+import re
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from xsoilcnn._checks import listing, require_known
+from xsoilcnn._display import Summary, short
+from xsoilcnn._figures import axes_or_new, literal
+from xsoilcnn.evaluation.metrics import ccc, rmse
+from xsoilcnn.training.ensemble import Ensemble
+from xsoilcnn.training.tables import score_table
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+PICTURE = "observed_predicted.png"
+RULE_WORDS = {"one_se": "the simplest within one standard error of the best", "rank1": "the best", "manual": "by hand"}
+ROLE_STYLES = {"cv": ("out of fold", "0.55"), "calibration": ("calibration", "tab:blue"), "test": ("test", "tab:red")}
+
+
+def shown(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def hyperparameters(ensemble: Ensemble) -> pd.DataFrame:
+    """Each hyperparameter's value, whether the search chose it or it was fixed, and the values tried."""
+    tried = ensemble.selection["tried"]
+    searched = "user" if ensemble.selection["rule"] == "manual" else "search"
+    lines = {
+        name: (shown(value), searched if len(tried.get(name, ())) > 1 else "fixed", "; ".join(tried.get(name, ())))
+        for name, value in ensemble.learner.parameters().items()
+    }
+    table = pd.DataFrame.from_dict(lines, orient="index", columns=["value", "chosen_by", "tried"])
+    return table.rename_axis("hyperparameter")
+
+
+def summary(ensemble: Ensemble) -> Summary:
+    selection, learner, dropped = ensemble.selection, ensemble.learner, ensemble.dropped.reason.value_counts()
+    facts = {
+        "Target": f"{listing(ensemble.recipe.targets)}, transform {ensemble.recipe.transform}",
+        "Model": f"{learner.family} on windows {learner.used_windows}, {len(ensemble.members)} seed(s)",
+        "Predictors": listing(predictor.name for predictor in ensemble.encoding.predictors),
+        "Cell": str(ensemble.recipe.resolution or "any (trained on a table)"),
+        "Folds": ensemble.design,
+        "AOA": f"DI up to {ensemble.dissimilarity.threshold:.3g}",
+        "Points dropped": ", ".join(f"{count} {reason}" for reason, count in dropped.items()) or "none",
+    }
+    if selection["candidates"] > 1:
+        facts["Selection"] = (
+            f"{selection['config']} of {selection['candidates']}, {RULE_WORDS[selection['rule']]} "
+            f"(ranked by {selection['metric']}), frozen at {selection['time']}"
+        )
+        facts["Caution"] = "The cv rows also chose the configuration, so only test scores are free of that choice."
+    return Summary("xsoilcnn.Model", facts, score_table(ensemble.predictions, ensemble.transform))
+
+
+def plot_predictions(ensemble: Ensemble, target: str | None = None, ax: "Axes | None" = None) -> "Axes":
+    recipe, ax = ensemble.recipe, axes_or_new(ax, (5, 5))
+    target = target or recipe.targets[0]
+    require_known([target], recipe.targets, "target")
+    rows = ensemble.predictions[ensemble.predictions.target == target]
+    for role, part in rows.groupby("role", sort=False):
+        name, colour = ROLE_STYLES[str(role)]
+        pair = part.observed, part.predicted
+        label = f"{name}: n {len(part)}, CCC {ccc(*pair):.2f}, RMSE {short(rmse(*pair))}"
+        ax.scatter(*pair, s=10, color=colour, alpha=0.6, linewidths=0, label=label, rasterized=True)
+    values = rows[["observed", "predicted"]].to_numpy()
+    ax.plot(*[[values.min(), values.max()]] * 2, color="black", linewidth=0.8)
+    if recipe.transform and values.min() > 0 and values.max() > 20 * values.min():
+        ax.set(xscale="log", yscale="log")
+    units = recipe.units[recipe.targets.index(target)]
+    quantity = literal(target if units == "unknown" else f"{target} ({units})")
+    ax.set(xlabel=f"Observed {quantity}", ylabel=f"Predicted {quantity}", aspect="equal")
+    ax.legend(frameon=False, loc="upper left", fontsize="small")
+    return ax
+
+
+def markdown(ensemble: Ensemble, picture: str | None = None) -> str:
+    """The report, with its plot linked as `picture`, or else embedded."""
+    overview = summary(ensemble)
+    sections = [
+        "# Model report",
+        "\n".join(f"- **{label}:** {_plain(fact)}" for label, fact in overview.facts.items()),
+        "## Scores",
+        _markdown_table(overview.table),
+        f"![Observed against predicted]({picture or _data_url(ensemble)})",
+        "## Hyperparameters",
+        _markdown_table(hyperparameters(ensemble)),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def html(ensemble: Ensemble) -> str:
+    picture = f'<img alt="Observed against predicted" src="{escape(_data_url(ensemble))}">'
+    details = f"<details><summary>Hyperparameters</summary>{hyperparameters(ensemble).to_html(border=0)}</details>"
+    return f"<div>{summary(ensemble).html()}{picture}{details}</div>"
+
+
+def report_files(ensemble: Ensemble) -> dict[str, bytes]:
+    return {"report.md": markdown(ensemble, PICTURE).encode(), PICTURE: _png(ensemble)}
+
+
+def _png(ensemble: Ensemble) -> bytes:
+    from matplotlib.figure import Figure
+
+    targets = ensemble.recipe.targets
+    rows, columns = -(-len(targets) // 3), min(3, len(targets))
+    figure, picture = Figure(figsize=(4.4 * columns, 4.4 * rows), layout="constrained"), io.BytesIO()
+    for position, target in enumerate(targets, 1):
+        plot_predictions(ensemble, target, figure.add_subplot(rows, columns, position))
+    figure.savefig(picture, format="png", dpi=90)
+    return picture.getvalue()
+
+
+def _data_url(ensemble: Ensemble) -> str:
+    return f"data:image/png;base64,{base64.b64encode(_png(ensemble)).decode()}"
+
+
+def _plain(value: object) -> str:
+    """Text that Markdown shows as it is. An underscore inside a word is safe."""
+    text = short(float(value)) if isinstance(value, float | np.floating) else " ".join(str(value).split())
+    return re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", escape(text, quote=False))
+
+
+def _markdown_table(table: pd.DataFrame) -> str:
+    flat = table.reset_index()
+    lines = [map(_plain, flat.columns), ["---"] * flat.shape[1], *(map(_plain, row) for row in flat.to_numpy(object))]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
