@@ -19,7 +19,6 @@ PREDICTORS = ["DEM", "BLD", "TWI", "Precip_cum", "cday", "MaxT_wrcc", "Precip_wr
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("folder", type=Path)
 parser.add_argument("--out", type=Path, default=Path("cookfarm.png"))
-parser.add_argument("--trees", type=int, default=100)
 arguments = parser.parse_args()
 
 # Two weeks of daily readings at 30 cm.
@@ -29,7 +28,7 @@ place = {"x": "Easting", "y": "Northing", "crs": "EPSG:26911"}
 samples = xs.from_table(readings, "VW", PREDICTORS, time="Date", units="m3 m-3", **place)
 
 # Random folds leave each logger's other days in training, so they say little about a new place.
-forest = xs.RandomForest(arguments.trees)
+forest = xs.RandomForest()
 new_places = xs.SpaceTimeCV(space="SOURCEID", k=5, test_frac=0)
 runs = {
     "random": samples.dsm.train(forest, resampling=xs.RandomCV(k=5, test_frac=0), n_seeds=1),
@@ -38,7 +37,7 @@ runs = {
 
 # Selecting on those folds drops predictors that only identify a logger. Its score also made the choice,
 # so it is somewhat flattering.
-selection = samples.dsm.select_features(forest, resampling=new_places)
+selection = samples.dsm.select_features(forest, resampling=new_places, within_se=True)
 runs["leave-location-out, selected"] = selection.train()
 for name, run in runs.items():
     print(f"{name:30} R² {run.summary.r2.item():.2f}  RMSE {run.summary.rmse.item():.3f}")

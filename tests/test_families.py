@@ -4,6 +4,8 @@ import dask
 import numpy as np
 import pytest
 import xarray as xr
+from hypothesis import given
+from hypothesis import strategies as st
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.ensemble import ExtraTreesRegressor, HistGradientBoostingRegressor, RandomForestRegressor
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
@@ -11,10 +13,12 @@ from sklearn.model_selection import cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.svm import SVR
+from sklearn.tree import DecisionTreeRegressor
 
 import xsoilcnn as xs
 from xsoilcnn.learners import families
 from xsoilcnn.learners.grids import configurations
+from xsoilcnn.learners.tabular.trees import grow_trees
 from xsoilcnn.training.bands import DEFAULT_BANDS, PREDICTOR_BANDS, STATISTIC_BANDS
 from xsoilcnn.training.ensemble import Ensemble
 
@@ -74,18 +78,28 @@ def test_features_are_centre_values_and_means_of_the_cells_that_exist(cube, poin
     assert len(run.scores) == 3, "an estimator without randomness is trained once per fold"
 
 
-def test_our_forest_predicts_as_scikit_learn_does(cube, points):
-    points["soc"] = (points.soc - points.soc.mean()) / points.soc.std(ddof=0)
-    theirs = RandomForestRegressor(30, max_features=1 / 3, min_samples_leaf=2)
-    models = [quick_fit(cube, points, model=m) for m in (xs.RandomForest(30, min_samples_leaf=2), theirs)]
-    maps = [cube.dsm.predict(model, bands="ensemble_median").ensemble_median for model in models]
-    np.testing.assert_allclose(*maps, atol=0.05)
-    assert np.mean(abs(maps[0] - maps[1]).values < 1e-5) > 0.5
+@given(st.sampled_from([30, 300, 5000]), st.integers(3, 12), st.integers(0, 999))
+def test_a_tree_splits_as_scikit_learn_does(n, min_leaf, seed):
+    rng = np.random.default_rng(seed)
+    table = np.column_stack([rng.normal(size=(n, 2)), rng.integers(5, size=n), np.ones(n)]).astype("float32")
+    values, weights = table[:, 0] * table[:, 2] + rng.normal(size=n), rng.poisson(1, n)
+    ours = grow_trees(table, values, [weights], 4, min_leaf, rng)
+    theirs = DecisionTreeRegressor(min_samples_leaf=min_leaf, random_state=0).fit(table, values, weights)
+    assert len(ours.value) == theirs.tree_.node_count
+    np.testing.assert_allclose(ours.predict(table)[weights > 0], theirs.predict(table)[weights > 0], atol=1e-5)
+    # Two features can split the training rows alike, and then either may be taken.
+    assert np.isclose(ours.predict(table), theirs.predict(table), atol=1e-5).mean() > 0.85
+
+
+def test_the_forest_agrees_with_scikit_learns(cube, points):
+    models = [xs.RandomForest(400), RandomForestRegressor(400, max_features=1 / 3, min_samples_leaf=5)]
+    ours, theirs = (cube.dsm.predict(quick_fit(cube, points, model=model)).ensemble_median for model in models)
+    assert (ours - theirs).std() < 0.06 * theirs.std()
 
 
 def test_a_forest_with_broken_arrays_is_refused(cube, points):
     ensemble = quick_fit(cube, points, model=xs.RandomForest(3))._ensemble
-    ensemble.members[0].arrays["0.children"][0] = 2**31
+    ensemble.members[0].arrays["0.left"][0] = 2**31
     with pytest.raises(ValueError, match="do not fit together"):
         cube.dsm.predict(xs.Model(ensemble)).compute()
 
