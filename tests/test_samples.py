@@ -188,6 +188,9 @@ def test_text_classes_match_by_label_between_tables(cube, points):
     expected = model.predict(samples_of(table)).sel(sample=sand.index.values)
     xr.testing.assert_allclose(model.predict(samples_of(sand)), expected)
     assert (model.predict(samples_of(sand.assign(rock="basalt"))).aoa == 0).all()
+    assert len(np.unique(samples_of(table[:2].assign(rock=["lo\u0308ss", " l\u00f6ss"])).patches[:, 1])) == 1
+    with pytest.warns(UserWarning, match="'Marl', 'marl' of 'rock' differ only in case"):
+        samples_of(table[:2].assign(rock=["marl", "Marl"]))
     with pytest.raises(ValueError, match="as text"):
         cube.rename(ndvi="rain", geology="rock").dsm.predict(model)
     with pytest.raises(ValueError, match=r"'rock' is not numeric.*categorical="):

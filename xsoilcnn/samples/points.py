@@ -124,8 +124,8 @@ def target_values(table: pd.DataFrame, targets: Sequence[str], minimum: float | 
 
 
 def as_text(column: pd.Series) -> pd.Series:
-    """Stripped strings, with "" for missing entries."""
-    return column.astype(object).where(column.notna(), "").astype(str).str.strip()
+    """Stripped strings in one Unicode form, with "" for missing entries."""
+    return column.astype(object).where(column.notna(), "").astype(str).str.normalize("NFKC").str.strip()
 
 
 def class_codes(text: pd.Series) -> np.ndarray:

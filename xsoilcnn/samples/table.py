@@ -115,4 +115,11 @@ def _read_predictor(table: pd.DataFrame, predictor: Predictor) -> tuple[Predicto
     require_unique(
         map(str, map(code_of, labels)), "class code", f"Two classes of {predictor.name!r} clash: rename one."
     )
+    letters = pd.Series(labels).str.casefold().str.strip(" .,;")
+    if alike := np.array(labels)[letters.duplicated(keep=False)].tolist():
+        warnings.warn(
+            f"The classes {listing(alike)} of {predictor.name!r} differ only in case or punctuation, and count as "
+            "separate. If they are the same, spell them alike.",
+            stacklevel=4,
+        )
     return replace(predictor, labels=tuple(labels)), class_codes(text)
