@@ -78,8 +78,8 @@ def with_random_weights(model, seed=0):
         spread = 1.2 / np.sqrt(values[0].size) if values.ndim > 1 else 0.2
         return rng.normal(0, spread, values.shape).astype("float32")
 
-    members = [replace(m, arrays={k: redraw(k, v) for k, v in m.arrays.items()}) for m in model._ensemble.members]
-    return xs.Model(replace(model._ensemble, members=tuple(members)))
+    members = [replace(m, arrays={k: redraw(k, v) for k, v in m.arrays.items()}) for m in model._ensemble.final.members]
+    return xs.Model(replace(model._ensemble, final=replace(model._ensemble.final, members=tuple(members))))
 
 
 def write_tif(path, values, *, west=WEST, north=NORTH, cell=CELL, crs=UTM, names=None, scales=None, **profile):
@@ -130,7 +130,7 @@ def with_holes(cube, seed):
 def assert_map_equals_patches(
     cube, model, bands=("ensemble_min", "ensemble_max", "pi90_upper", "di", "aoa"), **options
 ):
-    maps = cube.dsm.predict(model, bands=bands, **options).compute()
+    maps = cube.dsm.predict(model, bands=bands, probe=False, **options).compute()
     samples = cube.dsm.prepare(every_cell(cube), "soc", windows=model.windows)
     at_cells = model.predict(samples, bands=bands)
     for band in bands:

@@ -7,7 +7,13 @@ import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.ensemble import ExtraTreesRegressor, HistGradientBoostingRegressor, RandomForestRegressor
+from sklearn.compose import make_column_transformer
+from sklearn.ensemble import (
+    ExtraTreesRegressor,
+    HistGradientBoostingRegressor,
+    RandomForestRegressor,
+    StackingRegressor,
+)
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.model_selection import cross_val_predict
 from sklearn.pipeline import make_pipeline
@@ -19,8 +25,9 @@ import xsoilcnn as xs
 from xsoilcnn.learners import families
 from xsoilcnn.learners.grids import configurations
 from xsoilcnn.learners.tabular.trees import grow_trees
-from xsoilcnn.training.bands import DEFAULT_BANDS, PREDICTOR_BANDS, STATISTIC_BANDS
-from xsoilcnn.training.ensemble import Ensemble
+from xsoilcnn.training.bands import BandSet
+from xsoilcnn.training.catalogue import DEFAULT_BANDS, STATISTICS
+from xsoilcnn.uncertainty.applicability import MEASURES
 
 from .helpers import TINY, assert_map_equals_patches, forbid_computing, make_cube, quick_fit, with_holes
 
@@ -30,6 +37,7 @@ FAMILIES = {
     "rf on means": xs.RandomForest(10, features="window_mean", windows=5),
     "mlp": xs.MLP((8, 4), max_epochs=3),
     "pipeline": make_pipeline(StandardScaler(), SVR()),
+    "stack": StackingRegressor([("ridge", Ridge()), ("svm", SVR())]),
     "extra trees": ExtraTreesRegressor(5),
     "boosting": xs.Regressor(HistGradientBoostingRegressor(max_iter=5), features="centre"),
 }
@@ -54,7 +62,7 @@ def test_every_family_is_finalised_saved_and_mapped_with_every_band(tmp_path, cu
     model = quick_fit(cube, points, model=FAMILIES[name], windows=(3, 7), transform="log", seeds=2)
     model.save(tmp_path / "model")
     loaded, holed = xs.load_model(tmp_path / "model"), with_holes(cube, 0)
-    bands = sorted({*DEFAULT_BANDS, *STATISTIC_BANDS, *PREDICTOR_BANDS} - {"valid_mask"})
+    bands = sorted({*DEFAULT_BANDS, *STATISTICS, *MEASURES, "pi80_cv_plus_level_di_upper"})
     maps = assert_map_equals_patches(holed, loaded, bands, tile_size=13)
     xr.testing.assert_allclose(maps, holed.dsm.predict(model, bands=bands).compute(), rtol=1e-5, atol=1e-5)
     assert maps.ensemble_median.std() > 0.01
@@ -99,7 +107,7 @@ def test_the_forest_agrees_with_scikit_learns(cube, points):
 
 def test_a_forest_with_broken_arrays_is_refused(cube, points):
     ensemble = quick_fit(cube, points, model=xs.RandomForest(3))._ensemble
-    ensemble.members[0].arrays["0.left"][0] = 2**31
+    ensemble.final.members[0].arrays["0.left"][0] = 2**31
     with pytest.raises(ValueError, match="do not fit together"):
         cube.dsm.predict(xs.Model(ensemble)).compute()
 
@@ -110,7 +118,7 @@ def test_24_a_forest_is_in_a_graph_of_a_thousand_chunks_once(cube, points):
         maps = make_cube(100, 160).dsm.predict(model, tile_size=4)
         graph = dict(dask.optimize(maps)[0].__dask_graph__())
     assert maps.di.data.npartitions == 1000
-    assert sum(isinstance(getattr(task, "value", task), Ensemble) for task in graph.values()) == 1
+    assert sum(isinstance(getattr(task, "value", task), BandSet) for task in graph.values()) == 1
 
 
 def test_families_share_one_run(samples):
@@ -190,3 +198,12 @@ def test_a_foreign_type_is_rebuilt_only_on_trust(tmp_path, cube, points):
 def test_the_mlp_learns(samples):
     run = samples.dsm.train(replace(FAMILIES["mlp"], hidden=(32,), max_epochs=80), resampling=FOLDS, n_seeds=1)
     assert run.metrics().nse["soc", "cv", "log1p"] > 0.6
+
+
+def test_a_pipeline_gets_named_columns_in_their_own_units(samples):
+    columns = make_column_transformer((FunctionTransformer(np.log), ["elevation"]), ("passthrough", ["geology=20"]))
+    run = samples.dsm.train(make_pipeline(columns, LinearRegression()), resampling=FOLDS, clamp=(None, None))
+    centre = samples.patches.sel(patch_y=0, patch_x=0).to_pandas()
+    table = np.column_stack([np.log(centre.elevation), centre.geology == 20])
+    expected = np.expm1(cross_val_predict(LinearRegression(), table, np.log1p(samples.soc), cv=run.plan))
+    np.testing.assert_allclose(run.predictions.predicted, expected, rtol=1e-4)

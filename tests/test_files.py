@@ -52,7 +52,7 @@ def test_a_failed_save_leaves_the_earlier_model(monkeypatch, tmp_path, model, sa
     assert list(tmp_path.iterdir()) == [saved]
 
 
-@pytest.mark.parametrize("name", ["manifest.json", "model.json", "arrays.safetensors", "predictions.parquet"])
+@pytest.mark.parametrize("name", ["manifest.json", "model.json", "arrays.safetensors", "out_of_fold.parquet"])
 def test_a_truncated_file_is_named(saved, name):
     (saved / name).write_bytes((saved / name).read_bytes()[:-9])
     with pytest.raises(ValueError, match=f"{name} of the model.*cut short"):

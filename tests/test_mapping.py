@@ -11,8 +11,8 @@ from scipy.ndimage import minimum_filter
 import xsoilcnn as xs
 from xsoilcnn.learners.cnn import dense
 from xsoilcnn.learners.cnn.engine import NetworkEngine
-from xsoilcnn.training.ensemble import Ensemble
-from xsoilcnn.uncertainty.applicability import Dissimilarity
+from xsoilcnn.training.bands import BandSet
+from xsoilcnn.uncertainty.dissimilarity import Dissimilarity
 
 from .helpers import (
     UTM,
@@ -108,7 +108,7 @@ def test_building_computes_nothing_and_holds_the_model_once(tmp_path, cube, mode
     assert maps.di.data.npartitions == 80
     (optimised,) = dask.optimize(maps)
     for graph in (maps.__dask_graph__(), optimised.__dask_graph__()):
-        held = [task for task in dict(graph).values() if isinstance(getattr(task, "value", task), Ensemble)]
+        held = [task for task in dict(graph).values() if isinstance(getattr(task, "value", task), BandSet)]
         assert len(held) == 1
 
     cube.to_netcdf(tmp_path / "cube.nc")
@@ -120,24 +120,25 @@ def test_building_computes_nothing_and_holds_the_model_once(tmp_path, cube, mode
 
 def test_only_what_is_asked_for_is_computed(monkeypatch, cube, model):
     calls = []
-    for owner, name in [(NetworkEngine, "predict_tile"), (Dissimilarity, "index")]:
+    for owner, name in [(NetworkEngine, "predict_tile"), (Dissimilarity, "compare")]:
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, original=original, name=name: calls.append(name) or original(*a))
 
     def work(**options):
         calls.clear()
-        cube.dsm.predict(model, tile_size=20, **options).compute()
-        return calls.count("predict_tile"), calls.count("index")
+        cube.dsm.predict(model, tile_size=20, probe=False, **options).compute()
+        return calls.count("predict_tile"), calls.count("compare")
 
     assert work() == (4, 4)
-    assert work(bands=["pi90_lower", "smeared_mean"]) == (4, 0)
+    assert work(bands=["pi90_cv_constant_lower", "smeared_mean"]) == (4, 0)
+    assert work(bands=["pi90_cv_plus_constant_lower", "pi95_cv_plus_constant_upper"]) == (4 * 3, 0)
     assert work(bands="aoa") == (0, 4)
     cube.ndvi[:20] = np.nan
     assert work() == (2, 2)
 
 
 def test_two_models_in_one_graph_stay_apart(cube, model):
-    first, second = (cube.dsm.predict(m).ensemble_median for m in (model, with_random_weights(model)))
+    first, second = (cube.dsm.predict(m, probe=False).ensemble_median for m in (model, with_random_weights(model)))
     np.testing.assert_array_equal(first - second, first.values - second.values)
     assert abs(first - second).max() > 1
 

@@ -97,7 +97,7 @@ def test_the_encoding_against_plain_numpy():
     new = np.float32([[5, 130, 0, 9, 1], [-5, np.nan, np.inf, np.nan, 7], [3, -8, 1, 4, 7]])
     expected = [[2 / np.std([1, 2, 6, 3], ddof=1), 0.5, -0.75, -0.75, 0.75], [0] * 5, [0, -0.5, 0.25, -0.75, -0.25]]
     np.testing.assert_allclose(encoding.encode_table(new), expected, atol=1e-6)
-    assert encoding.count_unseen(new[[0, 2]]).tolist() == [0, 1]
+    assert encoding.find_unseen(new[[0, 2]]).sum(axis=1).tolist() == [0, 1]
     assert Encoding.from_dict(encoding.to_dict()) == encoding
 
 

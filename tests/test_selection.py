@@ -3,6 +3,7 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.cross_decomposition import PLSRegression
 from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import cross_val_score
 
@@ -90,3 +91,18 @@ def test_bad_searches_are_refused():
     ]:
         with forbid_computing(), pytest.raises(ValueError, match=message):
             samples.dsm.select_features(LinearRegression(), **options)
+
+
+def test_rows_that_selected_never_pass_for_a_test_set(samples):
+    result = samples.dsm.select_features(LinearRegression(), resampling=xs.SpatialCV(k=3))
+    run = result.train(resampling=xs.RandomCV())
+    np.testing.assert_array_equal(run.plan.test, result.plan.test)
+    assert "forward search" in repr(run.finalize())
+    with pytest.warns(UserWarning, match="helped to select"):
+        result.samples.dsm.train(LinearRegression(), resampling=xs.RandomCV())
+
+
+def test_a_failed_round_ends_recursive_elimination_and_keeps_the_others():
+    with pytest.warns(UserWarning, match="1 sets failed"):
+        result = linear_case(5)[1].dsm.select_features(PLSRegression(2), method="recursive", min_features=1)
+    assert result.selected[:3] == ["p4", "p1", "p2"]

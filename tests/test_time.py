@@ -158,3 +158,21 @@ def test_a_date_does_not_split_a_cell_of_a_static_cube(cube):
     twice = pd.concat([points.assign(date=day) for day in DAYS[:2]], ignore_index=True)
     plan = xs.RandomCV().plan(cube.dsm.prepare(twice, "soc", windows=1))
     assert all(not set(train % 30) & set(held % 30) for train, held in plan.split())
+
+
+def test_dates_follow_the_local_calendar_and_a_bare_year_is_no_day(series, dated):
+    local = dated.assign(date=dated.date.dt.tz_localize("Asia/Tokyo"))
+    assert series.dsm.prepare(local, "soc", windows=1).time_step.values.tolist() == [0, 1, 2, 3] * 30
+    with pytest.raises(ValueError, match="only a month or a year"):
+        series.dsm.prepare(dated.assign(date=2021), "soc", windows=1)
+    yearly = series.assign_coords(time=[2019, 2020, 2021, 2022]).rename(time="year")
+    assert set(yearly.dsm.prepare(dated, "soc", windows=1, time_period="Y").time_step.values) == {2}
+    with pytest.raises(ValueError, match="no layer has a dimension called time"):
+        series.isel(time=0).dsm.prepare(dated, "soc", windows=1, time="date")
+
+
+def test_a_test_set_of_locations_can_be_shared_with_any_space_time_design():
+    samples = xs.from_table(loggers(20, 20), "soc", ["a"], crs=UTM, time="day")
+    ids = xs.SpaceTimeCV("logger").plan(samples).test_ids
+    for columns in ({"time": "day"}, {"space": "logger", "time": "day"}):
+        assert len(xs.SpaceTimeCV(**columns, test_ids=ids).plan(samples).final) == 400 - len(ids)

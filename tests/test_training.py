@@ -16,7 +16,7 @@ FOLDS = xs.SpatialCV(k=3)
 
 
 def weights(model, seed):
-    return next(member.arrays for member in model._ensemble.members if member.seed == seed)
+    return next(member.arrays for member in model._ensemble.final.members if member.seed == seed)
 
 
 def test_a_seed_gives_the_same_weights_whatever_runs_beside_it(samples):

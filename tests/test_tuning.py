@@ -244,9 +244,9 @@ def test_a_calibration_set_sets_the_intervals(cube, samples):
     model = samples.dsm.train(FOREST, resampling=replace(FOLDS, calibration_frac=0.2), n_seeds=1).finalize(2)
     rows = model.predictions.query("role == 'calibration'")
     errors = np.sort(np.abs(np.log1p(rows.observed) - np.log1p(rows.predicted)))
-    band = cube.dsm.predict(model).pi90_upper
-    assert band.half_width == pytest.approx(errors[-(-9 * (len(rows) + 1) // 10) - 1])
-    assert "calibration-set" in band.comment
+    band = cube.dsm.predict(model, bands="pi90_split_constant_upper").pi90_split_constant_upper
+    assert band.score_quantile == pytest.approx(errors[-(-9 * (len(rows) + 1) // 10) - 1])
+    assert cube.dsm.predict(model).pi90_upper.method == "split"
 
 
 def test_samples_travel_once_to_each_worker(monkeypatch, samples):
@@ -277,3 +277,18 @@ def test_the_report_declares_hyperparameters_scores_and_a_plot(ax, cube, points)
         assert "<b>" not in text
     assert r"| &lt;b&gt;a\|b&lt;/b&gt; \*\$^\$\* | test | native |" in model.report()
     assert sum(len(points.get_offsets()) for points in model.plot(ax=ax).collections) == 119
+
+
+def test_a_tiny_fold_is_neither_hidden_nor_inflated(samples):
+    run = samples.dsm.train(Ridge(), resampling=xs.RegionCV(np.repeat([0, 1, 2], [60, 59, 1]), test_frac=0))
+    assert run.summary.rmse.item() == pytest.approx(run.metrics().rmse["soc", "cv", "native"])
+
+
+def test_a_selection_frozen_by_another_search_is_never_taken_by_id(tmp_path, samples):
+    first, second = (
+        samples.dsm.train(Ridge(), param_grid={"alpha": alphas}, resampling=FOLDS, output_dir=tmp_path)
+        for alphas in ([1, 1000], [1e5, 1, 1000])
+    )
+    first.finalize(1)
+    with pytest.raises(ValueError, match="from another search"):
+        second.finalize(1)

@@ -26,6 +26,11 @@ from xsoilcnn.model import Model, load_model
 from xsoilcnn.run import Run
 from xsoilcnn.samples.subsample import Subsample
 from xsoilcnn.samples.table import from_table
+from xsoilcnn.uncertainty.applicability import Applicability
+from xsoilcnn.uncertainty.conformal import Conformal
+from xsoilcnn.uncertainty.coverage import coverage
+from xsoilcnn.uncertainty.error_profile import ErrorProfile
+from xsoilcnn.uncertainty.smearing import Smearing
 
 __version__ = version("xsoilcnn")
 
@@ -34,8 +39,11 @@ __all__ = [
     "KNNDM",
     "MLP",
     "NNDM",
+    "Applicability",
+    "Conformal",
     "DSMAccessor",
     "Design",
+    "ErrorProfile",
     "FeatureSelection",
     "FoldPlan",
     "HoldoutCV",
@@ -46,12 +54,14 @@ __all__ = [
     "RegionCV",
     "Regressor",
     "Run",
+    "Smearing",
     "SpaceTimeCV",
     "SpatialCV",
     "Subsample",
     "block_bootstrap",
     "block_bootstrap_by_size",
     "correlogram",
+    "coverage",
     "equal_area_blocks",
     "example_landscape",
     "example_run",

@@ -9,7 +9,7 @@ import xarray as xr
 
 from xsoilcnn.features import select_features
 from xsoilcnn.folds.geodist import geodist
-from xsoilcnn.model import predict
+from xsoilcnn.maps import aoa, predict, smear
 from xsoilcnn.run import train
 from xsoilcnn.samples.dataset import Samples
 from xsoilcnn.samples.prepare import prepare
@@ -32,7 +32,7 @@ def _method(
 
 @xr.register_dataset_accessor("dsm")
 class DSMAccessor:
-    """Digital soil mapping: `fit`, `prepare` and `predict` on a cube, and the rest on samples."""
+    """Digital soil mapping: `fit`, `prepare`, `predict` and `aoa` on a cube, `smear` on a map, the rest on samples."""
 
     def __init__(self, dataset: xr.Dataset) -> None:
         self._dataset = dataset
@@ -40,6 +40,8 @@ class DSMAccessor:
     fit = _method(fit)
     prepare = _method(prepare)
     predict = _method(predict)
+    aoa = _method(aoa)
+    smear = _method(smear)
     train = _method(train)
     select_features = _method(select_features)
     geodist = _method(geodist)

@@ -7,8 +7,8 @@ import xarray as xr
 
 from xsoilcnn._progress import following_dask
 from xsoilcnn.example import example_landscape
-from xsoilcnn.model import predict
-from xsoilcnn.training.bands import DEFAULT_BANDS
+from xsoilcnn.maps import predict
+from xsoilcnn.training.catalogue import DEFAULT_BANDS
 from xsoilcnn.workflow import fit
 
 if TYPE_CHECKING:

@@ -29,7 +29,7 @@ class FeatureSelection(Summarised):
     @property
     def selected(self) -> list[str]:
         """In the order added (forward), most needed first (recursive), or the samples' order (best subset)."""
-        return list(self._search.tried.predictors[self._search.winner])
+        return self._search.selected
 
     @property
     def score(self) -> float:
@@ -48,12 +48,16 @@ class FeatureSelection(Summarised):
     @property
     def samples(self) -> xr.Dataset:
         """The samples with only the selected predictors."""
-        return self._samples.isel(predictor=self._samples["predictor"].isin(self.selected).values)
+        return self._search.restrict(self._samples)
 
     def train(self, model: ModelChoice = None, **options: Any) -> Run:
-        """``train`` on the selected predictors, by default with the same model, folds and frozen test set."""
+        """``train`` on the selected predictors, by default with the same model and folds.
+
+        Another design keeps the selection's test and calibration sets.
+        """
         model = self._search.learner if model is None else model
-        options = {"resampling": self.plan} | self._options | options
+        options = {"resampling": self.plan, "metric": self._search.metric} | self._options | options
+        options["resampling"] = self._search.with_same_reserve(options["resampling"])
         return train(self.samples, model, **options)
 
     def finalize(self, seeds: int | Iterable[int] = 10) -> Model:

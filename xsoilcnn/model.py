@@ -1,27 +1,35 @@
-"""The model that users hold, and the map that they make with it."""
+"""The model that users hold."""
 
 import os
-from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import xarray as xr
 
+from xsoilcnn._checks import require_known
 from xsoilcnn.learners.protocol import Learner
 from xsoilcnn.mapping.at_samples import predict_samples
-from xsoilcnn.mapping.lazy import map_cube
-from xsoilcnn.samples.recipe import Edge
-from xsoilcnn.training import report
+from xsoilcnn.mapping.derived import model_error_profile
+from xsoilcnn.training import calibration, report, verification
+from xsoilcnn.training.catalogue import model_bands
 from xsoilcnn.training.ensemble import Ensemble
 from xsoilcnn.training.files import load_ensemble, save_ensemble
 from xsoilcnn.training.tables import Breakdown, score_table
+from xsoilcnn.uncertainty.applicability import Applicability, Weights
+from xsoilcnn.uncertainty.conformal import Weighting
+from xsoilcnn.uncertainty.error_profile import ErrorProfile, Variable
+from xsoilcnn.uncertainty.smearing import Smearing, SmearingMethod
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
 class Model:
-    """A trained, calibrated ensemble, from ``cube.dsm.fit``, ``run.finalize`` or `load_model`."""
+    """A trained, calibrated ensemble, from ``cube.dsm.fit``, ``run.finalize`` or `load_model`.
+
+    Where a method takes `target`, it defaults to the first. `source` is one of `sources`, by default the first.
+    """
 
     def __init__(self, ensemble: Ensemble) -> None:
         self._ensemble = ensemble
@@ -29,7 +37,7 @@ class Model:
     @property
     def config(self) -> Learner:
         """The configuration that was trained."""
-        return self._ensemble.learner
+        return self._ensemble.final.learner
 
     @property
     def windows(self) -> tuple[int, ...]:
@@ -38,7 +46,7 @@ class Model:
     @property
     def predictors(self) -> list[str]:
         """The layers that a cube needs to be mapped."""
-        return [predictor.name for predictor in self._ensemble.encoding.predictors]
+        return [predictor.name for predictor in self._ensemble.recipe.predictors]
 
     @property
     def targets(self) -> list[str]:
@@ -46,12 +54,17 @@ class Model:
 
     @property
     def seeds(self) -> list[int]:
-        return [member.seed for member in self._ensemble.members]
+        return [member.seed for member in self._ensemble.final.members]
+
+    @property
+    def sources(self) -> list[str]:
+        """The runs that can calibrate its bands, its own first."""
+        return list(self._ensemble.sources)
 
     @property
     def predictions(self) -> pd.DataFrame:
         """Observed and predicted values of held-out rows, by role: "cv", "calibration" or "test"."""
-        return self._ensemble.predictions.copy()
+        return self._ensemble.predictions
 
     @property
     def scores(self) -> pd.DataFrame:
@@ -72,9 +85,38 @@ class Model:
         """As `scores`: pooled, by "fold", or by "quantile" group of the target."""
         return score_table(self._ensemble.predictions, self._ensemble.transform, by)
 
-    def predict(self, samples: xr.Dataset, *, bands: str | Iterable[str] | None = None) -> xr.Dataset:
+    def predict(
+        self, samples: xr.Dataset, *, bands: str | Iterable[str] | None = None, weighting: Weighting = "point"
+    ) -> xr.Dataset:
         """Compute the map's `bands` at `samples`, on dimension ``sample``."""
-        return predict_samples(samples, self._ensemble, bands)
+        return predict_samples(samples, self._ensemble, model_bands(self._ensemble, bands, weighting))
+
+    def check_intervals(self, levels: Sequence[float] = (0.9, 0.95)) -> verification.IntervalCheck:
+        """Measure every interval on the test rows or, without any, on each fold with the others' calibration."""
+        return verification.check_intervals(self._ensemble, levels, calibration.every_kind(self._ensemble))
+
+    def smearing(
+        self, method: SmearingMethod = "global", *, target: str | None = None, source: str | None = None
+    ) -> Smearing:
+        """The smearing factor, with its diagnostic by fifth of the prediction."""
+        name = self._target(target)
+        return calibration.smearing(
+            self._ensemble, method, calibration.smearing_rows(self._ensemble, source, name), name
+        )
+
+    def check_smearing(self, *, source: str | None = None) -> pd.DataFrame:
+        """The bias of the total, overall and by fifth, of the median and of each mean; on rows as `check_intervals`."""
+        return verification.check_smearing(self._ensemble, source)
+
+    def applicability(self, weights: Weights = None, *, source: str | None = None) -> Applicability:
+        """The model's area of applicability, optionally with predictor `weights`, for ``cube.dsm.aoa``."""
+        return Applicability.of(calibration.source_named(self._ensemble, source).dissimilarity, weights)
+
+    def error_profile(
+        self, variable: Variable = "di", *, target: str | None = None, source: str | None = None, **options: Any
+    ) -> ErrorProfile:
+        """Relate out-of-fold errors to "di", "lpd" or "distance". `options` are those of `ErrorProfile`."""
+        return model_error_profile(self._ensemble, ErrorProfile(variable, **options), self._target(target), source)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the model to the folder `path`, whole or not at all.
@@ -84,12 +126,16 @@ class Model:
         save_ensemble(self._ensemble, path, overwrite)
 
     def report(self) -> str:
-        """A Markdown report of the selection, the scores and each hyperparameter, with `plot` embedded."""
+        """A Markdown report of the selection, scores, intervals and hyperparameters, with `plot` embedded."""
         return report.markdown(self._ensemble)
 
     def plot(self, target: str | None = None, ax: "Axes | None" = None) -> "Axes":
         """Draw `predictions`, observed against predicted, for one target."""
-        return report.plot_predictions(self._ensemble, target, ax)
+        return report.plot_predictions(self._ensemble, self._target(target), ax)
+
+    def _target(self, name: str | None) -> str:
+        require_known([name] if name else [], self.targets, "target")
+        return name or self.targets[0]
 
     def __repr__(self) -> str:
         return report.summary(self._ensemble).text()
@@ -106,51 +152,10 @@ def load_model(path: str | os.PathLike[str], *, trusted: Collection[str] = ()) -
     return Model(load_ensemble(path, trusted))
 
 
-def predict(
-    cube: xr.Dataset,
-    model: Model,
-    *,
-    bands: str | Iterable[str] | None = None,
-    tile_size: int | tuple[int, int] | None = None,
-    edge: Edge | None = None,
-) -> xr.Dataset:
-    """Map a model over the cube, lazily.
-
-    All bands of a tile come from one task. Compute or write them together, as in ``maps.compute()`` or
-    ``maps.to_zarr(...)``: each band computed alone runs the model again.
-
-    Parameters
-    ----------
-    model
-        Its predictors are matched to the cube's variables by name. Other variables are not read.
-        A predictor may be a constant, such as ``cube.assign(depth=0.3)``. If any has a time dimension, the map
-        keeps it.
-    bands
-        By default ``ensemble_median``, ``ensemble_sd``, ``smeared_mean`` (log transforms), ``pi90_lower``,
-        ``pi90_upper``, ``di`` and ``aoa``. Also ``ensemble_mean``, ``ensemble_mad``, ``ensemble_min``,
-        ``ensemble_max``, ``valid_mask``, ``unseen_classes`` and other levels, such as ``pi95_upper``.
-    tile_size
-        The side of a tile in cells, or (rows, columns). It changes speed and memory, never values.
-    edge
-        "fill" predicts wherever the cell itself is complete, "strict" only where its whole window is.
-        By default, as the model's samples were prepared.
-
-    Returns
-    -------
-    xarray.Dataset
-        The bands on the cube's coordinates, in the target's native units, NaN where nothing is predicted.
-
-    Examples
-    --------
-    >>> import xsoilcnn as xs
-    >>> model = xs.example_run().finalize(seeds=2)
-    >>> maps = xs.example_landscape().cube.dsm.predict(model, bands=["ensemble_median", "aoa"])
-    >>> maps.ensemble_median.shape, maps.ensemble_median.units
-    ((80, 80), 't ha-1')
-    """
+def ensemble_of(model: object) -> Ensemble:
     if not isinstance(model, Model):
         raise TypeError(
-            f"model must be a Model, not {type(model).__name__}. "
+            f"This needs a Model, not {type(model).__name__}. "
             "Get one from cube.dsm.fit(...), run.finalize(), selection.finalize() or xs.load_model(path)."
         )
-    return map_cube(cube, model._ensemble, bands, tile_size, edge)
+    return model._ensemble

@@ -20,10 +20,12 @@ from xsoilcnn.model import Model
 from xsoilcnn.training.choice import Choice, Ledger
 from xsoilcnn.training.comparison import compare
 from xsoilcnn.training.data import UserClamp
-from xsoilcnn.training.final import as_seeds, finalize
+from xsoilcnn.training.final import as_seeds, finalize, named_runs
 from xsoilcnn.training.optimism import Optimism, score_test_grid
 from xsoilcnn.training.tables import Breakdown, score_table
 from xsoilcnn.training.tuning import Tuning, tune
+
+Seeds = int | Iterable[int]
 
 DEFAULT_DESIGN = SpatialCV()
 
@@ -102,17 +104,19 @@ class Run(Summarised):
         return compare(self._tuning, config or self.chosen, run._tuning, theirs, corrected)
 
     @overload
-    def finalize(
-        self, seeds: int | Iterable[int] = ..., *, select: str | None = ..., progress: bool | None = ...
-    ) -> Model: ...
+    def finalize(self, seeds: Seeds = ..., *, select: str | None = ..., **options: Any) -> Model: ...
 
     @overload
-    def finalize(
-        self, seeds: int | Iterable[int] = ..., *, select: list[str], progress: bool | None = ...
-    ) -> dict[str, Model]: ...
+    def finalize(self, seeds: Seeds = ..., *, select: list[str], **options: Any) -> dict[str, Model]: ...
 
-    def finalize(
-        self, seeds: int | Iterable[int] = 10, *, select: str | list[str] | None = None, progress: bool | None = None
+    def finalize(  # type: ignore[misc]
+        self,
+        seeds: Seeds = 10,
+        *,
+        select: str | list[str] | None = None,
+        sources: Mapping[str, "Run"] | None = None,
+        cv_plus: bool = True,
+        progress: bool | None = None,
     ) -> Model | dict[str, Model]:
         """Freeze the selection, train it on all rows that are not reserved, calibrate it, and score the test set.
 
@@ -124,12 +128,18 @@ class Run(Summarised):
             "one_se" for the simplest configuration within one standard error of the best, "rank1" for the best,
             an id, or a list of ids, which returns a model for each. By default `chosen`. The first call's
             selection is final.
+        sources
+            Other runs of the same configuration and samples, by name, whose folds can also calibrate bands.
+        cv_plus
+            Keep the fold models, which CV+ intervals need. After a search without `output_dir`, they are
+            trained again.
         progress
             Whether to show a progress bar. By default, in terminals and notebooks.
         """
         members = as_seeds(seeds, self._tuning.seeds[0])
+        runs = named_runs(self._tuning, {name: run._tuning for name, run in (sources or {}).items()})
         choice = self._ledger.freeze(select)
-        models = {name: Model(one) for name, one in finalize(self._tuning, choice, members, progress).items()}
+        models = {name: Model(one) for name, one in finalize(runs, choice, members, cv_plus, progress).items()}
         return models[choice.configs[0]] if select is None or isinstance(select, str) else models
 
     def score_test_grid(self, *, progress: bool | None = None) -> Optimism:

@@ -32,6 +32,7 @@ def fit(
     resampling: Design | FoldPlan = EVERY_ROW,
     tune_length: int = 1,
     seeds: int | Iterable[int] = 10,
+    cv_plus: bool = True,
     progress: bool | None = None,
     **options: Any,
 ) -> Model:
@@ -64,4 +65,4 @@ def fit(
     needed = windows_for(model, training.get("param_grid"), training.get("fixed"))
     samples = prepare(cube, points, target, windows=needed if windows is None else windows, **options)
     run = train(samples, model, resampling=resampling, tune_length=tune_length, progress=progress, **training)
-    return run.finalize(seeds, progress=progress)
+    return run.finalize(seeds, cv_plus=cv_plus, progress=progress)

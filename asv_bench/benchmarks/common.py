@@ -45,6 +45,7 @@ class Survey:
     target: str
     options: dict
     forest_r2: float
+    block_size: float
 
 
 def survey(name):
@@ -67,4 +68,4 @@ def survey(name):
     points = pd.read_csv(data / table)
     column, row = (np.floor(points[options[axis]] / reference["block"]) for axis in "xy")
     points["fold"] = (column + 2 * row) % 5 + 1
-    return Survey(cube, points, target, options, reference["spatial_cv"]["R2"])
+    return Survey(cube, points, target, options, reference["spatial_cv"]["R2"], reference["block"])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from xsoilcnn._kernel import kernel
-from xsoilcnn.cube.predictors import Predictor, is_missing, quality_rules
+from xsoilcnn.cube.predictors import Predictor, code_of, is_missing, quality_rules
 
 ALMOST_ZERO = 1e-12
 
@@ -63,24 +63,35 @@ class Encoding:
         used = {channel.predictor for channel in self.channels}
         return [predictor for index, predictor in enumerate(self.predictors) if index not in used]
 
+    @property
+    def channel_names(self) -> list[str]:
+        def name(channel: Channel) -> str:
+            predictor = self.predictors[channel.predictor]
+            labels = {float(code_of(label)): label for label in predictor.labels or ()}
+            if channel.code is None:
+                return predictor.name
+            return f"{predictor.name}={labels.get(channel.code, int(channel.code))}"
+
+        return list(map(name, self.channels))
+
     def encode(self, raw: np.ndarray, rows: np.ndarray | None = None, margin: int = 0) -> np.ndarray:
         """Turn raw (n, predictor, y, x) into float32 (n, y, x, channel).
 
         `rows` selects along n and `margin` crops each side, both without copying `raw`.
         """
         rows = np.arange(len(raw)) if rows is None else rows
-        return _encode(np.ascontiguousarray(raw, np.float32), rows, margin, *self._tables)
+        return _encode(np.ascontiguousarray(raw), rows, margin, *self._tables)
 
     def encode_table(self, centres: np.ndarray) -> np.ndarray:
         """Turn raw (n, predictor) into float32 (n, channel)."""
         return self.encode(centres[:, :, None, None])[:, 0, 0]
 
-    def count_unseen(self, centres: np.ndarray) -> np.ndarray:
-        """For each raw (n, predictor) row, how many of its classes training never met."""
-        unseen = np.zeros(len(centres), np.int64)
+    def find_unseen(self, centres: np.ndarray) -> np.ndarray:
+        """Mark the raw (n, predictor) values that are classes which training never met."""
+        unseen = np.zeros(centres.shape, bool)
         for index, codes in enumerate(self.classes):
             if codes:
-                unseen += ~np.isin(centres[:, index], np.array(codes, np.float32))
+                unseen[:, index] = ~np.isin(centres[:, index], codes)
         return unseen
 
     def to_dict(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from xsoilcnn.cube.packing import PACKING_ATTRIBUTES, Packing
 from xsoilcnn.cube.predictors import HISTORY
 from xsoilcnn.cube.tiles import choose_tile
 
-TIME_NAMES = {"time", "date", "valid_time"}
+TIME_NAMES = {"time", "t", "date", "valid_time", "year"}
 
 
 class Layers:
@@ -54,6 +54,8 @@ class Layers:
     @property
     def times(self) -> xr.Variable:
         """The time coordinate, decoded."""
+        if getattr(index := self._dataset.indexes.get(self.time), "tz", None):
+            return xr.Variable((self.time,), index.tz_localize(None).to_numpy())  # type: ignore[union-attr]
         axis = self._dataset[self.time].variable.to_base_variable()
         return xr.decode_cf(xr.Dataset({"axis": axis})).variables["axis"]
 

@@ -9,7 +9,7 @@ from xsoilcnn._checks import require_choice
 
 # MQI and the signed biases have no best direction that is safe to search along.
 DIRECTIONS = {"ccc": 1, "r2": 1, "nse": 1, "rpd": 1, "rmse": -1, "mae": -1}
-# Below this many rows in a typical fold, a fold's own correlation means little.
+# Below this many rows a fold's own score means little, and a mean over folds would hide or inflate it.
 MIN_FOLD_ROWS = 5
 
 
@@ -22,7 +22,7 @@ def direction(metric: str, n_targets: int = 1) -> int:
 
 
 def folds_are_scored_apart(validation_sizes: Sequence[int]) -> bool:
-    return bool(np.median(validation_sizes) >= MIN_FOLD_ROWS)
+    return bool(min(validation_sizes) >= MIN_FOLD_ROWS)
 
 
 def one_standard_error(table: pd.DataFrame) -> str:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,7 @@ Draw = Callable[[np.ndarray, float, np.random.Generator], np.ndarray]
 class Carving:
     """The reserved rows, and the rest from which folds are cut."""
 
+    name: str
     samples: Samples
     sites: Sites
     buffer: Buffer
@@ -37,7 +38,7 @@ class Carving:
             left = f", of which the test set leaves {occupied}" if occupied < total else ""
             raise ValueError(
                 f"{k} folds need at least {k} {noun}, but the {len(groups)} points occupy {total}{left}. "
-                f"{remedy}" + (" Or reserve fewer rows, with test_frac=0." if left else "")
+                f"{remedy}" + (" Or reserve fewer rows, with test_frac=0 or fewer test_ids." if left else "")
             )
         return occupied
 
@@ -48,7 +49,7 @@ class Carving:
 
     def plan(self, design: str, folds: Iterable[Fold], groups: np.ndarray, **details: Any) -> FoldPlan:
         reserved = self.test, self.calibration, self.final
-        return FoldPlan(design, tuple(folds), *reserved, groups, self.samples.ids, self.sites, **details)
+        return FoldPlan(self.name, design, tuple(folds), *reserved, groups, self.samples.ids, self.sites, **details)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +65,8 @@ class Design(ABC):
     test_ids, calibration_ids
         Labels along ``sample``, which override the shares so that several designs use the same sets.
     """
+
+    name: ClassVar[str]
 
     test_frac: float = 0.15
     calibration_frac: float = 0.0
@@ -104,7 +107,7 @@ class Design(ABC):
                 "No row is left to train on: all are reserved for testing or calibration, or within the buffer of "
                 "one that is. Use smaller or more groups, a smaller buffer, or test_frac=0."
             )
-        return Carving(samples, sites, buffer, sets["test"], sets["calibration"], final)
+        return Carving(self.name, samples, sites, buffer, sets["test"], sets["calibration"], final)
 
     def _carve_groups(self, samples: Samples, sites: Sites, groups: np.ndarray, buffer: Buffer = (0, 0)) -> Carving:
         def draw(rows: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:

@@ -39,6 +39,8 @@ class SpatialCV(Design):
     [134, 133, 133]
     """
 
+    name = "block"
+
     block_size: float | Literal["auto"] = "auto"
     buffer: float | Literal["auto"] = 0
     k: int = field(default=5, kw_only=True)
@@ -100,6 +102,8 @@ class RandomCV(Design):
         keeps those groups together too. None deals single rows, and warns if that splits a profile or cell.
     """
 
+    name = "random"
+
     k: int = 5
     group: Any = field(default="auto", kw_only=True)
 
@@ -125,6 +129,8 @@ class HoldoutCV(Design):
     group
         As in `RandomCV`. The other keywords are those of `Design`.
     """
+
+    name = "holdout"
 
     validation_frac: float = 0.15
     group: Any = field(default="auto", kw_only=True)
@@ -158,6 +164,8 @@ class RegionCV(Design):
         The number of folds. By default, each region that is not reserved is one. The other keywords are
         those of `Design`.
     """
+
+    name = "region"
 
     group: Any
     k: int | None = field(default=None, kw_only=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -17,8 +17,9 @@ from xsoilcnn.cube.predictors import find_complete
 from xsoilcnn.cube.sphere import Space
 from xsoilcnn.samples.dataset import Samples, require_predictors
 from xsoilcnn.samples.patches import Windows
-from xsoilcnn.samples.points import Points, as_text, class_codes, numeric_column, read_points, read_table
+from xsoilcnn.samples.points import Points, read_points, read_table
 from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE
+from xsoilcnn.samples.table import read_predictors
 
 SpaceName = Literal["geographic", "feature"]
 
@@ -137,13 +138,8 @@ def _features(samples: Samples, table: pd.DataFrame) -> tuple[np.ndarray, np.nda
     """Predictors standardised by the samples. Classes stay 0 or 1, so two different ones are √2 apart."""
     predictors = samples.predictors
     require_predictors(predictors, table.columns, "For space='feature', the domain (a cube or a table) lacks")
-    columns = [
-        class_codes(as_text(table[predictor.name]))
-        if predictor.labels and table[predictor.name].dtype.kind != "f"
-        else numeric_column(table, predictor.name, "predictor")
-        for predictor in predictors
-    ]
-    raw, centres = np.column_stack(columns).astype(np.float32), samples.centres
+    coded = [replace(p, labels=None) if table[p.name].dtype.kind == "f" else p for p in predictors]
+    raw, centres = read_predictors(table, coded)[1].astype(np.float32), samples.centres
     encoding = Encoding.fit(predictors, centres)
     own, theirs = (encoding.encode_table(values).astype(np.float64) for values in (centres, raw))
     scale = np.where([channel.code is None for channel in encoding.channels], own.std(axis=0, ddof=1), 1)

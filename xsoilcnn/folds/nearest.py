@@ -24,19 +24,20 @@ class _Matching(Design):
     n_points: int = field(default=1000, kw_only=True)
 
     def _carve_by_distance(self, samples: Samples, sites: Sites) -> tuple[Carving, Layout]:
-        """A reserved set is the kNNDM fold nearest its size, so it lies as far from the rest as the map does."""
+        """A reserved set is made of kNNDM folds, so it lies as far from the rest as the map does."""
         sites = sites.across_dates()
         layout = lay_out(samples, self.domain, self.space, whole_number("n_points", self.n_points))
 
         def draw(rows: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:
             matcher, site_of = _matcher(layout, sites, rows)
             wanted = fraction * len(sites)
-            k = max(2, round(len(rows) / wanted))
+            k = round(len(rows) / wanted) if wanted < 0.27 * len(rows) else 10
             if site_of.max() < k:
                 raise ValueError(f"{site_of.max() + 1} sites are too few to reserve {fraction:.0%}. Use test_frac=0.")
             largest_site = np.bincount(site_of).max() / len(rows)
             fold_of = matcher.k_folds(k, max(1.5 / k, 1 / k + largest_site), rng)[0][site_of]
-            return fold_of == np.abs(np.bincount(fold_of) - wanted).argmin()
+            order = np.argsort(np.abs(np.bincount(fold_of) - wanted), kind="stable")[:-1]
+            return np.isin(fold_of, order[: np.abs(np.bincount(fold_of)[order].cumsum() - wanted).argmin() + 1])
 
         return self._carve(samples, sites, draw), layout
 
@@ -67,6 +68,8 @@ class KNNDM(_Matching):
     >>> plan.get_n_splits(), len(plan.test) > 0
     (4, True)
     """
+
+    name = "knndm"
 
     maxp: float | None = None
     k: int = field(default=5, kw_only=True)
@@ -103,6 +106,8 @@ class NNDM(_Matching):
     min_train
         No more is withheld from a fold once it is down to this share of the sites.
     """
+
+    name = "nndm"
 
     phi: float | Literal["max"] = field(default="max", kw_only=True)
     min_train: float = field(default=0.5, kw_only=True)

@@ -26,8 +26,8 @@ class FoldPlan(Summarised):
 
     Attributes
     ----------
-    design
-        The design in words, with the sizes that it chose.
+    name, design
+        The design as one word, such as "block", and in full, with the sizes that it chose.
     folds
         (train, validation) for each fold.
     test, calibration
@@ -44,6 +44,7 @@ class FoldPlan(Summarised):
         For nearest-neighbour designs, how far the folds' distances are from the map's (W).
     """
 
+    name: str
     design: str
     folds: tuple[Fold, ...]
     test: np.ndarray

@@ -35,6 +35,8 @@ class SpaceTimeCV(Design):
         classes counts as its commonest. The other keywords are those of `Design`.
     """
 
+    name = "spacetime"
+
     space: Any = None
     time: Any = None
     k: int | None = field(default=None, kw_only=True)
@@ -67,7 +69,10 @@ class SpaceTimeCV(Design):
             for units in axes.values():
                 order = _shuffled_by_class(units[rows[~spent[rows]]], classes[rows[~spent[rows]]], rng)
                 count = min(len(order), share_of(fraction, units.max() + 1))
-                marks.append(np.isin(units, order[((np.arange(count) + 0.5) * len(order) / count).astype(int)]))
+                # Alone, a few small locations could make a set far too small to score on.
+                while len(axes) == 1 and count < len(order) and _spread(units, order, count).mean() < 0.75 * fraction:
+                    count += 1
+                marks.append(_spread(units, order, count))
             held = np.all(marks, axis=0)[rows] & ~spent[rows]
             spent[np.any(marks, axis=0)] = True
             if not held.any():
@@ -75,9 +80,6 @@ class SpaceTimeCV(Design):
             return held
 
         carving = self._carve(samples, sites, draw)
-        reserved = np.r_[carving.test, carving.calibration]
-        for units in axes.values():
-            spent |= np.isin(units, units[reserved])
         carving = replace(carving, final=carving.final[~spent[carving.final]])
         final = carving.final
 
@@ -95,6 +97,11 @@ class SpaceTimeCV(Design):
             folds.append((others[~sites.near(others, validation)], validation))
         described = " and ".join(f"{count} {noun}" for count, noun in zip(counts, axes, strict=True))
         return carving.plan(f"{k} folds of {described}", folds, next(iter(axes.values())))
+
+
+def _spread(units: np.ndarray, order: np.ndarray, count: int) -> np.ndarray:
+    """Mark the rows of `count` units taken evenly along `order`."""
+    return np.isin(units, order[((np.arange(count) + 0.5) * len(order) / count).astype(int)])
 
 
 def _shuffled_by_class(units: np.ndarray, classes: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -26,6 +26,7 @@ OWN_NAMES = {
     "grid_row",
     "grid_column",
     "time_step",
+    "step_time",
     "snap_distance",
 }
 
@@ -122,6 +123,17 @@ class Samples:
             return None
         from_cube = self.recipe.resolution is not None
         return pd.factorize(self._dataset["time_step"].values if from_cube else self.column(self.recipe.time))[0]
+
+    @property
+    def cell_centres(self) -> pd.DataFrame:
+        """Where, and when, on their cube the samples were read. A table has no such columns."""
+        cells, cell, origin = self.cells, self.recipe.resolution, self.recipe.origin
+        if cells is None or cell is None or origin is None:
+            return pd.DataFrame(index=range(len(self)))
+        x, y = origin[0] + (cells[:, 1] + 0.5) * cell.width, origin[1] - (cells[:, 0] + 0.5) * cell.height
+        return pd.DataFrame(
+            {"x": x, "y": y} | ({"time": self._dataset["step_time"].values} if self.recipe.time else {})
+        )
 
     @property
     def centres(self) -> np.ndarray:

@@ -33,11 +33,12 @@ def match_steps(table: pd.DataFrame, name: str | None, times: np.ndarray, period
             f"or select or average the cube along time. The columns are: {listing(table.columns, 30)}."
         )
     if times.dtype.kind in "iuf":
-        own, steps = pd.Index(numeric_column(table, name, "time column")), pd.Index(times.astype(np.float64))
+        own = _dates(table[name], "Y").year if period == "Y" else pd.Index(numeric_column(table, name, "time column"))
+        steps = pd.Index(times.astype(np.float64))
     elif times.dtype.kind == "M":
-        own, steps = _dates(table[name]), pd.DatetimeIndex(times)
+        steps = pd.DatetimeIndex(times)
         unit = period or ("D" if steps.normalize().is_unique else "s")
-        own, steps = own.to_period(unit), steps.to_period(unit)
+        own, steps = _dates(table[name], unit), steps.to_period(unit)
     else:
         raise ValueError("The cube's times are neither dates nor numbers. Use cube.convert_calendar('standard').")
     if not steps.is_unique:
@@ -48,13 +49,18 @@ def match_steps(table: pd.DataFrame, name: str | None, times: np.ndarray, period
     return np.where(own.isna(), NO_DATE, steps.get_indexer(own))
 
 
-def _dates(column: pd.Series) -> pd.DatetimeIndex:
-    text = as_text(column)
+def _dates(column: pd.Series, unit: str) -> pd.PeriodIndex:
+    text = as_text(column).str.removesuffix(".0")
+    if unit != "s":
+        # A day, month or year is the one on the local calendar, not the one at Greenwich.
+        text = text.str.replace(r"[T ].*", "", regex=True)
     dates = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=True)
-    unread = text[dates.isna() & (text != "")]
+    too_coarse = text.str.len() < {"Y": 4, "M": 6}.get(unit, 8)
+    unread = text[(dates.isna() | too_coarse) & (text != "")]
     if len(unread):
         raise ValueError(
             f"The time column {column.name!r} holds {unread.iloc[0]!r} in row {unread.index[0]}, which is not "
-            "year-month-day and so may be ambiguous. Convert it with pandas.to_datetime(..., format=...)."
+            "year-month-day and so may be ambiguous. Convert it with pandas.to_datetime(..., format=...) or, "
+            "if it gives only a month or a year, pass time_period='M' or 'Y'."
         )
-    return pd.DatetimeIndex(dates).tz_convert(None)
+    return pd.DatetimeIndex(dates).tz_convert(None).to_period(unit)

@@ -128,6 +128,8 @@ def prepare(
     screening = Screening(placed, targets, target_min, profile)
     rows, columns, inside = grid.locate(placed.x, placed.y)
     screening.drop(~inside, "outside the grid", _misplacement(given, grid))
+    if time is not None and not layers.steps(layers.names):
+        raise ValueError("time= was given, but no layer has a dimension called time. Rename it, or leave time= out.")
     dated = layers.steps(layers.names) > 1 or (time is not None and layers.steps(layers.names) == 1)
     time, steps = time_column(placed.table, time), np.zeros_like(rows)
     if dated:
@@ -167,6 +169,7 @@ def prepare(
         edge,
         profile,
         time if dated else None,
+        (grid.west, grid.north),
         options={
             "target_min": target_min,
             "snap_metres": snap_metres,
@@ -175,7 +178,7 @@ def prepare(
     )
     own_coords = {"grid_row": cells[kept, 1], "grid_column": cells[kept, 2]}
     if dated:
-        own_coords["time_step"] = cells[kept, 0]
+        own_coords |= {"time_step": cells[kept, 0], "step_time": layers.times.values[cells[kept, 0]]}
     if snap_metres:
         own_coords["snap_distance"] = moved[kept]
     patches = Windows(stack, cells[kept], sizes[-1], grid.wraps).lazy()

@@ -28,6 +28,8 @@ class Recipe:
         The cube's cell size, or None for samples from a table.
     profile, time
         The columns that hold each row's profile id and date, where those apply.
+    origin
+        The west and north edges of the cube's grid.
     renamed
         The variable that holds each column whose own name was taken.
     options
@@ -44,6 +46,7 @@ class Recipe:
     edge: Edge = "fill"
     profile: str | None = None
     time: str | None = None
+    origin: tuple[float, float] | None = None
     renamed: dict[str, str] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -69,4 +72,5 @@ class Recipe:
         fields |= {key: tuple(fields[key]) for key in ("targets", "units", "windows")}
         fields["predictors"] = tuple(map(Predictor.from_dict, fields["predictors"]))
         fields["resolution"] = fields["resolution"] and Resolution(**fields["resolution"])
+        fields["origin"] = fields["origin"] and tuple(fields["origin"])
         return cls(**fields)

@@ -1,7 +1,7 @@
 """`from_table`: samples from predictors that were already extracted."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -70,9 +70,9 @@ def from_table(
         percentage_limits=percentage_limits,
         na_below=na_below,
     )
-    described, columns = zip(*(_read_predictor(points.table, predictor) for predictor in declared), strict=True)
+    described, exact = read_predictors(points.table, declared)
     with np.errstate(over="ignore"):
-        values = np.column_stack(columns).astype(np.float32)
+        values = exact.astype(np.float32)
     examined = values[screening.kept]
     for predictor, column in zip(described, examined.T, strict=True):
         if code := likely_nodata(predictor, column, column):
@@ -101,12 +101,19 @@ def from_table(
     return samples.assign_attrs(screening.record() | quality_record(recipe.predictors, missing, centres))
 
 
+def read_predictors(table: pd.DataFrame, declared: Sequence[Predictor]) -> tuple[tuple[Predictor, ...], np.ndarray]:
+    """The predictors with any text classes noted, and their raw float64 (row, predictor) values."""
+    described, columns = zip(*(_read_predictor(table, predictor) for predictor in declared), strict=True)
+    return described, np.column_stack(columns)
+
+
 def _read_predictor(table: pd.DataFrame, predictor: Predictor) -> tuple[Predictor, np.ndarray]:
     column = table[predictor.name]
     if column.dtype.kind == "b":
         return predictor, column.to_numpy(np.float64, na_value=np.nan)
     try:
-        return predictor, numeric_column(table, predictor.name, "predictor")
+        if not predictor.labels:
+            return predictor, numeric_column(table, predictor.name, "predictor")
     except ValueError as error:
         if predictor.type != "categorical":
             raise ValueError(f"{error} If it holds classes, name it in categorical=.") from None

@@ -37,7 +37,7 @@ def best_subset(judge: Judge, smallest: int, within_se: bool) -> Trial:
 def recursive(judge: Judge, smallest: int, within_se: bool) -> Trial:
     """Start from all predictors, and drop the fifth that the models miss least, down to `smallest`."""
     rounds = [judge.ranked(tuple(range(judge.n_predictors)))]
-    while (size := len(rounds[-1].subset)) > smallest:
+    while (size := len(rounds[-1].subset)) > smallest and rounds[-1].error is None:
         kept = max(smallest, min(size - 1, math.ceil(size * (1 - ELIMINATED_SHARE))))
         rounds.append(judge.ranked(rounds[-1].subset[:kept]))
     return _smallest_near_best(rounds[::-1], within_se)

@@ -1,7 +1,7 @@
 """Running a search for predictors, and its record."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, get_args
 
 import pandas as pd
@@ -14,6 +14,7 @@ from xsoilcnn.folds.base import Design
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.families import ModelChoice, as_learner
 from xsoilcnn.learners.protocol import Learner
+from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE, Recipe
 from xsoilcnn.selection import searches
 from xsoilcnn.selection.trials import Judge
 from xsoilcnn.training.data import TrainingData, UserClamp, planned
@@ -40,6 +41,23 @@ class Search:
     def best_by_size(self) -> pd.DataFrame:
         scored = self.tried.dropna(subset="score")
         return scored.loc[(direction(self.metric) * scored.score).groupby(scored["size"]).idxmax()]
+
+    @property
+    def selected(self) -> list[str]:
+        return list(self.tried.predictors[self.winner])
+
+    def restrict(self, samples: xr.Dataset) -> xr.Dataset:
+        """`samples` with only the selected predictors, and with this search in their recipe."""
+        recipe, reserved = Recipe.of(samples), [*self.plan.test_ids, *self.plan.calibration_ids]
+        record = {"method": self.method, "candidates": samples.sizes["predictor"], "reserved": reserved}
+        noted = replace(recipe, options=recipe.options | {"selection": record})
+        kept = samples.isel(predictor=samples["predictor"].isin(self.selected).values)
+        return kept.assign_attrs({RECIPE_ATTRIBUTE: noted.to_json()})
+
+    def with_same_reserve(self, resampling: Design | FoldPlan) -> Design | FoldPlan:
+        if not isinstance(resampling, Design) or resampling.test_ids is not None:
+            return resampling
+        return replace(resampling, test_ids=self.plan.test_ids, calibration_ids=self.plan.calibration_ids)
 
     def plot(self, ax: "Axes | None") -> "Axes":
         ax, best, winner = axes_or_new(ax), self.best_by_size, self.tried.loc[self.winner]
@@ -71,8 +89,6 @@ def search_predictors(
 ) -> Search:
     require_choice("method", method, get_args(Method))
     direction(metric)
-    if within_se and pooled:
-        raise ValueError("A pooled score has no standard error. Use within_se or pooled, not both.")
     seeds = consecutive_seeds(random_state, n_seeds)
     samples, plan = planned(dataset, resampling)
     learner = as_learner(model).adapted(samples.windows)
@@ -82,6 +98,8 @@ def search_predictors(
         raise ValueError(f"min_features is {min_features}, but only {len(names)} predictors vary. Lower it.")
 
     judge = Judge(data, plan, learner, seeds, metric, pooled, progress)
+    if within_se and (judge.pooled or len(plan.folds) < 2):
+        raise ValueError("A pooled score, as tiny folds get, or a single fold has no standard error. Drop within_se.")
     if method == "forward":
         winner = searches.forward(judge, min_features, within_se, early_stopping)
     else:

@@ -1,7 +1,7 @@
 """Scoring sets of predictors on the folds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -95,16 +95,19 @@ class Judge:
 def _predict_and_shuffle(unit: Unit, data: TrainingData) -> tuple[Outcome, np.ndarray]:
     """A unit's outcome, and each of its predictors' rise in the sum of squared, standardised errors."""
     assert unit.only is not None
-    encoding, member = unit.fit(data)
+    outcome = replace(unit, keeps_member=True)(data)
+    if outcome.member is None:
+        return outcome, np.zeros(len(unit.only))
+    encoding, member, outcome.member = data.encoding(unit.train, unit.only), outcome.member, None
     engine = unit.learner.engine([member], len(encoding.channels), data.observed.shape[1])
     raw, truth = data.raw[unit.scored], data.transform.forward(data.observed[unit.scored])
     variance = np.nanvar(data.transform.forward(data.observed[unit.train]), axis=0)
     patches = Patches(raw, data.coordinates[unit.scored], np.arange(len(raw)), encoding)
     # Donors are training rows, since a fold may be one place, where shuffling its own rows changes nothing.
     donors = np.random.default_rng(unit.seed).choice(unit.train, len(raw))
-    predicted, losses = engine.predict_patches(patches)[0], []
+    losses = []
     for predictor in unit.only:
         raw[:, predictor] = data.raw[donors, predictor]
         losses.append(np.nansum((engine.predict_patches(patches)[0] - truth) ** 2 / variance))
         raw[:, predictor] = data.raw[unit.scored, predictor]
-    return Outcome(predicted), np.array(losses) - np.nansum((predicted - truth) ** 2 / variance)
+    return outcome, np.array(losses) - np.nansum((outcome.predicted - truth) ** 2 / variance)

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from xsoilcnn._checks import as_names, listing
 from xsoilcnn.training.folder import SELECTION
-from xsoilcnn.training.tuning import Tuning, search_record
+from xsoilcnn.training.tuning import Tuning, frozen_selection, search_record
 
 RULES = ("one_se", "rank1")
 
@@ -31,8 +31,12 @@ class Ledger:
 
     @property
     def choice(self) -> Choice | None:
-        folder = self._tuning.folder
-        if self._choice is None and folder and (stored := folder.read(SELECTION)):
+        tuning, folder = self._tuning, self._tuning.folder
+        if (
+            self._choice is None
+            and folder
+            and (stored := frozen_selection(folder, tuning.grid, tuning.seeds, tuning.metric))
+        ):
             self._choice = Choice(tuple(stored["configs"]), stored["rule"], stored["metric"], stored["time"])
         return self._choice
 

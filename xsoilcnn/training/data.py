@@ -53,6 +53,7 @@ class TrainingData:
     groups: np.ndarray
     clamp: Clamp | None
     dropped: pd.DataFrame
+    cell_centres: pd.DataFrame
 
     @classmethod
     def load(cls, samples: Samples, plan: FoldPlan, window: int, user_clamp: UserClamp) -> "TrainingData":
@@ -77,7 +78,17 @@ class TrainingData:
             predictors, raw = tuple(predictors[i] for i in used), raw.take(used, axis=1)
         recipe = replace(samples.recipe, predictors=predictors)
         coordinates = np.column_stack([samples.x, samples.y])
-        return cls(recipe, raw, observed, samples.ids, coordinates, _inner_groups(plan), clamp, samples.dropped)
+        return cls(
+            recipe,
+            raw,
+            observed,
+            samples.ids,
+            coordinates,
+            _inner_groups(plan),
+            clamp,
+            samples.dropped,
+            samples.cell_centres,
+        )
 
     @property
     def transform(self) -> Transform:
@@ -148,4 +159,5 @@ def _inner_groups(plan: FoldPlan) -> np.ndarray:
     if all(len(np.unique(plan.groups[train])) >= 2 * STOPPING_PARTS for train, _ in plan.folds):
         return plan.groups
     sites = plan.sites.across_dates()
-    return blocks_of(sites, automatic_block_size(sites, STOPPING_PARTS))
+    blocks = blocks_of(sites, automatic_block_size(sites, STOPPING_PARTS))
+    return blocks if len(np.unique(blocks)) >= STOPPING_PARTS else plan.sites.site

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from dask.base import tokenize
 
 from xsoilcnn.cube.encoding import Encoding
 from xsoilcnn.cube.grid import Resolution
@@ -14,19 +13,64 @@ from xsoilcnn.learners.protocol import Engine, Learner, Member
 from xsoilcnn.samples.recipe import Recipe
 from xsoilcnn.samples.transforms import Transform
 from xsoilcnn.training.data import Clamp
-from xsoilcnn.uncertainty.applicability import Dissimilarity
+from xsoilcnn.uncertainty.dissimilarity import Dissimilarity
+
+
+@dataclass(frozen=True, eq=False)
+class Committee:
+    """One configuration trained on one set of rows under several seeds, with each target's clamp."""
+
+    learner: Learner
+    encoding: Encoding
+    members: tuple[Member, ...]
+    clamps: tuple[Clamp, ...]
+
+    @property
+    def window(self) -> int:
+        return self.learner.used_windows[-1]
+
+    @cached_property
+    def engine(self) -> Engine:
+        return self.learner.engine(self.members, len(self.encoding.channels), len(self.clamps))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers build their own engine."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """One cross-validation of the configuration, which calibrates intervals, smearing and the AOA.
+
+    Attributes
+    ----------
+    rows
+        The out-of-fold predictions, with each one's group, cross-fold DI, and position among the training rows.
+    fold_models
+        For CV+, a committee per fold; otherwise none.
+    reserved_by_fold
+        (fold, line): the fold models' native predictions for the lines of `Ensemble.reserved`.
+    """
+
+    design: str
+    rows: pd.DataFrame
+    dissimilarity: Dissimilarity
+    fold_models: tuple[Committee, ...]
+    reserved_by_fold: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
 class Ensemble:
-    """One configuration under several seeds, with its encoding and calibration.
+    """The final committee, with what calibrates and describes it.
 
     Attributes
     ----------
-    design
-        The folds that calibrated it, in words.
-    predictions
-        Out-of-fold rows (role "cv"), and any "calibration" and "test" rows.
+    sources
+        By name. The first is the model's own run.
+    reserved
+        Its predictions of the calibration and test rows.
+    training
+        A line per training row: `x`, `y`, and for samples from a cube what the probe compares.
     dropped
         The points that preparation lost.
     selection
@@ -34,13 +78,10 @@ class Ensemble:
     """
 
     recipe: Recipe
-    learner: Learner
-    encoding: Encoding
-    members: tuple[Member, ...]
-    clamps: tuple[Clamp, ...]
-    dissimilarity: Dissimilarity
-    design: str
-    predictions: pd.DataFrame
+    final: Committee
+    sources: dict[str, Source]
+    reserved: pd.DataFrame
+    training: pd.DataFrame
     dropped: pd.DataFrame
     selection: dict[str, Any]
 
@@ -49,34 +90,17 @@ class Ensemble:
         return Transform(self.recipe.transform)
 
     @property
-    def window(self) -> int:
-        return self.learner.used_windows[-1]
-
-    @cached_property
-    def token(self) -> str:
-        """A digest of everything that shapes a map."""
-        weights = [(sorted(member.arrays.items()), member.estimators) for member in self.members]
-        settings = repr((self.recipe.to_json(), self.learner.digest, self.encoding, self.clamps))
-        return tokenize(settings, weights, self.residuals, vars(self.dissimilarity))
-
-    @cached_property
-    def engine(self) -> Engine:
-        return self.learner.engine(self.members, len(self.encoding.channels), len(self.recipe.targets))
-
-    @cached_property
-    def residuals(self) -> dict[str, tuple[np.ndarray, ...]]:
-        """By role and then target: observed − predicted, on the modelled scale. Test rows have none."""
-        rows = self.predictions
-        errors = np.subtract(*self.transform.forward(rows[["observed", "predicted"]].to_numpy().T))
-        return {
-            role: tuple(errors[(rows.role == role) & (rows.target == name)] for name in self.recipe.targets)
-            for role in ("cv", "calibration")
-        }
+    def own(self) -> Source:
+        return next(iter(self.sources.values()))
 
     @property
-    def interval_role(self) -> str:
-        """The rows whose residuals set the intervals: the calibration set if there is one."""
-        return "calibration" if any(map(len, self.residuals["calibration"])) else "cv"
+    def predictions(self) -> pd.DataFrame:
+        return pd.concat([self.own.rows.drop(columns="position"), self.reserved])
+
+    @cached_property
+    def memo(self) -> dict[Any, Any]:
+        """Calibrations that were already worked out from its rows."""
+        return {}
 
     def require_resolution(self, resolution: Resolution | None, subject: str) -> None:
         own = self.recipe.resolution
@@ -86,7 +110,3 @@ class Ensemble:
                 "cover other ground. Resample with xs.open_predictors(..., like=a_grid_at_that_resolution), "
                 "or train at this one."
             )
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Workers build their own engine."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}

@@ -5,11 +5,15 @@ from typing import Any
 
 from xsoilcnn._checks import listing
 
-# scikit-learn's own containers of numbers, which skops leaves to the caller. Building them runs no stored code.
+# scikit-learn's own plain parts, which skops leaves to the caller. Building them runs no stored code.
 PLAIN_PARTS = (
     "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor",
     "sklearn.gaussian_process.kernels.",
     "sklearn.metrics._dist_metrics.",
+    "sklearn.feature_selection._univariate_selection.f_regression",
+    "sklearn.metrics._scorer._PassthroughScorer",
+    "sklearn.model_selection._split.",
+    "sklearn.utils._bunch.Bunch",
     "sklearn.neighbors._ball_tree.BallTree",
     "sklearn.neighbors._kd_tree.KDTree",
     "sklearn.neural_network._stochastic_optimizers.",

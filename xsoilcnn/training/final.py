@@ -1,56 +1,96 @@
 """From a tuned configuration to the calibrated ensemble."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 
 import numpy as np
 import pandas as pd
 
 from xsoilcnn._checks import whole_number
+from xsoilcnn.cube.predictors import find_missing
 from xsoilcnn.training.choice import Choice
-from xsoilcnn.training.ensemble import Ensemble
+from xsoilcnn.training.data import TrainingData
+from xsoilcnn.training.ensemble import Committee, Ensemble, Source
 from xsoilcnn.training.folder import run_resumably
 from xsoilcnn.training.report import report_files, shown
 from xsoilcnn.training.tables import prediction_table
-from xsoilcnn.training.tuning import Tuning, consecutive_seeds
+from xsoilcnn.training.tuning import Tuning, consecutive_seeds, suits_cv_plus
 from xsoilcnn.training.units import Outcome, Unit, median_of, raise_first_failure, seeds_for
 from xsoilcnn.training.workers import Workers
-from xsoilcnn.uncertainty.applicability import Dissimilarity
+from xsoilcnn.uncertainty.applicability import Assessment
+from xsoilcnn.uncertainty.dissimilarity import Dissimilarity
 
 
-def finalize(tuning: Tuning, choice: Choice, seeds: Sequence[int], progress: bool | None) -> dict[str, Ensemble]:
+def named_runs(tuning: Tuning, others: Mapping[str, Tuning]) -> dict[str, Tuning]:
+    """The runs that calibrate a model, its own first. Others must share its samples and leave its reserve alone."""
+    own, reserved = tuning.plan.name, np.r_[tuning.plan.calibration, tuning.plan.test]
+    for name, other in others.items():
+        if not re.fullmatch(r"(?!(split|level|total)(_|$))[a-z][a-z0-9_]*", name) or name == own:
+            raise ValueError(
+                f"{name!r} cannot name a source. Use lower-case letters, digits and underscores, and none of "
+                f"'split', 'level', 'total' or {own!r}, which is this run's own."
+            )
+        ours, theirs = tuning.data, other.data
+        alike = (ours.recipe.predictors, ours.recipe.transform) == (theirs.recipe.predictors, theirs.recipe.transform)
+        pairs = [(ours.centres, theirs.centres), (ours.observed, theirs.observed)]
+        if not alike or not all(np.array_equal(*pair, equal_nan=True) for pair in pairs):
+            raise ValueError(f"The run {name!r} was trained on other samples, so its residuals are not this model's.")
+        if np.isin(other.plan.final, reserved).any():
+            raise ValueError(
+                f"The run {name!r} trained on this run's test or calibration rows. Give its design "
+                "test_ids=run.plan.test_ids and calibration_ids=run.plan.calibration_ids."
+            )
+    return {own: tuning, **others}
+
+
+def finalize(
+    runs: Mapping[str, Tuning], choice: Choice, seeds: Sequence[int], cv_plus: bool, progress: bool | None
+) -> dict[str, Ensemble]:
+    tuning = next(iter(runs.values()))
     data, plan = tuning.data, tuning.plan
-    reserved = np.r_[plan.calibration, plan.test]
+    twins = {
+        config: {name: _twin(run, tuning, config, name) for name, run in runs.items()} for config in choice.configs
+    }
+    every_row = np.r_[plan.calibration, plan.test, plan.final]
     units = {
-        (config, seed): (Unit(tuning.grid[config], plan.final, reserved, seed, keeps_member=True), "final")
+        (config, seed): (Unit(tuning.grid[config], plan.final, every_row, seed, keeps_member=True), "final")
         for config in choice.configs
         for seed in seeds_for(tuning.grid[config], seeds)
     }
-    outcomes = run_resumably(Workers(data, progress), units, tuning.folder, "Training the ensemble")
+    workers = {name: Workers(run.data, progress) for name, run in runs.items()}
+    outcomes = run_resumably(workers[plan.name], units, tuning.folder, "Training the ensemble")
     raise_first_failure(list(outcomes.values()), "in the final fit")
-    encoding = data.encoding(plan.final)
-    dissimilarity = Dissimilarity.fit(encoding.encode_table(data.centres), plan.final, plan.folds)
-    roles = np.repeat(["calibration", "test"], [len(plan.calibration), len(plan.test)])
 
-    def ensemble_of(config: str, own: list[Outcome]) -> Ensemble:
-        held_out = prediction_table(data, reserved, median_of(own, data, plan.final), role=roles, fold=-1)
-        return Ensemble(
+    encoding, reserved = data.encoding(plan.final), every_row[: -len(plan.final)]
+    reference, weights = encoding.encode_table(data.centres[plan.final]), np.ones(len(encoding.predictors))
+    dissimilarity = Dissimilarity.fit(encoding, reference, weights, _folds_within(tuning, plan.final))
+    assessed = Assessment(dissimilarity, data.centres[reserved])
+    roles = np.repeat(["calibration", "test"], [len(plan.calibration), len(plan.test)])
+    labels = {"role": roles, "fold": -1, "group": plan.groups[reserved], "di": assessed.di, "aoa": assessed.aoa}
+
+    ensembles = {}
+    for config in choice.configs:
+        own = [outcome for (name, _), outcome in outcomes.items() if name == config]
+        predicted = median_of(own, data, plan.final)
+        sources = {
+            name: _source(
+                run, twins[config][name], dissimilarity, plan.final, reserved, workers[name] if cv_plus else None
+            )
+            for name, run in runs.items()
+        }
+        ensembles[config] = ensemble = Ensemble(
             data.recipe,
-            tuning.grid[config],
-            encoding,
-            tuple(outcome.member for outcome in own if outcome.member),
-            data.clamps(plan.final),
-            dissimilarity,
-            plan.design,
-            pd.concat([tuning.out_of_fold(config), held_out]),
+            _committee(tuning, config, plan.final, own),
+            sources,
+            prediction_table(data, reserved, predicted[: len(reserved)], **labels),
+            _training_table(data, plan.final, tuning.grid[config].used_windows[-1], predicted[len(reserved) :]),
             data.dropped,
             asdict(choice) | {"configs": list(choice.configs), "config": config} | _search_behind(tuning, config),
         )
-
-    ensembles = {c: ensemble_of(c, [o for (own, _), o in outcomes.items() if own == c]) for c in choice.configs}
-    for config, ensemble in ensembles.items():
-        for name, content in report_files(ensemble).items() if tuning.folder else ():
-            tuning.folder.write(f"{config}/{name}", content)  # type: ignore[union-attr]
+        if tuning.folder:
+            for name, content in report_files(ensemble).items():
+                tuning.folder.write(f"{config}/{name}", content)
     return ensembles
 
 
@@ -63,11 +103,63 @@ def as_seeds(seeds: int | Iterable[int], first: int) -> list[int]:
     return listed
 
 
+def _twin(run: Tuning, tuning: Tuning, config: str, name: str) -> str:
+    """The id, in `run`, of the configuration that `tuning` calls `config`."""
+    for twin, learner in run.grid.items():
+        if learner.digest == tuning.grid[config].digest:
+            return twin
+    raise ValueError(f"The run {name!r} did not try {config}. Train it with model=run.configs[{config!r}].")
+
+
+def _folds_within(run: Tuning, rows: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The run's folds as positions in `rows`."""
+    return [
+        (np.flatnonzero(np.isin(rows, train)), np.flatnonzero(np.isin(rows, held))) for train, held in run.plan.folds
+    ]
+
+
+def _committee(run: Tuning, config: str, rows: np.ndarray, outcomes: Sequence[Outcome]) -> Committee:
+    members = tuple(outcome.member for outcome in outcomes if outcome.member)
+    return Committee(run.grid[config], run.data.encoding(rows), members, run.data.clamps(rows))
+
+
+def _source(
+    run: Tuning, config: str, own: Dissimilarity, final: np.ndarray, reserved: np.ndarray, workers: Workers | None
+) -> Source:
+    """Calibration material from `run`, for a model trained on `final`. With `workers`, its fold models too."""
+    data, folds = run.data, _folds_within(run, final)
+    dissimilarity = own.with_folds(folds)
+    di, position = np.full(len(data.ids), np.nan), np.full(len(data.ids), -1)
+    di[final], position[final] = dissimilarity.train_di, np.arange(len(final))
+    labels = {"group": run.plan.groups, "di": di, "aoa": di <= dissimilarity.threshold, "position": position}
+    rows = run.out_of_fold(config, **labels)
+    committees, by_fold, measured = [], [], ~np.isnan(data.observed[reserved])
+    if workers and suits_cv_plus(run.plan):
+        for (train, _), outcomes in zip(run.plan.folds, run.fold_models(config, reserved, workers), strict=True):
+            committees.append(_committee(run, config, train, outcomes))
+            by_fold.append(median_of(outcomes, data, train)[measured])
+    reserved_by_fold = np.reshape(by_fold, (len(committees), measured.sum()))
+    return Source(run.plan.design, rows[rows.position >= 0], dissimilarity, tuple(committees), reserved_by_fold)
+
+
+def _training_table(data: TrainingData, rows: np.ndarray, window: int, predicted: np.ndarray) -> pd.DataFrame:
+    table = pd.DataFrame(data.coordinates[rows], columns=["x", "y"])
+    if data.cell_centres.columns.empty:
+        return table
+    crop = slice((data.raw.shape[-1] - window) // 2, (data.raw.shape[-1] + window) // 2)
+    parts = np.array_split(rows, 1 + len(rows) // 1000)
+    gaps = [find_missing(data.raw[part, :, crop, crop], data.recipe.predictors).sum(axis=(1, 2, 3)) for part in parts]
+    cells = data.cell_centres.iloc[rows].reset_index(drop=True).add_prefix("cell_")
+    return pd.concat([table, cells, pd.DataFrame(predicted).add_prefix("predicted_")], axis=1).assign(
+        gaps=np.concatenate(gaps)
+    )
+
+
 def _search_behind(tuning: Tuning, config: str) -> dict[str, object]:
     """How many configurations competed, and the values that those of `config`'s family tried."""
     family = [learner.parameters() for learner in tuning.grid.values() if learner.family == tuning.grid[config].family]
     tried = {
-        name: list(dict.fromkeys(shown(parameters[name]) for parameters in family if name in parameters))
+        name: list(dict.fromkeys(shown(parameters.get(name, "none")) for parameters in family))
         for name in tuning.grid[config].parameters()
     }
     return {"candidates": len(tuning.grid), "tried": tried}

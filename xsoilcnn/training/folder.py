@@ -65,7 +65,7 @@ class RunFolder:
         partial.replace(target)
 
     def save(self, unit: Unit, part: str, outcome: Outcome) -> None:
-        weights = {} if outcome.member is None else outcome.member.arrays
+        weights = {} if outcome.member is None or outcome.member.estimators else outcome.member.arrays
         arrays = {"predicted": outcome.predicted} | {f"weights/{name}": values for name, values in weights.items()}
         contiguous = {name: np.asarray(values, order="C") for name, values in arrays.items()}
         self.write(_name(unit, part), safetensors.numpy.save(contiguous, {"info": json.dumps(outcome.info)}))

@@ -1,6 +1,6 @@
 """Scoring the whole grid on the test set, after the choice is frozen."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ from xsoilcnn.evaluation.metrics import METRICS, score
 from xsoilcnn.evaluation.ranking import direction
 from xsoilcnn.training.choice import Choice
 from xsoilcnn.training.tuning import Tuning
-from xsoilcnn.training.units import Unit, median_of, raise_first_failure, seeds_for
+from xsoilcnn.training.units import median_of
 from xsoilcnn.training.workers import Workers
 
 REPLICATES = 200
@@ -89,13 +89,6 @@ def score_test_grid(tuning: Tuning, choice: Choice | None, progress: bool | None
 
 
 def _predict_test_rows(tuning: Tuning, config: str, workers: Workers) -> np.ndarray:
-    """Native (unit, row, target) predictions by each fold model: from its stored weights, or trained again."""
-    learner, units = tuning.grid[config], []
-    for fold, (train, _) in enumerate(tuning.plan.folds):
-        for seed in seeds_for(learner, tuning.seeds):
-            unit = Unit(learner, train, tuning.plan.test, seed)
-            stored = tuning.folder and tuning.folder.load(replace(unit, keeps_member=True), f"fold{fold}")
-            units.append(replace(unit, trained=stored.member if stored else None))
-    outcomes = workers.run(units, f"Scoring {config}")
-    raise_first_failure(outcomes, "on the test set")
-    return np.array([median_of([o], tuning.data, unit.train) for o, unit in zip(outcomes, units, strict=True)])
+    """Native (unit, row, target) predictions by each fold model."""
+    by_fold = zip(tuning.plan.folds, tuning.fold_models(config, tuning.plan.test, workers), strict=True)
+    return np.array([median_of([outcome], tuning.data, train) for (train, _), own in by_fold for outcome in own])

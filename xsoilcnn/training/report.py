@@ -9,18 +9,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._checks import listing, require_known
+from xsoilcnn._checks import listing
 from xsoilcnn._display import Summary, short
 from xsoilcnn._figures import axes_or_new, literal
 from xsoilcnn.evaluation.metrics import ccc, rmse
+from xsoilcnn.training.calibration import default_kind, every_kind
 from xsoilcnn.training.ensemble import Ensemble
 from xsoilcnn.training.tables import score_table
+from xsoilcnn.training.verification import check_intervals, checked_on
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 PICTURE = "observed_predicted.png"
-RULE_WORDS = {"one_se": "the simplest within one standard error of the best", "rank1": "the best", "manual": "by hand"}
+RULE_WORDS = {"one_se": "by the one-standard-error rule", "rank1": "the best", "manual": "by hand"}
 ROLE_STYLES = {"cv": ("out of fold", "0.55"), "calibration": ("calibration", "tab:blue"), "test": ("test", "tab:red")}
 
 
@@ -34,36 +36,41 @@ def hyperparameters(ensemble: Ensemble) -> pd.DataFrame:
     searched = "user" if ensemble.selection["rule"] == "manual" else "search"
     lines = {
         name: (shown(value), searched if len(tried.get(name, ())) > 1 else "fixed", "; ".join(tried.get(name, ())))
-        for name, value in ensemble.learner.parameters().items()
+        for name, value in ensemble.final.learner.parameters().items()
     }
     table = pd.DataFrame.from_dict(lines, orient="index", columns=["value", "chosen_by", "tried"])
     return table.rename_axis("hyperparameter")
 
 
 def summary(ensemble: Ensemble) -> Summary:
-    selection, learner, dropped = ensemble.selection, ensemble.learner, ensemble.dropped.reason.value_counts()
+    selection, learner, dropped = ensemble.selection, ensemble.final.learner, ensemble.dropped.reason.value_counts()
     facts = {
         "Target": f"{listing(ensemble.recipe.targets)}, transform {ensemble.recipe.transform}",
-        "Model": f"{learner.family} on windows {learner.used_windows}, {len(ensemble.members)} seed(s)",
-        "Predictors": listing(predictor.name for predictor in ensemble.encoding.predictors),
+        "Model": f"{learner.family} on windows {learner.used_windows}, {len(ensemble.final.members)} seed(s)",
+        "Predictors": listing(predictor.name for predictor in ensemble.recipe.predictors),
         "Cell": str(ensemble.recipe.resolution or "any (trained on a table)"),
-        "Folds": ensemble.design,
-        "AOA": f"DI up to {ensemble.dissimilarity.threshold:.3g}",
+        "Folds": ensemble.own.design,
+        "AOA": f"DI up to {ensemble.own.dissimilarity.threshold:.3g}",
         "Points dropped": ", ".join(f"{count} {reason}" for reason, count in dropped.items()) or "none",
     }
+    for (target, *_), line in check_intervals(ensemble, [0.9], [default_kind(ensemble)]).summary.iterrows():
+        facts[f"90% interval of {target}"] = (
+            f"covers {line.coverage:.1%} on {checked_on(ensemble)}; {line.worst_fifth:.1%} in its worst fifth"
+        )
+    if features := ensemble.recipe.options.get("selection"):
+        facts["Features"] = f"chosen from {features['candidates']} by a {features['method']} search"
     if selection["candidates"] > 1:
         facts["Selection"] = (
             f"{selection['config']} of {selection['candidates']}, {RULE_WORDS[selection['rule']]} "
             f"(ranked by {selection['metric']}), frozen at {selection['time']}"
         )
-        facts["Caution"] = "The cv rows also chose the configuration, so only test scores are free of that choice."
+    if features or selection["candidates"] > 1:
+        facts["Caution"] = "The cv rows also made these choices, so only test scores are free of them."
     return Summary("xsoilcnn.Model", facts, score_table(ensemble.predictions, ensemble.transform))
 
 
-def plot_predictions(ensemble: Ensemble, target: str | None = None, ax: "Axes | None" = None) -> "Axes":
+def plot_predictions(ensemble: Ensemble, target: str, ax: "Axes | None") -> "Axes":
     recipe, ax = ensemble.recipe, axes_or_new(ax, (5, 5))
-    target = target or recipe.targets[0]
-    require_known([target], recipe.targets, "target")
     rows = ensemble.predictions[ensemble.predictions.target == target]
     for role, part in rows.groupby("role", sort=False):
         name, colour = ROLE_STYLES[str(role)]
@@ -86,10 +93,13 @@ def markdown(ensemble: Ensemble, picture: str | None = None) -> str:
     overview = summary(ensemble)
     sections = [
         "# Model report",
-        "\n".join(f"- **{label}:** {_plain(fact)}" for label, fact in overview.facts.items()),
+        "\n".join(f"- **{_plain(label)}:** {_plain(fact)}" for label, fact in overview.facts.items()),
         "## Scores",
         _markdown_table(overview.table),
         f"![Observed against predicted]({picture or _data_url(ensemble)})",
+        "## Intervals",
+        f"Checked on {checked_on(ensemble)}.",
+        _markdown_table(check_intervals(ensemble, [0.9], every_kind(ensemble)).summary),
         "## Hyperparameters",
         _markdown_table(hyperparameters(ensemble)),
     ]

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +24,8 @@ from xsoilcnn.training.folder import SELECTION, RunFolder, run_resumably
 from xsoilcnn.training.tables import prediction_table
 from xsoilcnn.training.units import Outcome, Unit, median_of, raise_first_failure, seeds_for
 from xsoilcnn.training.workers import Workers
+
+MOST_CV_PLUS_FOLDS = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,8 +115,11 @@ class Tuning:
         if self.failed[config]:
             raise ValueError(f"{self.failed[config]} units of {config} failed. See the column 'error' of run.scores.")
 
-    def out_of_fold(self, config: str) -> pd.DataFrame:
-        """Each validated row's prediction by the median of the seeds that held it out, in the samples' order."""
+    def out_of_fold(self, config: str, **by_row: np.ndarray) -> pd.DataFrame:
+        """Each validated row's prediction by the median of the seeds that held it out, in the samples' order.
+
+        `by_row` are further columns, given for all samples.
+        """
         self.require_finished(config)
         seeds, rows = seeds_for(self.grid[config], self.seeds), self.plan.validated
         medians = [
@@ -122,7 +127,24 @@ class Tuning:
             for fold, (train, _) in enumerate(self.plan.folds)
         ]
         folds, order = np.repeat(range(len(medians)), list(map(len, medians))), np.argsort(rows)
-        return prediction_table(self.data, rows[order], np.concatenate(medians)[order], role="cv", fold=folds[order])
+        labels = {"role": "cv", "fold": folds[order]} | {name: values[rows[order]] for name, values in by_row.items()}
+        return prediction_table(self.data, rows[order], np.concatenate(medians)[order], **labels)
+
+    def fold_models(self, config: str, scored: np.ndarray, workers: Workers) -> list[list[Outcome]]:
+        """By fold and seed, the members with their predictions of `scored`: kept, stored, or trained again."""
+        learner, units = self.grid[config], []
+        seeds = seeds_for(learner, self.seeds)
+        for fold, (train, _) in enumerate(self.plan.folds):
+            for seed in seeds:
+                unit, known = Unit(learner, train, scored, seed, keeps_member=True), self.outcomes[config, fold, seed]
+                stored = known if known.member else self.folder and self.folder.load(unit, f"fold{fold}")
+                units.append(replace(unit, trained=stored.member if stored else None))
+        if not len(scored) and all(unit.trained for unit in units):
+            outcomes = [unit(self.data) for unit in units]
+        else:
+            outcomes = workers.run(units, f"Fold models of {config}")
+        raise_first_failure(outcomes, "as fold models")
+        return [outcomes[start : start + len(seeds)] for start in range(0, len(outcomes), len(seeds))]
 
 
 def tune(
@@ -151,15 +173,14 @@ def tune(
     window = max(samples.window if output_dir else 1, *(learner.used_windows[-1] for learner in learners))
     data = TrainingData.load(samples, plan, window, clamp)
     folder = None if output_dir is None else RunFolder(output_dir, data, plan)
-    frozen = folder and folder.read(SELECTION)
-    if frozen and frozen["search"] != search_record(grid, seeds, metric):
-        raise ValueError(
-            f"The run in {output_dir} has a frozen selection, so its search cannot change any more. "
-            "Repeat the same call to reopen it, or choose a new output_dir."
-        )
+    if folder:
+        frozen_selection(folder, grid, seeds, metric)
+    _warn_if_selected_on(samples.recipe.options.get("selection"), plan)
 
+    # A single configuration is the one that will be finalised, which needs its fold models.
+    keeps_members = len(grid) == 1 and suits_cv_plus(plan)
     units = {
-        (config, fold, seed): (Unit(learner, *rows, seed), f"fold{fold}")
+        (config, fold, seed): (Unit(learner, *rows, seed, keeps_member=keeps_members), f"fold{fold}")
         for config, learner in grid.items()
         for fold, rows in enumerate(plan.folds)
         for seed in seeds_for(learner, seeds)
@@ -170,6 +191,10 @@ def tune(
     return tuning
 
 
+def suits_cv_plus(plan: FoldPlan) -> bool:
+    return 2 <= len(plan.folds) <= MOST_CV_PLUS_FOLDS
+
+
 def consecutive_seeds(random_state: int, count: int) -> tuple[int, ...]:
     first = whole_number("random_state", random_state, 0)
     return tuple(range(first, first + whole_number("The number of seeds", count)))
@@ -177,6 +202,28 @@ def consecutive_seeds(random_state: int, count: int) -> tuple[int, ...]:
 
 def search_record(grid: Mapping[str, Learner], seeds: tuple[int, ...], metric: str) -> dict[str, Any]:
     return {"configs": [learner.digest for learner in grid.values()], "seeds": list(seeds), "metric": metric}
+
+
+def frozen_selection(
+    folder: RunFolder, grid: Mapping[str, Learner], seeds: tuple[int, ...], metric: str
+) -> dict[str, Any] | None:
+    """The selection that `folder` holds, which must come from this very search: ids mean nothing in another."""
+    frozen = folder.read(SELECTION)
+    if frozen and frozen["search"] != search_record(grid, seeds, metric):
+        raise ValueError(
+            f"The run in {folder.path} has a frozen selection from another search, which cannot change any more. "
+            "Repeat that search's call to reopen it, or choose a new output_dir."
+        )
+    return frozen
+
+
+def _warn_if_selected_on(selection: Mapping[str, Any] | None, plan: FoldPlan) -> None:
+    if selection and not {*plan.test_ids, *plan.calibration_ids} <= set(selection["reserved"]):
+        warnings.warn(
+            "Some test or calibration rows helped to select these predictors, so they will flatter the model. "
+            "Use selection.train(...), which keeps the rows that the selection reserved.",
+            stacklevel=5,
+        )
 
 
 def _report_failures(tuning: Tuning) -> None:

@@ -47,7 +47,7 @@ class Unit:
     def __call__(self, data: TrainingData) -> Outcome:
         predicted = np.full((len(self.scored), data.observed.shape[1]), np.nan, np.float32)
         try:
-            encoding, member = self.fit(data)
+            encoding, member = self._fit(data)
             if len(self.scored):
                 engine = self.learner.engine([member], len(encoding.channels), predicted.shape[1])
                 result = engine.predict_patches(data.patches(self.scored, encoding))[0]
@@ -58,7 +58,7 @@ class Unit:
             return Outcome(predicted, error=error)
         return Outcome(predicted, member.info, member if self.keeps_member else None)
 
-    def fit(self, data: TrainingData) -> tuple[Encoding, Member]:
+    def _fit(self, data: TrainingData) -> tuple[Encoding, Member]:
         encoding = data.encoding(self.train, self.only)
         if not encoding.channels:
             raise ValueError("Every predictor is constant in a fold's training rows. Use smaller groups.")

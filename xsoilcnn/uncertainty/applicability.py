@@ -1,53 +1,246 @@
-"""The dissimilarity index (DI) and the area of applicability (Meyer and Pebesma 2021)."""
+"""The area of applicability, for any model or none."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
 
-from xsoilcnn.uncertainty.distances import mean_pairwise_distance, nearest_distances
+from xsoilcnn._checks import as_names, listing, require_known, require_unique
+from xsoilcnn._display import Summarised, Summary
+from xsoilcnn.cube.encoding import Encoding
+from xsoilcnn.cube.predictors import Predictor, find_complete
+from xsoilcnn.folds.plan import Fold
+from xsoilcnn.samples.dataset import require_predictors
+from xsoilcnn.samples.table import read_predictors
+from xsoilcnn.uncertainty.dissimilarity import Dissimilarity
+from xsoilcnn.uncertainty.distances import Neighbours
+from xsoilcnn.uncertainty.error_profile import ErrorProfile
+
+Weights = Mapping[str, float] | pd.Series | Sequence[float] | None
+
+# What `Assessment` can tell of a place, by attribute.
+MEASURES = {
+    "di": "dissimilarity index",
+    "aoa": "area of applicability",
+    "lpd": "local point density: training points nearer than the threshold",
+    "di_normalized": "dissimilarity index over its threshold",
+    "di_predictor": "predictor that adds most to the dissimilarity index",
+    "unseen_classes": "number of predictors whose class training never met",
+}
 
 
-@dataclass(frozen=True, eq=False)
-class Dissimilarity:
-    """Distance to the nearest training row, in units of the mean distance between training rows.
+class Assessment:
+    """The `MEASURES` of raw (row, predictor) `centres`, each computed when first asked for."""
+
+    def __init__(self, dissimilarity: Dissimilarity, centres: np.ndarray, with_density: bool = False) -> None:
+        self._core, self._centres, self._with_density = dissimilarity, centres, with_density
+
+    @property
+    def di(self) -> np.ndarray:
+        return self._found.distance
+
+    @property
+    def aoa(self) -> np.ndarray:
+        return self.within(self._core.threshold)
+
+    @property
+    def lpd(self) -> np.ndarray:
+        return self._found.count
+
+    @property
+    def di_normalized(self) -> np.ndarray:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return np.where(self.di == 0, 0, self.di / self._core.threshold)
+
+    @property
+    def di_predictor(self) -> np.ndarray:
+        """An unseen class is the reason for being outside, whatever the distances."""
+        by_distance = self._core.most_different(self._channels, self._found.index)
+        return np.where(self._unseen.any(axis=1), self._unseen.argmax(axis=1), by_distance)
+
+    @property
+    def unseen_classes(self) -> np.ndarray:
+        return self._unseen.sum(axis=1)
+
+    def within(self, threshold: float) -> np.ndarray:
+        return (self.di <= threshold) & (self.unseen_classes == 0)
+
+    @cached_property
+    def _channels(self) -> np.ndarray:
+        return self._core.encoding.encode_table(self._centres)
+
+    @cached_property
+    def _found(self) -> Neighbours:
+        return self._core.compare(self._channels, self._with_density)
+
+    @cached_property
+    def _unseen(self) -> np.ndarray:
+        return self._core.encoding.find_unseen(self._centres) & (self._core.weights > 0)
+
+
+class Applicability(Summarised):
+    """Where predictors are no stranger to the training rows than cross-validation's held-out rows were.
+
+    Parameters
+    ----------
+    weights
+        One per predictor, such as its importance, by name or in the columns' order. They multiply the
+        standardised values, and a negative one counts as 0.
+    categorical
+        Columns of classes. A class that training never met is outside.
 
     Attributes
     ----------
-    reference
-        The training rows' encoded centre cells, as (row, channel).
-    factors
-        What each channel is multiplied by: one over its standard deviation, for dummies too.
-    threshold
-        The largest DI that counts as inside the area of applicability.
+    threshold_, mean_distance_
+        The largest DI that is inside, and the distance that DI is measured in.
+    train_di_, train_lpd_
+        Each training row's DI and local point density against its fold's training rows.
+
+    Examples
+    --------
+    >>> known = Applicability().fit(pd.DataFrame({"rain": [500, 600, 700, 800]}))
+    >>> known.predict(pd.DataFrame({"rain": [650, 1000]})).round(2).to_dict("list")
+    {'di': [0.3, 1.2], 'aoa': [1.0, 0.0]}
     """
 
-    reference: np.ndarray
-    factors: np.ndarray
-    mean_distance: float
-    threshold: float
+    def __init__(self, weights: Weights = None, categorical: str | Iterable[str] = ()) -> None:
+        self.weights, self.categorical = weights, categorical
+
+    def fit(self, table: pd.DataFrame, folds: Any = None) -> "Applicability":
+        """Take the training rows, with a column per predictor.
+
+        `folds` is a fold plan, (train, validation) pairs of positions, a label per row, or the name of a column
+        of labels. Without it, each row is compared with all rows that differ from it.
+        """
+        table = pd.DataFrame(table).rename(columns=str)
+        require_unique(table.columns, "column", "Rename one of each pair.")
+        if isinstance(folds, str):
+            require_known([folds], list(table.columns), "column of folds")
+            table, folds = table.drop(columns=folds), table[folds]
+        classes = as_names(self.categorical)
+        require_known(classes, list(table.columns), "categorical column")
+        declared = [Predictor(name, "categorical" if name in classes else "continuous") for name in table.columns]
+        predictors, centres = read_predictors(table, declared)
+        if len(table) < 2 or not (complete := find_complete(centres, predictors)).all():
+            gaps = "" if len(table) < 2 else f", and {np.sum(~complete)} have a missing value. Drop those"
+            raise ValueError(f"The table needs at least two rows, all complete. It has {len(table)}{gaps}.")
+        weights, encoding = weights_for(self.weights, predictors), Encoding.fit(predictors, centres)
+        if encoding.constant:
+            warnings.warn(f"Ignored as constant: {listing(p.name for p in encoding.constant)}.", stacklevel=2)
+        used = [i for i, p in enumerate(predictors) if p not in encoding.constant or p.type == "categorical"]
+        if not encoding.channels:
+            raise ValueError("Every column is constant, so no distance can be measured.")
+        encoding = Encoding.fit([predictors[i] for i in used], centres[:, used])
+        channels = encoding.encode_table(centres[:, used])
+        self.core_ = Dissimilarity.fit(encoding, channels, weights[used], _as_folds(folds, table))
+        return self
 
     @classmethod
-    def fit(
-        cls, channels: np.ndarray, rows: np.ndarray, folds: Iterable[tuple[np.ndarray, np.ndarray]]
-    ) -> "Dissimilarity":
-        """Take `rows` of `channels` as the reference, and the threshold from what `folds` had to bridge."""
-        factors = (1 / channels[rows].std(axis=0, ddof=1, dtype=np.float64)).astype(np.float32)
-        scaled = channels * factors
-        unit = mean_pairwise_distance(scaled[rows])
-        held_out = np.concatenate([nearest_distances(scaled[held], scaled[train]) for train, held in folds])
-        return cls(channels[rows], factors, unit, threshold_of(held_out / unit))
+    def of(cls, core: Dissimilarity, weights: Weights) -> "Applicability":
+        """One that is already fitted to a model's rows and folds."""
+        predictors = core.encoding.predictors
+        fitted = cls(weights, [predictor.name for predictor in predictors if predictor.type == "categorical"])
+        if weights is not None:
+            core = Dissimilarity.fit(core.encoding, core.reference, weights_for(weights, predictors), core.folds)
+        fitted.core_ = core
+        return fitted
 
-    def index(self, channels: np.ndarray) -> np.ndarray:
-        """The DI of encoded (row, channel) values."""
-        return nearest_distances(channels * self.factors, self.reference * self.factors) / self.mean_distance
+    @property
+    def threshold_(self) -> float:
+        return self.core_.threshold
+
+    @property
+    def mean_distance_(self) -> float:
+        return self.core_.mean_distance
+
+    @property
+    def train_di_(self) -> np.ndarray:
+        return self.core_.train_di
+
+    @property
+    def train_lpd_(self) -> np.ndarray:
+        return self.core_.train_lpd
+
+    def predict(self, table: pd.DataFrame, *, lpd: bool = False, bands: Iterable[str] = ("di", "aoa")) -> pd.DataFrame:
+        """Assess rows, matching predictors by name. `bands` are those of ``cube.dsm.aoa``; incomplete rows get NaN."""
+        names, wanted = measure_names(bands, lpd), self.core_.encoding.predictors
+        table = pd.DataFrame(table).rename(columns=str)
+        require_predictors(wanted, table.columns, "The table lacks")
+        centres = read_predictors(table, wanted)[1]
+        complete = find_complete(centres, wanted)
+        found = Assessment(self.core_, centres[complete], "lpd" in names)
+        values = np.full((len(table), len(names)), np.nan)
+        values[complete] = np.column_stack([getattr(found, name) for name in names])
+        result = pd.DataFrame(values, table.index, names)
+        if "di_predictor" in names:
+            result["di_predictor"] = result.di_predictor.map(dict(enumerate(p.name for p in wanted)))
+        return result
+
+    def error_profile(
+        self, observed: ArrayLike, predicted: ArrayLike, variable: Any = "di", **options: Any
+    ) -> ErrorProfile:
+        """Relate the training rows' cross-validated errors to their "di" or "lpd". See `ErrorProfile`."""
+        return ErrorProfile(variable, **options).fit(observed, predicted, profile_values(self.core_, variable))
+
+    def _summary(self) -> Summary:
+        if not hasattr(self, "core_"):
+            return Summary("xsoilcnn.Applicability", {"Fitted": "no"}, pd.DataFrame())
+        core = self.core_
+        facts = {
+            "Rows": f"{len(core.reference)} in {len(core.folds) or 'no'} folds",
+            "Threshold": f"{core.threshold:.4g}",
+        }
+        return Summary(
+            "xsoilcnn.Applicability",
+            facts,
+            pd.DataFrame({"weight": core.weights}, [p.name for p in core.encoding.predictors]),
+        )
 
 
-def threshold_of(training_di: np.ndarray) -> float:
-    """The upper fence of a boxplot, but no more than the largest value.
+def measure_names(bands: str | Iterable[str], lpd: bool) -> list[str]:
+    names = list(dict.fromkeys([*as_names(bands), *(["lpd"] if lpd else [])]))
+    require_known(names or [""], MEASURES, "band")
+    return names
 
-    >>> threshold_of(np.arange(1.0, 10)), threshold_of(np.array([1, 2, 3, 4, 5, 6, 7, 8, 30]))
-    (9.0, 13.0)
-    """
-    first, third = np.quantile(training_di, [0.25, 0.75])
-    return float(min(third + 1.5 * (third - first), training_di.max()))
+
+def profile_values(dissimilarity: Dissimilarity, variable: str) -> np.ndarray:
+    """The training rows' DI or LPD, and NaN for those outside the area of applicability."""
+    require_known([variable], ["di", "lpd"], "variable")
+    if variable == "di":
+        return np.where(dissimilarity.train_di <= dissimilarity.threshold, dissimilarity.train_di, np.nan)
+    return np.where(dissimilarity.train_lpd > 0, dissimilarity.train_lpd, np.nan)
+
+
+def weights_for(weights: Weights, predictors: Sequence[Predictor]) -> np.ndarray:
+    names = [predictor.name for predictor in predictors]
+    if isinstance(weights, Mapping | pd.Series):
+        named = {str(name): weight for name, weight in weights.items()}
+        if missing := [name for name in names if name not in named]:
+            raise ValueError(f"weights lacks {listing(missing)}. Give each predictor one; 0 ignores it.")
+        weights = [named[name] for name in names]
+    values = np.ones(len(names)) if weights is None else np.asarray(weights, np.float64)
+    if values.shape != (len(names),) or not np.isfinite(values).all():
+        raise ValueError(f"weights must be {len(names)} finite numbers, one per predictor.")
+    return values.clip(0)
+
+
+def _as_folds(folds: Any, table: pd.DataFrame) -> list[Fold]:
+    if folds is None:
+        return []
+    given = list(folds.split(table) if hasattr(folds, "split") else folds)
+    if all(map(np.isscalar, given)):
+        labels = pd.factorize(np.asarray(given))[0]
+        if len(labels) != len(table) or labels.max() < 1 or labels.min() < 0:
+            raise ValueError(f"folds must label each of the {len(table)} rows, with at least two different labels.")
+        return [(np.flatnonzero(labels != fold), np.flatnonzero(labels == fold)) for fold in np.unique(labels)]
+    positions = np.arange(len(table))
+    pairs = [(positions[np.asarray(train)], positions[np.asarray(held)]) for train, held in given]
+    if np.bincount(np.concatenate([held for _, held in pairs])).max() > 1 or any(
+        np.isin(*pair).any() for pair in pairs
+    ):
+        raise ValueError("A row validates twice, or trains its own fold. Give folds that hold each row out once.")
+    return pairs

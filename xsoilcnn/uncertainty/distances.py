@@ -4,6 +4,9 @@ Differences are taken directly. The usual |a|² − 2ab + |b|² loses small dist
 and its BLAS threads would compete with Dask's.
 """
 
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
 
 from xsoilcnn._kernel import kernel
@@ -12,9 +15,33 @@ BLOCK = 256  # reference rows that are compared at once, along the vector regist
 QUERIES = 64  # rows that use a block while it is in cache
 
 
-def nearest_distances(queries: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    """The distance from each of the (n, feature) `queries` to its nearest `reference` row."""
-    return np.sqrt(_nearest(_padded(queries), _blocks(reference))[: len(queries)].astype(np.float64))
+@dataclass(frozen=True, eq=False)
+class Neighbours:
+    """Per query: the distance to the nearest reference row, its position, and how many rows are near."""
+
+    distance: np.ndarray
+    index: np.ndarray
+    count: np.ndarray
+
+
+def search(
+    queries: np.ndarray, reference: np.ndarray, unit: float = 1, radius: float = 0, skip_identical: bool = False
+) -> Neighbours:
+    """Search `reference` for each of the (n, feature) `queries`, counting rows strictly within `radius`.
+
+    Distances and `radius` are in multiples of `unit`.
+    """
+
+    def distance(square: Any) -> Any:
+        return np.sqrt(np.float64(square)) / unit
+
+    # The first float32 square that is not within the radius, so that a row exactly on it never counts.
+    cutoff = np.float32((radius * unit) ** 2 * (1 - 1e-6))
+    while distance(cutoff) < radius:
+        cutoff = np.nextafter(cutoff, np.float32(np.inf))
+    found = _search(_padded(queries), _blocks(reference), cutoff.view(np.int32), np.int32(skip_identical))
+    squares, index, count = (part[: len(queries)] for part in found)
+    return Neighbours(distance(squares.astype(np.float64)).reshape(-1), index, count)
 
 
 def mean_pairwise_distance(rows: np.ndarray) -> float:
@@ -29,8 +56,8 @@ def _padded(rows: np.ndarray) -> np.ndarray:
 
 
 def _blocks(rows: np.ndarray) -> np.ndarray:
-    """(block, feature, row). Repeating the last row to fill a block changes no minimum."""
-    filled = _padded(np.pad(rows, [(0, -len(rows) % BLOCK), (0, 0)], mode="edge"))
+    """(block, feature, row). The last block is filled up with rows that are infinitely far away."""
+    filled = _padded(np.pad(rows, [(0, -len(rows) % BLOCK), (0, 0)], constant_values=np.inf))
     return np.ascontiguousarray(filled.reshape(-1, BLOCK, filled.shape[1]).transpose(0, 2, 1))
 
 
@@ -62,22 +89,33 @@ def _squared_distances(queries: np.ndarray, first: int, block: np.ndarray, squar
 
 
 @kernel
-def _nearest(queries: np.ndarray, blocks: np.ndarray) -> np.ndarray:
-    best = np.full(len(queries), np.inf, np.float32)
-    squares = np.empty(4 * BLOCK, np.float32)
-    # Non-negative floats order as their bits do, and an integer minimum vectorises.
+def _search(
+    queries: np.ndarray, blocks: np.ndarray, cutoff: np.int32, skip_zeros: np.int32
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Non-negative floats order as their bits do, and integer comparisons vectorise."""
+    best, squares = np.full(len(queries), np.inf, np.float32), np.empty(4 * BLOCK, np.float32)
+    index, count = np.zeros(len(queries), np.int64), np.zeros(len(queries), np.int64)
     best_bits, bits = best.view(np.int32), squares.view(np.int32)
     for start in range(0, len(queries), QUERIES):
         for b in range(len(blocks)):
             block = blocks[b].reshape(-1)
             for first in range(start, min(start + QUERIES, len(queries)), 4):
                 _squared_distances(queries, first, block, squares)
+                for j in range(4 * BLOCK * skip_zeros):
+                    squares[j] = squares[j] if bits[j] else np.inf
                 for i in range(4):
-                    least, line = best_bits[first + i], bits[i * BLOCK :]
+                    least, line, near = best_bits[first + i], bits[i * BLOCK :], 0
                     for j in range(BLOCK):
                         least = min(least, line[j])
-                    best_bits[first + i] = least
-    return best
+                    for j in range(BLOCK if cutoff else 0):
+                        near += line[j] < cutoff
+                    count[first + i] += near
+                    if least < best_bits[first + i]:
+                        j = 0
+                        while line[j] != least:
+                            j += 1
+                        best_bits[first + i], index[first + i] = least, b * BLOCK + j
+    return best, index, count
 
 
 @kernel

@@ -1,0 +1,127 @@
+"""The probe: a few training profiles must get their stored predictions from this cube before any tile does."""
+
+import logging
+from dataclasses import dataclass, replace
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+from affine import Affine
+from pyproj import CRS
+
+from xsoilcnn._checks import listing
+from xsoilcnn.cube.grid import transformer
+from xsoilcnn.cube.layers import Layers
+from xsoilcnn.cube.predictors import find_missing
+from xsoilcnn.mapping.tile import predict_tile
+from xsoilcnn.samples.patches import Windows
+from xsoilcnn.training.bands import Band, BandSet
+from xsoilcnn.training.catalogue import model_bands
+from xsoilcnn.training.ensemble import Ensemble
+
+logger = logging.getLogger(__name__)
+
+PROFILES = 9
+# In standard deviations of the target and of a predictor: above rounding and packing, far below a wrong layer.
+PREDICTION_TOLERANCE, PREDICTOR_TOLERANCE = 0.01, 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """What some profiles gave in training: their encoded centre `channels`, and their count of `gaps`.
+
+    `expected` is (profile, target) on the modelled scale, and `scale` the targets' spread there.
+    """
+
+    median: Band
+    transforms: list[Affine]
+    channels: np.ndarray
+    gaps: np.ndarray
+    expected: np.ndarray
+    scale: np.ndarray
+
+    def __call__(self, bands: BandSet, patches: np.ndarray) -> BandSet:
+        """Hand on `bands`, if most of the (profile, predictor, y, x) `patches` give what they gave in training."""
+        encoding, middle = bands.dissimilarity.encoding, patches.shape[-1] // 2
+        # A masked cube has new gaps, which rightly change the predictions near them.
+        comparable = find_missing(patches, encoding.predictors).sum(axis=(1, 2, 3)) <= self.gaps
+        shifts = np.abs(encoding.encode_table(patches[:, :, middle, middle]) - self.channels)
+        moved = comparable[:, None] & (shifts > PREDICTOR_TOLERANCE * bands.dissimilarity.reference.std(axis=0))
+        failing = moved.any(axis=1)
+        for profile in np.flatnonzero(comparable & ~failing) if bands.needs_members else ():
+            only_median = replace(bands, bands=(self.median,))
+            mapped = predict_tile(patches[profile], self.transforms[profile], bands=only_median, edge="fill")[:, 0, 0]
+            error = np.abs(bands.transform.forward(mapped) - self.expected[profile])
+            failing[profile] = not (error <= PREDICTION_TOLERANCE * self.scale).all()
+        if not failing.any():
+            return bands
+        layers = dict.fromkeys(
+            encoding.predictors[encoding.channels[c].predictor].name for c in np.flatnonzero(moved.any(axis=0))
+        )
+        cause = f"other values in {listing(layers)}" if layers else "other predictions from the same centre cells"
+        finding = f"{failing.sum()} of {comparable.sum()} probed training profiles get {cause}"
+        if 2 * failing.sum() > comparable.sum():
+            raise ValueError(
+                f"This is not the cube that the model was trained on: {finding}. Check for other units, swapped or "
+                "updated layers, or a stale model. If it is other data on purpose, such as another date or a "
+                "scenario, pass probe=False."
+            )
+        logger.warning("The cube differs locally from the one that the model was trained on: %s.", finding)
+        return bands
+
+
+def plan_probe(ensemble: Ensemble, layers: Layers, stack: da.Array) -> tuple[Probe, da.Array] | str:
+    """The probe with its lazy patches; or the reason why no profile can be probed."""
+    known, grid, window = ensemble.training, layers.grid, ensemble.final.window
+    if "cell_x" not in known:
+        return "none: the model was trained on a table"
+    x, y = transformer(CRS.from_wkt(ensemble.recipe.crs), grid.crs).transform(known.cell_x, known.cell_y)
+    rows, columns, usable = grid.locate(x, y)
+    centre_x, centre_y = grid.centres(rows, columns)
+    usable &= (np.abs(centre_x - grid.own_longitude(x)) < 0.05 * grid.cell_width) & (
+        np.abs(centre_y - y) < 0.05 * grid.cell_height
+    )
+    halo = window // 2
+    usable &= (
+        (halo <= rows)
+        & (rows < grid.rows - halo)
+        & (grid.wraps | ((halo <= columns) & (columns < grid.columns - halo)))
+    )
+    names = [predictor.name for predictor in ensemble.recipe.predictors]
+    steps = np.zeros_like(rows)
+    if "cell_time" in known and layers.steps(names):
+        step_of = {time: step for step, time in enumerate(pd.Index(layers.times.values))}
+        steps = known.cell_time.map(step_of).fillna(-1).to_numpy(np.int64)
+    elif "cell_time" in known or layers.steps(names) > 1:
+        steps -= 1
+    candidates = np.flatnonzero(usable & (steps >= 0))
+    if not len(candidates):
+        return "none: no training profile has its whole window on this cube's cells and dates"
+
+    chosen = candidates[_spread_out(np.column_stack([rows, columns])[candidates])]
+    expected = ensemble.transform.forward(known.filter(like="predicted_").to_numpy())
+    probe = Probe(
+        model_bands(ensemble, "ensemble_median").bands[0],
+        [grid.part(row, column, 1, 1).transform for row, column in zip(rows[chosen], columns[chosen], strict=True)],
+        ensemble.own.dissimilarity.reference[chosen],
+        known.gaps.to_numpy()[chosen],
+        expected[chosen],
+        np.array([ensemble.transform.forward(own.to_numpy()).std() for own in _observed_by_target(ensemble)]),
+    )
+    return probe, Windows(stack, np.column_stack([steps, rows, columns])[chosen], window, grid.wraps).lazy()
+
+
+def _observed_by_target(ensemble: Ensemble) -> list[pd.Series]:
+    rows = ensemble.own.rows
+    return [rows.observed[rows.target == target] for target in ensemble.recipe.targets]
+
+
+def _spread_out(cells: np.ndarray) -> np.ndarray:
+    """Positions of up to `PROFILES` cells, each as far as can be from those before it."""
+    chosen, apart = [0], np.full(len(cells), np.inf)
+    while len(chosen) < PROFILES:
+        apart = np.minimum(apart, np.hypot(*(cells - cells[chosen[-1]]).T))
+        if not apart.any():
+            break
+        chosen.append(int(apart.argmax()))
+    return np.array(chosen)

@@ -1,0 +1,122 @@
+"""What users call on a cube or a map."""
+
+from collections.abc import Iterable
+
+import xarray as xr
+
+from xsoilcnn.mapping.derived import distance_map, expected_error_map, smear_map
+from xsoilcnn.mapping.lazy import TileSize, map_model, map_predictors
+from xsoilcnn.model import Model, ensemble_of
+from xsoilcnn.samples.recipe import Edge
+from xsoilcnn.training.bands import BandSet
+from xsoilcnn.training.catalogue import model_bands, predictor_band
+from xsoilcnn.uncertainty.applicability import Applicability, measure_names
+from xsoilcnn.uncertainty.conformal import Weighting
+from xsoilcnn.uncertainty.error_profile import ErrorProfile
+from xsoilcnn.uncertainty.smearing import SmearingMethod
+
+
+def predict(
+    cube: xr.Dataset,
+    model: Model,
+    *,
+    bands: str | Iterable[str] | None = None,
+    weighting: Weighting = "point",
+    tile_size: TileSize = None,
+    edge: Edge | None = None,
+    probe: bool = True,
+) -> xr.Dataset:
+    """Map a model over the cube, lazily.
+
+    All bands of a tile come from one task. Compute or write them together, as in ``maps.compute()`` or
+    ``maps.to_zarr(...)``: each band computed alone runs the model again.
+
+    Parameters
+    ----------
+    model
+        Its predictors are matched to the cube's variables by name. Other variables are not read.
+        A predictor may be a constant, such as ``cube.assign(depth=0.3)``. If any has a time dimension, the map
+        keeps it.
+    bands
+        By default ``ensemble_median``, ``ensemble_sd``, ``smeared_mean`` (log transforms), ``pi90_lower``,
+        ``pi90_upper``, ``di`` and ``aoa``. Others include ``ensemble_mean``, ``valid_mask``, ``lpd``,
+        ``di_predictor``, ``pi95_upper`` and ``pi90_cv_plus_constant_lower``; docs/maps.md lists them all.
+    weighting
+        Whether each "point" or each "group" of the folds weighs alike in the intervals' calibration.
+    tile_size
+        The side of a tile in cells, or (rows, columns). It changes speed and memory, never values.
+    edge
+        "fill" predicts wherever the cell itself is complete, "strict" only where its whole window is.
+        By default, as the model's samples were prepared.
+    probe
+        Before any tile, check that training profiles get their stored predictions from this cube. Switch it
+        off for a cube that holds other data on purpose, such as a scenario.
+
+    Returns
+    -------
+    xarray.Dataset
+        The bands on the cube's coordinates, in the target's native units, NaN where nothing is predicted.
+
+    Examples
+    --------
+    >>> import xsoilcnn as xs
+    >>> model = xs.example_run().finalize(seeds=2)
+    >>> maps = xs.example_landscape().cube.dsm.predict(model, bands=["ensemble_median", "aoa"])
+    >>> maps.ensemble_median.shape, maps.ensemble_median.units
+    ((80, 80), 't ha-1')
+    """
+    ensemble = ensemble_of(model)
+    return map_model(cube, ensemble, model_bands(ensemble, bands, weighting), tile_size, edge, probe)
+
+
+def aoa(
+    cube: xr.Dataset,
+    model: Model | Applicability,
+    *,
+    lpd: bool = False,
+    bands: str | Iterable[str] = ("di", "aoa"),
+    errors: ErrorProfile | None = None,
+    tile_size: TileSize = None,
+) -> xr.Dataset:
+    """Map the area of applicability, lazily. No model is run, and the cube may hold any data.
+
+    Parameters
+    ----------
+    model
+        A model, or a fitted `Applicability`.
+    lpd
+        Add the local point density: how many training points are nearer than the threshold.
+    bands
+        Any of ``di``, ``aoa``, ``lpd``, ``di_normalized`` (1 at the threshold), ``unseen_classes`` and
+        ``di_predictor``: the predictor that adds most to the DI, as a position in its ``flag_meanings``.
+    errors
+        An error profile, which adds ``expected_error`` inside the area of applicability.
+
+    Examples
+    --------
+    >>> import xsoilcnn as xs
+    >>> cube, model = xs.example_landscape().cube, xs.example_run().finalize(seeds=1)
+    >>> why = cube.assign(ndvi=cube.ndvi * 10_000).dsm.aoa(model, bands="di_predictor").di_predictor
+    >>> why.flag_meanings.split()[int(why.values[0, 0])]
+    'ndvi'
+    """
+    by_distance = errors is not None and errors.variable == "distance"
+    names = measure_names(bands, lpd)
+    names += [] if errors is None else ["aoa"] if by_distance else ["aoa", errors.variable]
+    core = model.core_ if isinstance(model, Applicability) else ensemble_of(model).own.dissimilarity
+    maps = map_predictors(
+        cube, BandSet(tuple(predictor_band(core, name) for name in dict.fromkeys(names)), core), tile_size
+    )
+    if by_distance:
+        maps["distance"] = distance_map(maps["aoa"], ensemble_of(model))
+    return maps if errors is None else maps.assign(expected_error=expected_error_map(maps, errors))
+
+
+def smear(
+    maps: xr.Dataset, model: Model, method: SmearingMethod = "global", *, source: str | None = None
+) -> xr.DataArray:
+    """Make a mean map, which may be summed, from the ``ensemble_median`` of a map that `model` made.
+
+    `method` is that of `Smearing`. `source` names the run whose residuals to use, or "split" for the calibration set.
+    """
+    return smear_map(maps, ensemble_of(model), method, source)

@@ -1,0 +1,104 @@
+"""Which held-out rows calibrate which interval and which smeared mean."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import product
+from typing import Literal, get_args
+
+import pandas as pd
+
+from xsoilcnn._checks import require_known
+from xsoilcnn.training.ensemble import Ensemble, Source
+from xsoilcnn.uncertainty.conformal import MIN_ROWS_FOR_WIDTHS, Conformal, Interval, Weighting, Width
+from xsoilcnn.uncertainty.smearing import Smearing, SmearingMethod
+
+Method = Literal["cv", "split", "cv_plus"]
+
+
+@dataclass(frozen=True)
+class IntervalKind:
+    """A way to build an interval. "split" takes only its widths from `source`."""
+
+    method: Method
+    width: Width
+    weighting: Weighting
+    source: str
+
+    @property
+    def residuals(self) -> str:
+        return "calibration-set" if self.method == "split" else "out-of-fold"
+
+
+def default_kind(ensemble: Ensemble, weighting: Weighting = "point", source: str | None = None) -> IntervalKind:
+    """The calibration set's residuals if there is one, with widths by level and DI unless rows are too few."""
+    method: Method = "split" if source is None and (ensemble.reserved.role == "calibration").any() else "cv"
+    enough = source_named(ensemble, source).rows.target.value_counts().min() >= MIN_ROWS_FOR_WIDTHS
+    return IntervalKind(method, "level_di" if enough else "constant", weighting, source or next(iter(ensemble.sources)))
+
+
+def every_kind(ensemble: Ensemble) -> list[IntervalKind]:
+    """Those that the model has the means for."""
+    kinds = [IntervalKind(*k) for k in product(*map(get_args, (Method, Width, Weighting)), ensemble.sources)]
+    own = next(iter(ensemble.sources))
+    return [kind for kind in kinds if not _lack(ensemble, kind) and (kind.method != "split" or kind.source == own)]
+
+
+def source_named(ensemble: Ensemble, name: str | None) -> Source:
+    require_known([] if name is None else [name], ensemble.sources, "calibration source")
+    return ensemble.own if name is None else ensemble.sources[name]
+
+
+def rows_of(table: pd.DataFrame, target: str, role: str) -> pd.DataFrame:
+    return table[(table.target == target) & (table.role == role)]
+
+
+def calibrated(ensemble: Ensemble, kind: IntervalKind, level: Fraction, target: str) -> Interval:
+    """The interval of `kind` from all its rows."""
+    if (key := (kind, level, target)) not in ensemble.memo:
+        if lack := _lack(ensemble, kind):
+            raise ValueError(lack)
+        conformal = fitted(ensemble, kind, rows_of(ensemble.sources[kind.source].rows, target, "cv"))
+        if kind.method == "split":
+            conformal = fitted(ensemble, kind, rows_of(ensemble.reserved, target, "calibration"), conformal)
+        ensemble.memo[key] = conformal.calibrate(level)
+    return ensemble.memo[key]
+
+
+def fitted(
+    ensemble: Ensemble, kind: IntervalKind, rows: pd.DataFrame, widths_from: Conformal | None = None
+) -> Conformal:
+    clamp = ensemble.final.clamps[ensemble.recipe.targets.index(rows.target.iloc[0]) if len(rows) else 0]
+    conformal = Conformal(kind.width, kind.weighting, transform=ensemble.recipe.transform, clamp=clamp)
+    return conformal.fit(
+        rows.observed, rows.predicted, di=rows.di, groups=rows.group, folds=rows.fold, widths_from=widths_from
+    )
+
+
+def require_finite(interval: Interval, kind: IntervalKind, band: str) -> None:
+    if math.isinf(interval.quantile):
+        voters = "groups of residuals" if kind.weighting == "group" else "residuals"
+        raise ValueError(
+            f"{band} needs {math.ceil(interval.level / (1 - interval.level))} {kind.residuals} {voters}, and this "
+            f"model has {interval.weights.sum():.0f}. Ask for a lower level, or train with more."
+        )
+
+
+def smearing(ensemble: Ensemble, method: SmearingMethod, rows: pd.DataFrame, target: str) -> Smearing:
+    clamp = ensemble.final.clamps[ensemble.recipe.targets.index(target)]
+    return Smearing(method, transform=ensemble.recipe.transform, clamp=clamp).fit(rows.observed, rows.predicted)
+
+
+def smearing_rows(ensemble: Ensemble, source: str | None, target: str) -> pd.DataFrame:
+    """A source's out-of-fold rows or, for "split", the calibration set."""
+    if source == "split":
+        return rows_of(ensemble.reserved, target, "calibration")
+    return rows_of(source_named(ensemble, source).rows, target, "cv")
+
+
+def _lack(ensemble: Ensemble, kind: IntervalKind) -> str | None:
+    if kind.method == "split" and not (ensemble.reserved.role == "calibration").any():
+        return "A split interval needs a calibration set. Give the design a calibration_frac."
+    if kind.method == "cv_plus" and not source_named(ensemble, kind.source).fold_models:
+        return "CV+ needs the models of 2 to 20 folds. Use such a design, and finalize without cv_plus=False."
+    return None

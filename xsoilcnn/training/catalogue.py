@@ -1,0 +1,176 @@
+"""The bands by name: what each one is, how it is calibrated, and its CF attributes."""
+
+import json
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from functools import partial
+from typing import Any, get_args
+
+import numpy as np
+import xarray as xr
+
+from xsoilcnn._checks import as_names, require_choice, require_known
+from xsoilcnn.training import calibration
+from xsoilcnn.training.bands import Band, BandSet, Cells
+from xsoilcnn.training.ensemble import Committee, Ensemble
+from xsoilcnn.uncertainty.applicability import MEASURES
+from xsoilcnn.uncertainty.conformal import Interval, Weighting
+from xsoilcnn.uncertainty.dissimilarity import Dissimilarity
+from xsoilcnn.uncertainty.smearing import Smearing
+
+DEFAULT_BANDS = ("ensemble_median", "ensemble_sd", "smeared_mean", "pi90_lower", "pi90_upper", "di", "aoa")
+STATISTICS = {
+    "ensemble_median": "median of the seeds",
+    "ensemble_mean": "mean of the seeds",
+    "ensemble_sd": "standard deviation of the seeds",
+    "ensemble_mad": "scaled median absolute deviation of the seeds",
+    "ensemble_min": "lowest seed",
+    "ensemble_max": "highest seed",
+}
+SOURCE = r"(?:_(?P<source>[a-z][a-z0-9_]*))?"
+INTERVAL = re.compile(
+    r"pi(?P<level>[1-9]\d?(?:p\d+)?)(?:_(?P<method>cv|cv_plus|split)_(?P<width>constant|level_di))?"
+    rf"_(?P<side>lower|upper){SOURCE}"
+)
+SMEARED = re.compile(rf"smeared_mean(?:_(?P<method>level|total))?{SOURCE}")
+AOA = re.compile(rf"aoa{SOURCE}")
+SPREAD = "Disagreement between seeds. It is far narrower than the error, and is no prediction interval."
+
+
+def model_bands(ensemble: Ensemble, names: str | Iterable[str] | None, weighting: Weighting = "point") -> BandSet:
+    """Check the requested bands and calibrate them."""
+    require_choice("weighting", weighting, get_args(Weighting))
+    names = tuple(dict.fromkeys(_default_names(ensemble) if names is None else as_names(names)))
+    if not names:
+        raise ValueError("bands is empty. Name at least one, such as 'ensemble_median'.")
+    bands = tuple(_model_band(ensemble, name, weighting) for name in names)
+    return BandSet(bands, ensemble.own.dissimilarity, ensemble.final, ensemble.transform)
+
+
+def predictor_band(dissimilarity: Dissimilarity, measure: str, name: str | None = None) -> Band:
+    attrs: dict[str, Any] = {"long_name": MEASURES[measure], "units": "1"}
+    if measure in {"di", "aoa", "lpd", "di_normalized"}:
+        attrs["threshold"] = dissimilarity.threshold
+    if measure == "aoa":
+        attrs |= {"flag_values": [0, 1], "flag_meanings": "outside inside"}
+    if measure == "di_predictor":
+        meanings = [re.sub(r"\s", "_", predictor.name) for predictor in dissimilarity.encoding.predictors]
+        attrs |= {"flag_values": list(range(len(meanings))), "flag_meanings": " ".join(meanings)}
+    function = partial(_within, dissimilarity.threshold) if measure == "aoa" else partial(_measure, measure)
+    return Band(name or measure, attrs, (function,), from_members=False)
+
+
+def smearing_attributes(smearings: Sequence[Smearing]) -> dict[str, Any]:
+    comment = f"Duan's smearing with the {smearings[0].method} factor, which undoes the bias of the log transform."
+    return {"summable": "yes", "comment": comment} | _numbers([one.numbers for one in smearings])
+
+
+def target_attributes(ensemble: Ensemble, meaning: str) -> dict[str, Any]:
+    recipe = ensemble.recipe
+    subject = f"{recipe.targets[0]}: " if len(recipe.targets) == 1 else ""
+    units = {"units": recipe.units[0]} if len(set(recipe.units)) == 1 else {}
+    return {"long_name": subject + meaning, "summable": "no"} | units
+
+
+def describe(ensemble: Ensemble, result: xr.Dataset) -> xr.Dataset:
+    """Add the target coordinate and the Dataset's attributes."""
+    recipe, final = ensemble.recipe, ensemble.final
+    if "target" in result.dims:
+        labels = {"target": recipe.targets, "target_units": recipe.units}
+        result = result.assign_coords({name: ("target", np.array(text, object)) for name, text in labels.items()})
+    return result.assign_attrs(
+        Conventions="CF-1.11",
+        title=f"Predicted {', '.join(recipe.targets)}",
+        source=f"xsoilcnn {final.learner.family}, {len(final.members)} seeds, calibrated on {ensemble.own.design}",
+    )
+
+
+def _default_names(ensemble: Ensemble) -> list[str]:
+    try:
+        _model_band(ensemble, "smeared_mean", "point")
+    except ValueError as error:
+        if ensemble.transform.name:
+            warnings.warn(f"smeared_mean is left out. {error}", stacklevel=6)
+        return [name for name in DEFAULT_BANDS if name != "smeared_mean"]
+    return list(DEFAULT_BANDS)
+
+
+def _model_band(ensemble: Ensemble, name: str, weighting: Weighting) -> Band:
+    targets = ensemble.recipe.targets
+    if match := INTERVAL.fullmatch(name):
+        return _interval_band(ensemble, match, weighting)
+    if match := SMEARED.fullmatch(name):
+        rows = [calibration.smearing_rows(ensemble, match["source"], target) for target in targets]
+        method: Any = match["method"] or "global"
+        smearings = [calibration.smearing(ensemble, method, *pair) for pair in zip(rows, targets, strict=True)]
+        attrs = target_attributes(ensemble, "mean") | smearing_attributes(smearings)
+        return Band(name, attrs, tuple(partial(_smeared, t, one) for t, one in enumerate(smearings)))
+    if match := AOA.fullmatch(name):
+        return predictor_band(calibration.source_named(ensemble, match["source"]).dissimilarity, "aoa", name)
+    require_known([name], dict.fromkeys([*DEFAULT_BANDS, *STATISTICS, *MEASURES, "valid_mask"]), "band")
+    if name in MEASURES:
+        return predictor_band(ensemble.own.dissimilarity, name)
+    if name == "valid_mask":
+        flags = {"flag_values": [0, 1], "flag_meanings": "missing predicted"}
+        return Band(name, {"long_name": "cells that have a prediction", "units": "1"} | flags, (_one,), False)
+    attrs = target_attributes(ensemble, STATISTICS[name])
+    if name not in {"ensemble_median", "ensemble_mean"}:
+        attrs["comment"] = SPREAD
+    elif ensemble.transform.name:
+        attrs["comment"] = "Back-transformed, so its sum understates a total. Sum smeared_mean instead."
+    else:
+        attrs["summable"] = "yes"
+    return Band(name, attrs, tuple(partial(_statistic, t, name.removeprefix("ensemble_")) for t in range(len(targets))))
+
+
+def _interval_band(ensemble: Ensemble, match: re.Match[str], weighting: Weighting) -> Band:
+    level, kind = (
+        Fraction(match["level"].replace("p", ".")) / 100,
+        calibration.default_kind(ensemble, weighting, match["source"]),
+    )
+    chosen: dict[str, Any] = {part: match[part] for part in ("method", "width") if match[part]}
+    kind = replace(kind, **chosen)
+    intervals = [calibration.calibrated(ensemble, kind, level, target) for target in ensemble.recipe.targets]
+    for interval in intervals:
+        calibration.require_finite(interval, kind, match[0])
+    attrs = target_attributes(ensemble, f"{match['side']} bound of the {float(100 * level):g}% prediction interval")
+    attrs |= {"method": kind.method, "width": kind.width, "weighting": weighting, "calibration_source": kind.source}
+    attrs["comment"] = f"Conformal, from {kind.residuals} residuals on the {ensemble.transform.name or 'native'} scale."
+    folds = ensemble.sources[kind.source].fold_models if kind.method == "cv_plus" else ()
+    side = 1 if match["side"] == "upper" else -1
+    planes = tuple(partial(_bound, t, interval, side, folds) for t, interval in enumerate(intervals))
+    return Band(match[0], attrs | _numbers([interval.numbers for interval in intervals]), planes)
+
+
+def _numbers(by_target: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Calibration numbers as attributes. Those of several targets need not be alike in length, so they are JSON."""
+    return by_target[0] if len(by_target) == 1 else {"calibration_by_target": json.dumps(by_target)}
+
+
+def _statistic(target: int, name: str, cells: Cells) -> np.ndarray:
+    return cells.statistics(target)[name]
+
+
+def _smeared(target: int, smearing: Smearing, cells: Cells) -> np.ndarray:
+    return smearing.mean(cells.statistics(target)["median"])
+
+
+def _bound(target: int, interval: Interval, side: int, folds: Sequence[Committee], cells: Cells) -> np.ndarray:
+    di = cells.assessment.di if interval.settings.width == "level_di" else None
+    by_fold = [cells.statistics(target, committee)["median"] for committee in folds] or None
+    return interval.bound(side, cells.statistics(target)["median"], di, by_fold)
+
+
+def _measure(name: str, cells: Cells) -> np.ndarray:
+    return getattr(cells.assessment, name)
+
+
+def _within(threshold: float, cells: Cells) -> np.ndarray:
+    return cells.assessment.within(threshold)
+
+
+def _one(cells: Cells) -> float:
+    return 1.0

@@ -1,0 +1,97 @@
+"""The dissimilarity index (DI) and local point density (LPD), as in Meyer and Pebesma (2021) and CAST 1.1."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from xsoilcnn.cube.encoding import Encoding
+from xsoilcnn.folds.plan import Fold
+from xsoilcnn.uncertainty.distances import Neighbours, mean_pairwise_distance, search
+
+
+@dataclass(frozen=True, eq=False)
+class Dissimilarity:
+    """Distance to the nearest training row, in units of the mean distance between training rows.
+
+    Attributes
+    ----------
+    reference
+        The training rows' encoded centre cells, as (row, channel).
+    weights
+        One per predictor. They multiply its channels, after each is standardised.
+    folds
+        (train, validation) positions in `reference`. Without any, a row is compared with all that differ from it.
+    train_di
+        Each reference row's DI against its fold's training rows; NaN if it never validates.
+    """
+
+    encoding: Encoding
+    reference: np.ndarray
+    weights: np.ndarray
+    folds: tuple[Fold, ...]
+    mean_distance: float
+    train_di: np.ndarray
+
+    @classmethod
+    def fit(
+        cls, encoding: Encoding, reference: np.ndarray, weights: np.ndarray, folds: Sequence[Fold]
+    ) -> "Dissimilarity":
+        unscaled = cls(encoding, reference, weights, (), 1.0, np.empty(0))
+        unit = mean_pairwise_distance(unscaled._scaled)
+        if not unit > 0:
+            raise ValueError("The training rows do not differ in any predictor that has a weight.")
+        return replace(unscaled, mean_distance=unit).with_folds(folds)
+
+    def with_folds(self, folds: Sequence[Fold]) -> "Dissimilarity":
+        """The same DI, with the threshold that other folds earn."""
+        folded = replace(self, folds=tuple(folds))
+        return replace(folded, train_di=folded._across_folds(0.0)[0])
+
+    @cached_property
+    def threshold(self) -> float:
+        """The largest DI that is inside the area of applicability."""
+        return threshold_of(self.train_di[~np.isnan(self.train_di)])
+
+    @cached_property
+    def train_lpd(self) -> np.ndarray:
+        return self._across_folds(self.threshold)[1]
+
+    def compare(self, channels: np.ndarray, with_density: bool) -> Neighbours:
+        """For encoded (row, channel) values: the DI, the nearest reference row, and the LPD if asked for."""
+        radius = self.threshold if with_density else 0.0
+        return search(channels * self._factors, self._scaled, self.mean_distance, radius)
+
+    def most_different(self, channels: np.ndarray, nearest: np.ndarray) -> np.ndarray:
+        """The position of the predictor that adds most to each row's distance from its `nearest`."""
+        squares = np.square(channels * self._factors - self._scaled[nearest], dtype=np.float64)
+        owners, starts = np.unique([channel.predictor for channel in self.encoding.channels], return_index=True)
+        return owners[np.add.reduceat(squares, starts, axis=1).argmax(axis=1)]
+
+    @cached_property
+    def _factors(self) -> np.ndarray:
+        weights = self.weights[[channel.predictor for channel in self.encoding.channels]]
+        return (weights / self.reference.std(axis=0, ddof=1, dtype=np.float64)).astype(np.float32)
+
+    @cached_property
+    def _scaled(self) -> np.ndarray:
+        return self.reference * self._factors
+
+    def _across_folds(self, radius: float) -> np.ndarray:
+        """(DI, LPD) of each reference row."""
+        result, everyone = np.full((2, len(self.reference)), np.nan), slice(None)
+        for train, held in self.folds or [(everyone, everyone)]:
+            found = search(self._scaled[held], self._scaled[train], self.mean_distance, radius, not self.folds)
+            result[:, held] = found.distance, found.count
+        return result
+
+
+def threshold_of(training_di: np.ndarray) -> float:
+    """The upper fence of a boxplot, but no more than the largest value.
+
+    >>> threshold_of(np.arange(1.0, 10)), threshold_of(np.array([1, 2, 3, 4, 5, 6, 7, 8, 30]))
+    (9.0, 13.0)
+    """
+    first, third = np.quantile(training_di, [0.25, 0.75])
+    return float(min(third + 1.5 * (third - first), training_di.max()))
