@@ -56,7 +56,7 @@ class FeatureSelection(Summarised):
         Another design keeps the selection's test and calibration sets.
         """
         model = self._search.learner if model is None else model
-        options = {"resampling": self.plan, "metric": self._search.metric} | self._options | options
+        options = {"resampling": self.plan, "metric": self._search.metric, **self._options, **options}
         options["resampling"] = self._search.with_same_reserve(options["resampling"])
         return train(self.samples, model, **options)
 

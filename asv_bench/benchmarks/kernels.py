@@ -51,7 +51,7 @@ class LocalPointDensity:
 
 
 class Forest:
-    """100 trees on Macedonia's centre values and 3, 9 and 15-cell means, beside scikit-learn's through the same calls."""
+    """100 trees on Macedonia's centres and 3, 9 and 15-cell means, beside scikit-learn's through the same calls."""
 
     timeout = 600
     unit = "times scikit-learn"

@@ -88,7 +88,7 @@ def expected_error_map(maps: xr.Dataset, profile: ErrorProfile) -> xr.DataArray:
 
 def _nearest(y: np.ndarray, x: np.ndarray, tree: Any, crs: str, space: Space) -> np.ndarray:
     assert space.crs is not None
-    east, north = transformer(CRS.from_wkt(crs), space.crs).transform(*map(np.ravel, np.meshgrid(x, y)))
+    east, north = transformer(CRS.from_wkt(crs), space.crs).transform(np.tile(x, len(y)), np.repeat(y, len(x)))
     placed, metres = np.isfinite(east + north), np.full(len(east), np.nan, np.float32)
     metres[placed] = space.distance(tree.query(space.embed(east[placed], north[placed]))[0])
     return metres.reshape(len(y), len(x))

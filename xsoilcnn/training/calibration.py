@@ -39,7 +39,8 @@ def default_kind(ensemble: Ensemble, weighting: Weighting = "point", source: str
 
 def every_kind(ensemble: Ensemble) -> list[IntervalKind]:
     """Those that the model has the means for."""
-    kinds = [IntervalKind(*k) for k in product(*map(get_args, (Method, Width, Weighting)), ensemble.sources)]
+    options = product(get_args(Method), get_args(Width), get_args(Weighting), ensemble.sources)
+    kinds = [IntervalKind(*chosen) for chosen in options]
     own = next(iter(ensemble.sources))
     return [kind for kind in kinds if not _lack(ensemble, kind) and (kind.method != "split" or kind.source == own)]
 

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,7 @@ from xsoilcnn.uncertainty.dissimilarity import Dissimilarity
 from xsoilcnn.uncertainty.distances import Neighbours
 from xsoilcnn.uncertainty.error_profile import ErrorProfile
 
-Weights = Mapping[str, float] | pd.Series | Sequence[float] | None
+Weights: TypeAlias = Mapping[str, float] | pd.Series | Sequence[float] | None
 
 # What `Assessment` can tell of a place, by attribute.
 MEASURES = {

@@ -1,6 +1,6 @@
 """The CV+ quantile (Barber et al. 2021) of each cell, without a matrix of cells by residuals."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,7 +9,8 @@ from xsoilcnn._kernel import kernel
 FEW = 6
 
 
-class FoldScores(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class FoldScores:
     """Each fold's scores in rising order, closed by an infinity, one fold after another.
 
     Attributes
@@ -51,11 +52,12 @@ class FoldScores(NamedTuple):
         ranked, reached = self.pooled
         rank, n = int(np.searchsorted(reached, weight)), len(ranked)
         near = max(0, rank - n // 50 - 1), min(n - 1, rank + n // 50 + 1)
-        density = np.diff(reached[list(near)]).item() / (np.diff(ranked[list(near)]).item() or 1.0)
+        density: float = np.diff(reached[list(near)]).item() / (np.diff(ranked[list(near)]).item() or 1.0)
         # Where the answer lies if all folds' models agree, and a little short of that.
         start = float(ranked[max(0, rank - FEW // 2)] * (1 - 1e-9) - 1e-9), float(ranked[rank]), density
         arrays = np.ascontiguousarray(centres, np.float64), np.ascontiguousarray(widths, np.float64)
-        return _quantile(*arrays, weight, FEW * reached[-1] / n, *start, *self[:4])
+        tables = self.scores, self.below, self.index, self.resolution
+        return _quantile(arrays[0], arrays[1], weight, float(FEW * reached[-1] / n), *start, *tables)
 
 
 @kernel

@@ -90,7 +90,13 @@ class ErrorProfile(Summarised):
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         ax, along = axes_or_new(ax), np.linspace(*self.range_, 200)
-        ax.scatter(*self.windows_.to_numpy().T, s=8, color="0.65", label=f"windows of {self.window} rows")
+        ax.scatter(
+            self.windows_[self.variable],
+            self.windows_[self.metric],
+            s=8,
+            color="0.65",
+            label=f"windows of {self.window} rows",
+        )
         ax.plot(along, self.predict(along), linewidth=2, label=f"{self.curve} fit")
         ax.set(xlabel=LABELS[self.variable], ylabel=self.metric.upper())
         ax.legend(frameon=False)

@@ -83,7 +83,7 @@ class Smearing(Summarised):
         return {"smearing_factor": self.factor_}
 
     def _summary(self) -> Summary:
-        facts = {"Method": self.method}
+        facts: dict[str, str] = {"Method": self.method}
         if not hasattr(self, "factor_"):
             return Summary("xsoilcnn.Smearing", facts, pd.DataFrame())
         facts["Factor"] = f"{self.factor_:.4g}; log-normal errors would give {self.lognormal_factor_:.4g}"
