@@ -61,14 +61,14 @@ def test_error_profiles_match_cast(shared):
     for variable in ("di", "lpd"):
         expected, pairs = reference[variable.upper()], (reference["observed"], reference["cv_prediction"])
         for line in (
-            model.error_profile(variable, curve="linear"),
-            alone.error_profile(*pairs, variable, curve="linear"),
+            model.error_profile(variable, curve="linear", through_squares=False),
+            alone.error_profile(*pairs, variable, curve="linear", through_squares=False),
         ):
             np.testing.assert_allclose(
                 line.windows_, np.transpose([expected["window_x"], expected["window_RMSE"]]), atol=1e-5
             )
             np.testing.assert_allclose(line.coefficients_, expected["lm_intercept_slope"], atol=1e-4)
-        smooth = model.error_profile(variable).predict(expected["scam_x"])
+        smooth = model.error_profile(variable, through_squares=False).predict(expected["scam_x"])
         np.testing.assert_allclose(smooth, expected["scam_RMSE"], rtol=0.05)
 
 
@@ -186,3 +186,17 @@ def test_bad_tables_and_weights():
     ]:
         with pytest.raises(ValueError, match=message):
             xs.Applicability(**options).fit(rows, folds)
+
+
+def test_the_expected_rmse_of_skewed_errors_is_not_understated():
+    rng = np.random.default_rng(0)
+    errors, di = rng.lognormal(0, 1, 3000), rng.random(3000)
+    expected = xs.ErrorProfile().fit(errors, np.zeros(3000), di).predict(di)
+    assert np.mean(expected**2) == pytest.approx(np.mean(errors**2), rel=0.02)
+
+
+def test_a_profile_of_another_di_and_split_duplicates_are_caught(cube, model):
+    with pytest.raises(ValueError, match="fitted on another DI"):
+        cube.dsm.aoa(model.applicability([1, 5, 0]), errors=model.error_profile())
+    with pytest.warns(UserWarning, match="threshold is 0"):
+        xs.Applicability().fit(pd.DataFrame({"a": [1, 2, 3] * 2}), [0, 0, 0, 1, 1, 1])

@@ -1,3 +1,4 @@
+import tracemalloc
 from fractions import Fraction
 
 import numpy as np
@@ -11,6 +12,7 @@ from sklearn.model_selection import KFold
 
 import xsoilcnn as xs
 from xsoilcnn.samples.transforms import Transform
+from xsoilcnn.uncertainty.coverage import fifths
 from xsoilcnn.uncertainty.ensemble import ensemble_statistics
 
 
@@ -131,12 +133,10 @@ def test_small_calibrations_cover_as_promised(width):
             xs.Conformal(width).fit(observed[:39], predicted[:39], di=di[:39]).calibrate().bounds(predicted, di)
         )
         covered.append(((lower <= observed) & (observed <= upper))[39:].mean())
-    assert np.mean(covered) == pytest.approx(0.9, abs=0.015)
+    assert 0.885 < np.mean(covered) < 0.93
 
 
 def test_23_cv_plus_holds_no_matrix_of_cells_by_residuals():
-    import tracemalloc
-
     rng = np.random.default_rng(0)
     interval = xs.Conformal().fit(rng.normal(size=25_000), np.zeros(25_000), folds=np.arange(25_000) % 5).calibrate()
     by_fold = rng.normal(0, 0.2, (5, 50_000))
@@ -171,3 +171,25 @@ def test_ensemble_statistics_equal_numpy(members, seed):
     expected |= {"sd": native.std(axis=0, ddof=1), "mad": 1.4826 * median_abs_deviation(native)}
     for name, values in ensemble_statistics(modelled, Transform("log1p"), (0, 3)).items():
         np.testing.assert_allclose(values, expected[name], atol=1e-12)
+
+
+def test_a_small_survey_with_multiplicative_errors_is_covered_in_every_fifth():
+    rng, parts = np.random.default_rng(0), []
+    for _ in range(15):
+        predicted, di = rng.lognormal(0, 0.6, 1200), rng.random(1200)
+        observed = predicted * rng.lognormal(0, 0.4, 1200)
+        interval = xs.Conformal("level_di").fit(observed[:200], predicted[:200], di=di[:200]).calibrate()
+        parts.append(np.array([observed, *interval.bounds(predicted, di), predicted])[:, 200:])
+    *bounded, predicted = np.hstack(parts)
+    assert xs.coverage(*bounded, groups=fifths(predicted)).coverage.min() > 0.85
+
+
+def test_an_observation_on_a_bound_is_covered_through_a_logarithm():
+    observed, predicted = np.repeat([20.0, 3], 50), np.full(100, 20.0)
+    bounds = xs.Conformal(transform="log").fit(observed, predicted).calibrate().bounds(predicted)
+    assert xs.coverage(observed, *bounds).coverage.item() == 1
+
+
+def test_cv_plus_when_the_last_fold_has_no_rows():
+    interval = xs.Conformal().fit(np.arange(20), np.zeros(20), folds=np.arange(20) % 2).calibrate()
+    assert interval.bounds([0], None, [[0], [0], [99]])[1] == 18

@@ -2,13 +2,14 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
 
 import xsoilcnn as xs
 
-from .helpers import TINY, quick_fit
+from .helpers import TINY, quick_fit, with_random_weights
 
 
 @pytest.fixture
@@ -42,19 +43,26 @@ def test_saving_destroys_nothing_unasked(tmp_path, model, saved):
 
 
 def test_a_failed_save_leaves_the_earlier_model(monkeypatch, tmp_path, model, saved):
+    write_bytes, other = Path.write_bytes, with_random_weights(model)
+
     def disk_full(path, content):
-        raise OSError("No space left on device")
+        if content.startswith(b"PAR1"):
+            raise OSError("No space left on device")
+        write_bytes(path, content)
 
     monkeypatch.setattr(Path, "write_bytes", disk_full)
     with pytest.raises(OSError, match="No space"):
-        model.save(saved, overwrite=True)
-    assert xs.load_model(saved).seeds == model.seeds
-    assert list(tmp_path.iterdir()) == [saved]
+        other.save(saved, overwrite=True)
+    np.testing.assert_equal(*(m._ensemble.final.members[0].arrays for m in (xs.load_model(saved), model)))
+    monkeypatch.undo()
+    other.save(saved, overwrite=True)
+    assert len(list(saved.iterdir())) == 7
 
 
 @pytest.mark.parametrize("name", ["manifest.json", "model.json", "arrays.safetensors", "out_of_fold.parquet"])
 def test_a_truncated_file_is_named(saved, name):
-    (saved / name).write_bytes((saved / name).read_bytes()[:-9])
+    (file,) = saved.glob(f"*{name}")
+    file.write_bytes(file.read_bytes()[:-9])
     with pytest.raises(ValueError, match=f"{name} of the model.*cut short"):
         xs.load_model(saved)
 

@@ -42,11 +42,11 @@ def test_the_same_data_pass_however_they_are_cut_masked_or_stored(cube, model):
         cube.where(cube.x - WEST > NORTH - cube.y),
         cube.assign(elevation=cube.elevation.round(1)),
     ):
-        assert "checked before any tile" in same.dsm.predict(model).compute().probe
+        assert "training profiles are compared" in same.dsm.predict(model).compute().probe
 
 
 def test_a_local_edit_is_logged_and_mapped(caplog, cube, model):
-    cube.elevation[:10, :12] += 100
+    cube.elevation[:12, :12] += 100
     assert cube.dsm.predict(model).ensemble_median.notnull().all()
     assert "differs locally" in caplog.text
 
@@ -60,7 +60,16 @@ def test_profiles_are_probed_on_their_own_dates(cube, points):
     days = pd.date_range("2021-03-01", periods=3)
     series = cube.assign(ndvi=cube.ndvi + xr.DataArray([0, 0.1, 0.3], {"time": days}))
     model = quick_fit(series, points.assign(date=list(days[:2]) * 60))
-    assert "checked" in series.isel(time=[2, 1]).dsm.predict(model).compute().probe
+    assert "compared" in series.isel(time=[2, 1]).dsm.predict(model).compute().probe
+    with pytest.raises(ValueError, match="other values in 'elevation'"):
+        series.assign(elevation=cube.elevation * 3).isel(time=0).dsm.predict(model).compute()
     assert series.isel(time=[2]).dsm.predict(model).compute().probe.startswith("none")
     with pytest.raises(ValueError, match="other values in 'ndvi'"):
         series.assign_coords(time=days[::-1]).isel(time=[2]).dsm.predict(model).compute()
+
+
+def test_a_mask_hides_no_wrong_layer_and_filled_gaps_are_no_fault(cube, points, model):
+    speckle = (cube.x // 100 + cube.y // 100) % 3 > 0
+    with pytest.raises(ValueError, match="other values in 'elevation'"):
+        cube.assign(elevation=cube.elevation * 3.28).where(speckle).dsm.predict(model).compute()
+    assert cube.dsm.predict(quick_fit(cube.where(speckle), points)).ensemble_median.notnull().all()

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import xsoilcnn as xs
 from xsoilcnn.cube.encoding import Encoding
 from xsoilcnn.cube.predictors import Predictor
+from xsoilcnn.samples import patches, prepare
 
 from .helpers import NORTH, TINY, UTM, WEST, indexed_cube, make_cube, points_at, points_in_cells, quick_fit
 
@@ -22,24 +23,35 @@ def test_patches_equal_slices_of_the_padded_cube(rows_per_chunk, columns_per_chu
     cube = make_cube(70, 100)
     rows, columns = np.random.default_rng(seed).integers(0, (70, 100), (25, 2)).T
     chunked = cube.chunk(y=max(rows_per_chunk, 8), x=max(columns_per_chunk, 8))
-    samples = chunked.dsm.prepare(points_in_cells(cube, rows, columns), "soc", windows=window)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(prepare, "VALUES_IN_MEMORY", seed % 2 * 10**9)
+        samples = chunked.dsm.prepare(points_in_cells(cube, rows, columns), "soc", windows=window)
     padded = np.pad(cube.to_dataarray().values, [(0, 0), *[(window // 2,) * 2] * 2], constant_values=np.nan)
     expected = [padded[:, r : r + window, c : c + window] for r, c in zip(rows, columns, strict=True)]
     np.testing.assert_array_equal(samples.patches, expected)
     assert samples.patches.dtype == np.float32
 
 
-def test_patches_are_lazy_and_read_only_the_chunks_that_they_touch():
-    reads = []
-    cube = indexed_cube(128, 128).chunk(32)
-    counted = cube.row.data.map_blocks(lambda block: reads.append(block[0, 0]) or block, meta=cube.row.data._meta)
-    points = points_in_cells(cube, [5, 6, 7, 100, 95], [5, 6, 7, 110, 110])
-    samples = cube.assign(row=(("y", "x"), counted)).dsm.prepare(points, "soc", windows=5)
+@pytest.mark.parametrize(("where", "readings"), [("memory", 1), ("store", 1), ("too large for memory", 2)])
+def test_patches_read_only_the_chunks_that_they_touch(monkeypatch, tmp_path, where, readings):
+    monkeypatch.setattr(patches, "VALUES_PER_CHUNK", 100)
+    if readings == 2:
+        monkeypatch.setattr(prepare, "VALUES_IN_MEMORY", 0)
+    reads, cube = [], indexed_cube(128, 128)
+    cube.column[6, 6] = np.nan
+    lazy = cube.row.chunk(32).data
+    counted = lazy.map_blocks(lambda block: reads.append(block[0, 0]) or block, meta=lazy._meta)
+    points = points_in_cells(cube, [100, 5, 6, 7, 95, 0], [110, 5, 6, 7, 110, 0]).assign(note="a")
+    store = tmp_path / "samples.zarr" if where == "store" else None
+    samples = cube.chunk(32).assign(row=(("y", "x"), counted)).dsm.prepare(points, "soc", windows=5, store=store)
     assert sorted(reads) == [0, 64, 96]
-    tasks = [key for key in samples.patches.data.dask if key[0].startswith("patches-")]
-    assert len(tasks) == 3
-    samples.patches.compute()
-    assert len(reads) == 6
+    assert samples.patches.chunks[0] == (2, 2, 1)
+    xr.testing.assert_identical(samples.compute(), cube.dsm.prepare(points, "soc", windows=5).compute())
+    assert len(reads) == 3 * readings
+    if store:
+        xr.testing.assert_identical(xr.open_zarr(store), samples)
+        with pytest.raises(FileExistsError, match="already holds samples"):
+            cube.dsm.prepare(points, "soc", windows=5, store=store)
 
 
 def test_dropped_points_and_what_each_predictor_cost():

@@ -22,6 +22,7 @@ from xsoilcnn.learners.protocol import Learner
 from xsoilcnn.learners.tabular.forest import RandomForest
 from xsoilcnn.learners.tabular.mlp import MLP
 from xsoilcnn.learners.tabular.regressor import Regressor
+from xsoilcnn.maps import open_map
 from xsoilcnn.model import Model, load_model
 from xsoilcnn.run import Run
 from xsoilcnn.samples.subsample import Subsample
@@ -70,6 +71,7 @@ __all__ = [
     "list_models",
     "load_model",
     "metrics",
+    "open_map",
     "open_predictors",
     "register_model",
 ]

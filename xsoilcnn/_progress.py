@@ -4,11 +4,11 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 
-def counter(label: str, total: int, show: bool | None) -> Any:
+def counter(label: str, total: int, unit: str, show: bool | None) -> Any:
     """A bar to `update` by hand, as a context manager."""
     from tqdm.auto import tqdm
 
-    return tqdm(desc=label, total=total, unit="unit", disable=None if show is None else not show)
+    return tqdm(desc=label, total=total, unit=unit, smoothing=0, disable=None if show is None else not show)
 
 
 def following_dask(label: str, show: bool | None) -> AbstractContextManager[object]:

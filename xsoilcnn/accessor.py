@@ -7,9 +7,11 @@ from typing import Concatenate, ParamSpec, TypeVar
 import pandas as pd
 import xarray as xr
 
+from xsoilcnn.cube.conversion import convert
 from xsoilcnn.features import select_features
 from xsoilcnn.folds.geodist import geodist
-from xsoilcnn.maps import aoa, predict, smear
+from xsoilcnn.mapping.export import to_cog
+from xsoilcnn.maps import aoa, estimate, predict, smear
 from xsoilcnn.run import train
 from xsoilcnn.samples.dataset import Samples
 from xsoilcnn.samples.prepare import prepare
@@ -32,7 +34,7 @@ def _method(
 
 @xr.register_dataset_accessor("dsm")
 class DSMAccessor:
-    """Digital soil mapping: `fit`, `prepare`, `predict` and `aoa` on a cube, `smear` on a map, the rest on samples."""
+    """Digital soil mapping: methods for cubes, then for maps, then for samples."""
 
     def __init__(self, dataset: xr.Dataset) -> None:
         self._dataset = dataset
@@ -41,7 +43,10 @@ class DSMAccessor:
     prepare = _method(prepare)
     predict = _method(predict)
     aoa = _method(aoa)
+    estimate = _method(estimate)
+    convert = _method(convert)
     smear = _method(smear)
+    to_cog = _method(to_cog)
     train = _method(train)
     select_features = _method(select_features)
     geodist = _method(geodist)

@@ -7,6 +7,7 @@ import xarray as xr
 
 from xsoilcnn._progress import following_dask
 from xsoilcnn.example import example_landscape
+from xsoilcnn.mapping.export import to_cog
 from xsoilcnn.maps import predict
 from xsoilcnn.training.catalogue import DEFAULT_BANDS
 from xsoilcnn.workflow import fit
@@ -27,8 +28,7 @@ def run_demo(folder: Path, overwrite: bool) -> str:
     model = fit(cube, profiles, "soc_stock", transform="log", units="t ha-1", progress=True)
     with following_dask("Mapping", True):
         maps = predict(cube, model).compute()
-    for band in maps:
-        maps[band].rio.to_raster(folder / f"{band}.tif", compress="deflate")
+    to_cog(maps, folder, overwrite=True, progress=False)
     _draw(maps, profiles, folder / PICTURE)
     return f"{model}\n\nWrote {', '.join(names)} to {folder}\n"
 

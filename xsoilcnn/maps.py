@@ -1,11 +1,18 @@
 """What users call on a cube or a map."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import xarray as xr
 
+from xsoilcnn._checks import whole_number
+from xsoilcnn._storage import Location, StorageOptions
+from xsoilcnn.cube.stores import open_store
 from xsoilcnn.mapping.derived import distance_map, expected_error_map, smear_map
-from xsoilcnn.mapping.lazy import TileSize, map_model, map_predictors
+from xsoilcnn.mapping.estimate import Estimate, estimate_cost
+from xsoilcnn.mapping.lazy import map_lazily
+from xsoilcnn.mapping.request import Request, TileSize
+from xsoilcnn.mapping.stored import map_to_store
 from xsoilcnn.model import Model, ensemble_of
 from xsoilcnn.samples.recipe import Edge
 from xsoilcnn.training.bands import BandSet
@@ -21,12 +28,16 @@ def predict(
     model: Model,
     *,
     bands: str | Iterable[str] | None = None,
-    weighting: Weighting = "point",
+    store: Any = None,
+    extent: Any = None,
     tile_size: TileSize = None,
+    weighting: Weighting = "point",
     edge: Edge | None = None,
     probe: bool = True,
+    storage_options: StorageOptions = None,
+    progress: bool | None = None,
 ) -> xr.Dataset:
-    """Map a model over the cube, lazily.
+    """Map a model over the cube: lazily, or into a Zarr store.
 
     All bands of a tile come from one task. Compute or write them together, as in ``maps.compute()`` or
     ``maps.to_zarr(...)``: each band computed alone runs the model again.
@@ -41,6 +52,12 @@ def predict(
         By default ``ensemble_median``, ``ensemble_sd``, ``smeared_mean`` (log transforms), ``pi90_lower``,
         ``pi90_upper``, ``di`` and ``aoa``. Others include ``ensemble_mean``, ``valid_mask``, ``lpd``,
         ``di_predictor``, ``pi95_upper`` and ``pi90_cv_plus_constant_lower``; docs/maps.md lists them all.
+    store, storage_options
+        A Zarr store to fill, by path or URL, and return opened. Use it for large maps: memory stays bounded,
+        and repeating the call makes only the missing tiles. Another model, cube or option is refused.
+    extent
+        (west, south, east, north) in the cube's CRS, or polygons. The result is exactly that part of the
+        whole map. On a global grid, a `west` above `east` crosses the antimeridian.
     weighting
         Whether each "point" or each "group" of the folds weighs alike in the intervals' calibration.
     tile_size
@@ -66,7 +83,38 @@ def predict(
     ((80, 80), 't ha-1')
     """
     ensemble = ensemble_of(model)
-    return map_model(cube, ensemble, model_bands(ensemble, bands, weighting), tile_size, edge, probe)
+    request = Request.of(cube, model_bands(ensemble, bands, weighting), extent, tile_size, ensemble, edge)
+    if store is None:
+        return map_lazily(request, ensemble, probe)
+    return map_to_store(request, ensemble, Location(store, storage_options), probe, progress)
+
+
+def estimate(
+    cube: xr.Dataset,
+    model: Model,
+    *,
+    bands: str | Iterable[str] | None = None,
+    extent: Any = None,
+    tile_size: TileSize = None,
+    tiles: int = 3,
+    progress: bool | None = None,
+) -> Estimate:
+    """Estimate the time, memory and output size of ``predict(store=...)``, by timing a few `tiles`.
+
+    They run on the active scheduler, so one worker of the kind that you would rent gives its figures.
+    """
+    ensemble = ensemble_of(model)
+    request = Request.of(cube, model_bands(ensemble, bands), extent, tile_size, ensemble)
+    return estimate_cost(request, whole_number("tiles", tiles), progress)
+
+
+def open_map(store: Any, *, partial: bool = False, storage_options: StorageOptions = None) -> xr.Dataset:
+    """Open a store that ``predict`` filled, lazily and with its CRS.
+
+    An unfinished one is refused, since its missing tiles look like cells without data. With `partial` it opens,
+    and the variable ``finished`` marks the cells that are written.
+    """
+    return open_store(Location(store, storage_options), partial)
 
 
 def aoa(
@@ -76,6 +124,7 @@ def aoa(
     lpd: bool = False,
     bands: str | Iterable[str] = ("di", "aoa"),
     errors: ErrorProfile | None = None,
+    extent: Any = None,
     tile_size: TileSize = None,
 ) -> xr.Dataset:
     """Map the area of applicability, lazily. No model is run, and the cube may hold any data.
@@ -90,7 +139,10 @@ def aoa(
         Any of ``di``, ``aoa``, ``lpd``, ``di_normalized`` (1 at the threshold), ``unseen_classes`` and
         ``di_predictor``: the predictor that adds most to the DI, as a position in its ``flag_meanings``.
     errors
-        An error profile, which adds ``expected_error`` inside the area of applicability.
+        An error profile, which adds ``expected_error`` inside the area of applicability. One by distance
+        needs a model.
+    extent, tile_size
+        As in ``predict``.
 
     Examples
     --------
@@ -104,9 +156,13 @@ def aoa(
     names = measure_names(bands, lpd)
     names += [] if errors is None else ["aoa"] if by_distance else ["aoa", errors.variable]
     core = model.core_ if isinstance(model, Applicability) else ensemble_of(model).own.dissimilarity
-    maps = map_predictors(
-        cube, BandSet(tuple(predictor_band(core, name) for name in dict.fromkeys(names)), core), tile_size
-    )
+    if errors and not by_distance and errors.threshold_ not in {None, core.threshold}:
+        raise ValueError(
+            "This error profile was fitted on another DI: of other weights, folds or rows. "
+            "Make it from the model or Applicability that you map."
+        )
+    wanted = BandSet(tuple(predictor_band(core, name) for name in dict.fromkeys(names)), core)
+    maps = map_lazily(Request.of(cube, wanted, extent, tile_size))
     if by_distance:
         maps["distance"] = distance_map(maps["aoa"], ensemble_of(model))
     return maps if errors is None else maps.assign(expected_error=expected_error_map(maps, errors))

@@ -8,6 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from xsoilcnn._checks import require_known
+from xsoilcnn._storage import Location, StorageOptions
 from xsoilcnn.learners.protocol import Learner
 from xsoilcnn.mapping.at_samples import predict_samples
 from xsoilcnn.mapping.derived import model_error_profile
@@ -118,12 +119,14 @@ class Model:
         """Relate out-of-fold errors to "di", "lpd" or "distance". `options` are those of `ErrorProfile`."""
         return model_error_profile(self._ensemble, ErrorProfile(variable, **options), self._target(target), source)
 
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the model to the folder `path`, whole or not at all.
+    def save(
+        self, path: str | os.PathLike[str], *, overwrite: bool = False, storage_options: StorageOptions = None
+    ) -> None:
+        """Write the model to the folder or URL `path`, whole or not at all.
 
         It includes the training points' coordinates, targets and centre cells, which calibrate the bands.
         """
-        save_ensemble(self._ensemble, path, overwrite)
+        save_ensemble(self._ensemble, Location(path, storage_options), overwrite)
 
     def report(self) -> str:
         """A Markdown report of the selection, scores, intervals and hyperparameters, with `plot` embedded."""
@@ -144,12 +147,14 @@ class Model:
         return report.html(self._ensemble)
 
 
-def load_model(path: str | os.PathLike[str], *, trusted: Collection[str] = ()) -> Model:
+def load_model(
+    path: str | os.PathLike[str], *, trusted: Collection[str] = (), storage_options: StorageOptions = None
+) -> Model:
     """Open a folder written by ``model.save``. Its checksums are verified, and no code in it is run.
 
     An estimator from outside scikit-learn is rebuilt only if `trusted` names its types, as the error lists them.
     """
-    return Model(load_ensemble(path, trusted))
+    return Model(load_ensemble(Location(path, storage_options), trusted))
 
 
 def ensemble_of(model: object) -> Ensemble:

@@ -8,6 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from xsoilcnn._display import Summarised, Summary
+from xsoilcnn._storage import Location, StorageOptions
 from xsoilcnn.evaluation.metrics import METRICS
 from xsoilcnn.evaluation.ranking import noise_floor
 from xsoilcnn.folds.base import Design
@@ -174,6 +175,7 @@ def train(
     fixed: Mapping[str, Any] | None = None,
     metric: str = "ccc",
     output_dir: str | os.PathLike[str] | None = None,
+    storage_options: StorageOptions = None,
     random_state: int = 42,
     clamp: UserClamp = None,
     progress: bool | None = None,
@@ -197,8 +199,9 @@ def train(
         Values, or lists of options, that override the search space. A tuple is one value.
     metric
         What ranks configurations: "ccc", "r2", "nse", "rpd", "rmse" or "mae", in native units.
-    output_dir
-        A folder that keeps each unit as it finishes. The same call resumes there, and other inputs are refused.
+    output_dir, storage_options
+        A folder or URL that keeps each unit as it finishes. The same call resumes there, and other inputs are
+        refused.
     random_state
         The first seed, which also draws the configurations.
     clamp
@@ -226,7 +229,7 @@ def train(
             param_grid=param_grid,
             fixed=fixed,
             metric=metric,
-            output_dir=output_dir,
+            output_dir=None if output_dir is None else Location(output_dir, storage_options),
             random_state=random_state,
             clamp=clamp,
             progress=progress,

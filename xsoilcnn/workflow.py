@@ -62,6 +62,7 @@ def fit(
     require_known(options, {**for_prepare, **for_train}, "keyword")
     seeds = as_seeds(seeds, options.get("random_state", for_train["random_state"].default))
     training = {name: options.pop(name) for name in list(options) if name in for_train}
+    options["storage_options"] = training.get("storage_options")
     needed = windows_for(model, training.get("param_grid"), training.get("fixed"))
     samples = prepare(cube, points, target, windows=needed if windows is None else windows, **options)
     run = train(samples, model, resampling=resampling, tune_length=tune_length, progress=progress, **training)

@@ -70,7 +70,8 @@ def measure(rows):
 
 
 def table():
-    return pd.concat({name: hold_outs(name) for name in SURVEYS})
+    """With fewer seeds than `fit`'s default, so that fifteen fits take minutes."""
+    return pd.concat({name: hold_outs(name, n_seeds=2, seeds=4) for name in SURVEYS})
 
 
 def designs():

@@ -12,7 +12,7 @@ from affine import Affine
 from pyproj import CRS
 
 from xsoilcnn._checks import listing
-from xsoilcnn.cube.grid import Grid, coordinate_tolerance
+from xsoilcnn.cube.grid import Grid, Span, coordinate_tolerance
 
 Chunks = tuple[tuple[int, ...], tuple[int, ...]]
 Array = TypeVar("Array", np.ndarray, da.Array)
@@ -23,11 +23,15 @@ CRS_ATTRIBUTES = {"crs_wkt", "spatial_ref", "grid_mapping_name"}
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """A grid, with the names, values and directions of the coordinates that it was read from."""
+    """A grid, with the names, values and directions of the coordinates that it was read from.
+
+    `steps` is, per axis, 1 if it runs as on a north-up grid and -1 if the other way.
+    """
 
     grid: Grid
     y: xr.Variable
     x: xr.Variable
+    steps: tuple[int, int]
 
     @classmethod
     def of(cls, source: xr.Dataset | xr.DataArray) -> "Frame":
@@ -37,17 +41,47 @@ class Frame:
         height, width = _spacing(y, stored_height), _spacing(x, stored_width)
         west, north = float(x.values.min()) - width / 2, float(y.values.max()) + height / 2
         crs = _read_crs(dataset, source.attrs, y, x)
-        return cls(Grid(west, north, width, height, y.size, x.size, crs), y, x)
+        steps = -1 if y.values[0] < y.values[-1] else 1, -1 if x.values[0] > x.values[-1] else 1
+        return cls(Grid(west, north, width, height, y.size, x.size, crs), y, x, steps)
 
     @property
     def dims(self) -> tuple[Hashable, Hashable]:
         return self.y.dims[0], self.x.dims[0]
 
     @property
-    def steps(self) -> tuple[int, int]:
-        """Per axis, 1 if it runs as on a north-up grid and -1 if the other way."""
-        y, x = self.y.values, self.x.values
-        return -1 if y[0] < y[-1] else 1, -1 if x[0] > x[-1] else 1
+    def description(self) -> list[Any]:
+        """Enough to tell it from another frame, in JSON's terms."""
+        bounds = [f"{edge:.9g}" for edge in self.grid.bounds]
+        return [*self.grid.shape, *bounds, *self.steps, *map(str, self.dims), self.grid.crs.name]
+
+    def slices(self, span: Span) -> tuple[slice, slice]:
+        """Where a north-up `span` inside the grid lies in the user's directions."""
+        rows, columns = (
+            own if step == 1 else slice(size - own.stop, size - own.start)
+            for own, step, size in zip(span.slices, self.steps, self.grid.shape, strict=True)
+        )
+        return rows, columns
+
+    def indexers(self, span: Span) -> list[dict[Hashable, slice | np.ndarray]]:
+        """The selections, rows first, that cut `span` out of a variable; across the seam if it reaches there."""
+        if span == (0, 0, *self.grid.shape):
+            return []
+        rows, columns = self.slices(span)
+        crosses = columns.start < 0 or columns.stop > self.grid.columns
+        wrapped = np.arange(columns.start, columns.stop) % self.grid.columns if crosses else columns
+        return (
+            [{self.dims[0]: rows}, {self.dims[1]: wrapped}]
+            if crosses
+            else [dict(zip(self.dims, (rows, columns), strict=True))]
+        )
+
+    def part(self, span: Span) -> "Frame":
+        """The frame of `span`. Across the seam, longitudes keep counting."""
+        rows, columns = self.slices(span)
+        turns, within = np.divmod(np.arange(columns.start, columns.stop), self.grid.columns)
+        x = self.x.values[within] + 360 * self.steps[1] * turns if turns.any() else self.x.values[within]
+        y, x = xr.Variable(self.y.dims, self.y.values[rows]), xr.Variable(self.x.dims, x)
+        return Frame(self.grid.part(*span), y, x, self.steps)
 
     def flip(self, array: Array) -> Array:
         """Turn the last two axes from the user's directions to north-up, or back."""

@@ -1,7 +1,9 @@
 """A regular, north-up grid, and where points fall on it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from affine import Affine
@@ -34,6 +36,34 @@ def transformer(source: CRS, target: CRS) -> Transformer:
             f"No transformation leads from the CRS {source.name!r} to {target.name!r}. "
             "If one is a local system, give all inputs that same CRS."
         ) from None
+
+
+class Span(NamedTuple):
+    """A block of cells of a north-up grid. It may reach outside the grid."""
+
+    top: int
+    left: int
+    rows: int
+    columns: int
+
+    @classmethod
+    def around(cls, spans: Sequence["Span"]) -> "Span":
+        top, left = min(span.top for span in spans), min(span.left for span in spans)
+        bottom, right = max(s.top + s.rows for s in spans), max(s.left + s.columns for s in spans)
+        return cls(top, left, bottom - top, right - left)
+
+    @property
+    def slices(self) -> tuple[slice, slice]:
+        return slice(self.top, self.top + self.rows), slice(self.left, self.left + self.columns)
+
+    def moved(self, down: int, across: int) -> "Span":
+        return Span(self.top + down, self.left + across, self.rows, self.columns)
+
+    def grown(self, margin: int) -> "Span":
+        return Span(self.top - margin, self.left - margin, self.rows + 2 * margin, self.columns + 2 * margin)
+
+    def __str__(self) -> str:
+        return f"rows {self.top}–{self.top + self.rows - 1}, columns {self.left}–{self.left + self.columns - 1}"
 
 
 @dataclass(frozen=True)
@@ -94,6 +124,13 @@ class Grid:
         """The grid of `rows` × `columns` cells from (`row`, `column`), which may reach outside this one."""
         west, north = self.west + column * self.cell_width, self.north - row * self.cell_height
         return Grid(west, north, self.cell_width, self.cell_height, rows, columns, self.crs)
+
+    def clip(self, span: Span) -> Span:
+        """The part of `span` that has cells. On a grid that wraps, every column has."""
+        top, bottom = max(span.top, 0), min(span.top + span.rows, self.rows)
+        left, right = span.left, span.left + span.columns
+        left, right = (left, right) if self.wraps else (max(left, 0), min(right, self.columns))
+        return Span(top, left, bottom - top, right - left)
 
     def has_crs_of(self, other: "Grid") -> bool:
         """Whether coordinates mean the same in both. File formats spell one CRS in many ways."""

@@ -1,8 +1,10 @@
 """Any georeferenced Dataset, seen as north-up float32 layers."""
 
+import copy
+import sys
 import uuid
 from collections.abc import Hashable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -12,8 +14,10 @@ import xarray as xr
 
 from xsoilcnn._checks import listing, require_unique
 from xsoilcnn.cube.frame import Chunks, Frame
+from xsoilcnn.cube.grid import Span
 from xsoilcnn.cube.packing import PACKING_ATTRIBUTES, Packing
 from xsoilcnn.cube.predictors import HISTORY
+from xsoilcnn.cube.stores import require_complete
 from xsoilcnn.cube.tiles import choose_tile
 
 TIME_NAMES = {"time", "t", "date", "valid_time", "year"}
@@ -26,26 +30,31 @@ class Layers:
     ----------
     names
         The data variables that vary in space or in time.
+    on_grid
+        Those of `names` that vary in space.
     available
         All that a model can be given, which includes constants and coordinates.
-    time
-        The name of the time dimension, if there is one.
+    time, moment
+        The name of the time dimension; or the one time that was selected from it.
     """
 
     def __init__(self, dataset: xr.Dataset) -> None:
         self.frame = Frame.of(dataset)
         self.grid = self.frame.grid
         self.time = next((dim for dim in dataset.dims if str(dim).lower() in TIME_NAMES), None)
+        stamps = [c for name, c in dataset.coords.items() if str(name).lower() in TIME_NAMES and not c.ndim]
+        self.moment = stamps[0].values[()] if stamps else None
         require_unique(map(str, dataset.variables), "layer name", "Rename one of each pair.")
-        self._dataset = dataset
+        require_complete(dataset.attrs, "The cube")
+        self._attrs, self._times = dataset.attrs, _times(dataset, self.time)
         self._variables = {str(name): variable for name, variable in dataset.variables.items()}
         self.available = list(self._variables)
         data = {str(name): dataset.variables[name] for name in dataset.data_vars}
-        self._on_grid = [name for name, variable in data.items() if set(self.frame.dims) <= set(variable.dims)]
-        if not self._on_grid:
+        self.on_grid = [name for name, variable in data.items() if set(self.frame.dims) <= set(variable.dims)]
+        if not self.on_grid:
             raise ValueError(f"The cube has no data variable on the dimensions {listing(self.frame.dims)}.")
         series = [name for name, v in data.items() if v.dims == (self.time,) and v.dtype.kind in "biuf"]
-        self.names = [name for name in data if name in self._on_grid or name in series]
+        self.names = [name for name in data if name in self.on_grid or name in series]
 
     def steps(self, names: Sequence[str]) -> int:
         """How many time steps `names` span; 0 if none of them has the time dimension."""
@@ -54,10 +63,62 @@ class Layers:
     @property
     def times(self) -> xr.Variable:
         """The time coordinate, decoded."""
-        if getattr(index := self._dataset.indexes.get(self.time), "tz", None):
-            return xr.Variable((self.time,), index.tz_localize(None).to_numpy())  # type: ignore[union-attr]
-        axis = self._dataset[self.time].variable.to_base_variable()
-        return xr.decode_cf(xr.Dataset({"axis": axis})).variables["axis"]
+        return xr.decode_cf(xr.Dataset({"axis": self._times})).variables["axis"]
+
+    def time_labels(self, names: Sequence[str]) -> list[str]:
+        return list(map(str, self.times.to_index())) if self.steps(names) else []
+
+    def variable(self, name: str) -> xr.Variable:
+        return self._variables[name]
+
+    def only(self, names: Sequence[str]) -> "Layers":
+        """These layers without the others, which then need not travel to workers."""
+        narrowed = copy.copy(self)
+        narrowed._variables = {name: self._variables[name].to_base_variable() for name in names}
+        narrowed.names = narrowed.available = list(names)
+        narrowed.on_grid = [name for name in self.on_grid if name in names]
+        return narrowed
+
+    def part(self, span: Span, names: Sequence[str], step: int | None = None) -> "Layers":
+        """Some layers on `span`, at one time `step` if given. The work does not grow with the whole cube."""
+        part = self.only(names)
+        part.frame = self.frame.part(span)
+        part.grid = part.frame.grid
+        selections = self.frame.indexers(span)
+        if step is not None and self.steps(names):
+            selections = [{self.time: slice(step, step + 1)} | (selections or [{}])[0], *selections[1:]]
+        for name, variable in part._variables.items():
+            for selection in selections:
+                variable = variable.isel(selection, missing_dims="ignore")
+            part._variables[name] = variable
+        return part
+
+    def is_in_memory(self, names: Sequence[str]) -> bool:
+        return all(self._variables[name]._in_memory for name in names)
+
+    def is_striped(self, names: Sequence[str]) -> bool:
+        """Whether a layer is cut into several chunks that each span the grid's width."""
+        chunks = ([len(self._variables[name].chunksizes.get(dim, ())) for dim in self.frame.dims] for name in names)
+        return any(down > 1 and across == 1 for down, across in chunks)
+
+    @cached_property
+    def is_persisted(self) -> bool:
+        """Whether any values are held by a cluster's workers."""
+        if "distributed" not in sys.modules:
+            return False
+        from distributed import Future
+
+        graphs = (variable.data.dask for variable in self._variables.values() if variable.chunks is not None)
+        layers = (layer for graph in graphs for layer in graph.layers.values() if layer.is_materialized())
+        return any(isinstance(next(iter(layer.values()), None), Future) for layer in layers)
+
+    def chunks(self, depth: int) -> Chunks:
+        """North-up chunks along the layers' own, so that stacking them moves nothing."""
+        own = self._variables[self.on_grid[0]].chunksizes if self.on_grid else {}
+        if not own:
+            return self.frame.chunks(choose_tile(self.grid.shape, depth))
+        rows, columns = (own[dim][::step] for dim, step in zip(self.frame.dims, self.frame.steps, strict=True))
+        return rows, columns
 
     def attrs(self, name: str) -> dict[Hashable, Any]:
         """A layer's attributes, with the packing that remains to be applied and with its history."""
@@ -65,7 +126,7 @@ class Layers:
         attrs, encoding = dict(variable.attrs), variable.encoding
         if "rasterio_dtype" in encoding and not attrs:
             # to_dataset("band") moves a file's attributes to the Dataset.
-            attrs = {key: value for key, value in self._dataset.attrs.items() if key in PACKING_ATTRIBUTES}
+            attrs = {key: value for key, value in self._attrs.items() if key in PACKING_ATTRIBUTES}
         for plural, singular in [("scales", "scale_factor"), ("offsets", "add_offset")]:
             if plural in attrs and singular not in attrs:
                 attrs[singular] = self._of_band(name, plural, attrs[plural])
@@ -82,14 +143,14 @@ class Layers:
 
     def tile(self, depth: int) -> tuple[int, int]:
         """A tile shape that suits `depth` values per cell, and the cube's own chunks if it can."""
-        variable = self._variables[self._on_grid[0]]
+        variable = self._variables[self.on_grid[0]]
         chunks = {dim: max(sizes) for dim, sizes in variable.chunksizes.items()}
         chunks = chunks or variable.encoding.get("preferred_chunks", {})
         y, x = self.frame.dims
         return choose_tile(self.grid.shape, depth, (chunks[y], chunks[x]) if {y, x} <= set(chunks) else None)
 
     def stored(self, name: str, chunks: Chunks) -> xr.Variable:
-        """One layer's stored numbers in a Dask array, north-up, on those of (time, y, x) that it has."""
+        """One layer's stored numbers in a Dask array, on those of (time, y, x) that it has, in its own directions."""
         variable, axes = self._variables[name].to_base_variable(), (self.time, *self.frame.dims)
         if variable.dtype.kind not in "biuf":
             raise ValueError(
@@ -108,19 +169,21 @@ class Layers:
         sizes = {self.time: 1} | {dim: own[:: steps[dim]] for dim, own in zip(steps, chunks, strict=True)}
         # An explicit name keeps Dask from hashing, and so loading, the layer.
         chunked = variable.chunk({dim: sizes[dim] for dim in variable.dims}, name=f"layer-{uuid.uuid4().hex}")
-        flips = {dim: slice(None, None, -1) for dim in variable.dims if steps.get(dim) == -1}
-        return (chunked.isel(flips) if flips else chunked).transpose(*axes, missing_dims="ignore")
+        return chunked.transpose(*axes, missing_dims="ignore")
 
     def stack(self, names: Sequence[str], chunks: Chunks) -> da.Array:
-        """Unpacked layers as (time, predictor, row, column). A chunk has one time and all predictors."""
+        """Unpacked, north-up layers as (time, predictor, row, column). A chunk has one time and all predictors."""
         letters = dict(zip((self.time, *self.frame.dims), "tyx", strict=True))
         layers = [self.stored(name, chunks) for name in names]
         indices = ["".join(letters[dim] for dim in layer.dims) for layer in layers]
         # Blank axes give each block its shape, whichever dimensions the layers have.
-        sizes = [(1,) * max(1, self.steps(names)), *chunks]
+        sizes = [
+            (1,) * max(1, self.steps(names)),
+            *(own[::step] for own, step in zip(chunks, self.frame.steps, strict=True)),
+        ]
         axes = [da.zeros(sum(own), chunks=(own,), dtype=bool) for own in sizes]
         operands = zip([*axes, *(layer.data for layer in layers)], [*"tyx", *indices], strict=True)
-        return da.blockwise(
+        stacked = da.blockwise(
             partial(_stack, [Packing.of(self.attrs(name)) for name in names], indices),
             "tpyx",
             *chain.from_iterable(operands),
@@ -129,9 +192,10 @@ class Layers:
             meta=np.empty((0, 0, 0, 0), np.float32),
             token="stack",
         )
+        return self.frame.flip(stacked)
 
     def _of_band(self, name: str, key: str, per_band: Sequence[float]) -> float:
-        descriptions = list(np.ravel(self._dataset.attrs.get("long_name", ())))
+        descriptions = list(np.ravel(self._attrs.get("long_name", ())))
         if len(set(per_band)) == 1:
             return per_band[0]
         if name in descriptions:
@@ -142,6 +206,12 @@ class Layers:
             f"The cube lists {key} per band, and does not say which band {name!r} was. Open the file with "
             "xs.open_predictors, or with rioxarray.open_rasterio(..., mask_and_scale=True)."
         )
+
+
+def _times(dataset: xr.Dataset, time: Hashable | None) -> xr.Variable | None:
+    if getattr(index := dataset.indexes.get(time), "tz", None):
+        return xr.Variable((time,), index.tz_localize(None).to_numpy())  # type: ignore[union-attr]
+    return None if time is None else dataset[time].variable.to_base_variable()
 
 
 def _stack(

@@ -8,6 +8,15 @@ import numpy as np
 
 NODATA_ATTRIBUTES = ("_FillValue", "missing_value", "nodata")
 PACKING_ATTRIBUTES = (*NODATA_ATTRIBUTES, "scale_factor", "add_offset", "scales", "offsets", "_Unsigned")
+# They describe the stored numbers, and would mislead whatever reads the unpacked ones.
+STALE_ATTRIBUTES = {
+    *PACKING_ATTRIBUTES,
+    "grid_mapping",
+    "coordinates",
+    "valid_range",
+    "valid_min",
+    "valid_max",
+}
 # Values that producers use for nodata, and often forget to declare.
 COMMON_NODATA = (-999, -9999, -99999, -999999, -32767, -32768, -2147483648, 32767, 65535, 4294967295)
 

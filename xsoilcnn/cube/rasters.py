@@ -1,7 +1,10 @@
 """GeoTIFFs and other GDAL rasters as lazy Datasets."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
+from typing import Any
 from urllib.parse import urlparse
 
 import dask.array as da
@@ -12,6 +15,9 @@ from dask.base import tokenize
 from rasterio.enums import Interleaving, MaskFlags
 from rasterio.errors import NotGeoreferencedWarning, RasterioIOError
 from rasterio.windows import Window
+
+from xsoilcnn._storage import StorageOptions
+from xsoilcnn.cube.remote import gdal_access
 
 
 def path_of(location: str) -> PurePosixPath:
@@ -27,11 +33,11 @@ class RasterFile:
 
     ndim = 3
 
-    def __init__(self, location: str) -> None:
-        self.location, self.label = location, path_of(location).name
+    def __init__(self, location: str, storage_options: StorageOptions = None) -> None:
+        self.location, self.label, self._options = location, path_of(location).name, storage_options
         with (
             warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning),
-            rasterio.open(location) as raster,
+            self._open() as raster,
         ):
             if raster.crs is None:
                 raise ValueError(
@@ -42,6 +48,7 @@ class RasterFile:
                 raise ValueError(f"{self.label} is rotated. Make it north-up first, for example with gdalwarp.")
             self.shape = (raster.count, *raster.shape)
             self._crs, self._transform = raster.crs.to_wkt(), raster.transform
+            self.is_striped = raster.block_shapes[0][1] >= raster.width
             self._bands_together = raster.interleaving == Interleaving.pixel
             self._has_mask = any(MaskFlags.per_dataset in flags for flags in raster.mask_flag_enums)
             self.dtype = np.result_type(*raster.dtypes, *(["float32"] if self._has_mask else []))
@@ -56,6 +63,11 @@ class RasterFile:
                 )
             ]
 
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        with gdal_access(self.location, self._options) as path, rasterio.open(path) as raster:
+            yield raster
+
     def __getitem__(self, key: tuple[slice | int, ...]) -> np.ndarray:
         # Dask folds a user's indexing into the read, so the key may hold integers and steps.
         key = (*key, slice(None), slice(None))[:3]
@@ -66,7 +78,7 @@ class RasterFile:
             return np.empty(shape, self.dtype)
         window = Window.from_slices((rows.min(), rows.max() + 1), (columns.min(), columns.max() + 1))
         try:
-            with rasterio.open(self.location) as raster:
+            with self._open() as raster:
                 values = raster.read(list(bands + 1), window=window, out_dtype=self.dtype, masked=self._has_mask)
         except RasterioIOError as error:
             raise OSError(f"Cannot read {self.label} at {window}. The file may be damaged or gone.") from error

@@ -25,7 +25,10 @@ def smear_map(maps: xr.Dataset, ensemble: Ensemble, method: SmearingMethod, sour
         raise ValueError("The map has no band ensemble_median. Rename your median band to that.")
     median = maps["ensemble_median"]
     present = np.ravel(median["target"]).tolist() if "target" in median.coords else list(targets)
-    if not set(present) <= set(targets) or (len(present) > 1 and "target" not in median.dims):
+    subject, named, _ = median.attrs.get("long_name", "").rpartition(": median of the seeds")
+    if not {*present, *([subject] if named else [])} <= set(targets) or (
+        len(present) > 1 and "target" not in median.dims
+    ):
         raise ValueError(f"The map's targets are not the model's, which are {list(targets)}.")
     smearings = [
         calibration.smearing(ensemble, method, calibration.smearing_rows(ensemble, source, name), name)
@@ -51,6 +54,7 @@ def model_error_profile(ensemble: Ensemble, profile: ErrorProfile, target: str, 
             values[held] = space.distance(KDTree(points[train]).query(points[held])[0])
     else:
         values = profile_values(own.dissimilarity, profile.variable)
+    profile.threshold_ = own.dissimilarity.threshold
     rows = calibration.rows_of(own.rows, target, "cv")
     return profile.fit(rows.observed, rows.predicted, values[rows.position])
 

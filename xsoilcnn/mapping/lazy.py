@@ -1,80 +1,48 @@
-"""Bands over a whole cube, as a Dask graph."""
+"""A map as a Dask graph."""
 
 import uuid
 from functools import partial
-from typing import Any
 
 import dask
-import dask.array as da
 import xarray as xr
 
-from xsoilcnn._checks import listing, require_choice, whole_number
-from xsoilcnn.cube.encoding import Encoding
-from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.tiles import map_tiles
-from xsoilcnn.mapping.probe import plan_probe
-from xsoilcnn.mapping.tile import halo_for, predict_tile
-from xsoilcnn.samples.dataset import require_predictors
-from xsoilcnn.samples.declarations import require_whole_codes
-from xsoilcnn.samples.recipe import EDGES, Edge
-from xsoilcnn.training.bands import BandSet
+from xsoilcnn.mapping.probe import Probe, plan_probe, probe_note
+from xsoilcnn.mapping.request import Request
+from xsoilcnn.mapping.tile import predict_tile
+from xsoilcnn.samples.patches import Windows
 from xsoilcnn.training.catalogue import describe
 from xsoilcnn.training.ensemble import Ensemble
 
-TileSize = int | tuple[int, int] | None
 
-
-def map_model(
-    cube: xr.Dataset, ensemble: Ensemble, bands: BandSet, tile_size: TileSize, edge: Edge | None, probe: bool
-) -> xr.Dataset:
-    edge = edge or ensemble.recipe.edge
-    require_choice("edge", edge, EDGES)
-    layers = Layers(cube)
-    stack = _stack(layers, ensemble.final.encoding, tile_size)
-    ensemble.require_resolution(layers.grid.resolution, "The cube has")
-    shared = _one_key(bands)
-    planned = plan_probe(ensemble, layers, stack) if probe else "switched off"
-    if not isinstance(planned, str):
-        # Tiles receive the model from the probe, so none can start before it has passed.
-        shared = dask.delayed(partial(planned[0]), name="probe")(shared, planned[1])
-    note = planned if isinstance(planned, str) else f"{len(planned[1])} training profiles, checked before any tile"
-    return describe(ensemble, _tiled(layers, stack, bands, shared, edge)).assign_attrs(probe=note)
-
-
-def map_predictors(cube: xr.Dataset, bands: BandSet, tile_size: TileSize) -> xr.Dataset:
-    """Bands that need no model."""
-    layers = Layers(cube)
-    return _tiled(layers, _stack(layers, bands.dissimilarity.encoding, tile_size), bands, _one_key(bands), "fill")
-
-
-def _one_key(bands: BandSet) -> Any:
-    """As a plain argument, the model would be copied into each task."""
-    return dask.delayed(bands, name=f"model-{uuid.uuid4().hex}", traverse=False)
-
-
-def _stack(layers: Layers, encoding: Encoding, tile_size: TileSize) -> da.Array:
-    predictors = encoding.predictors
-    require_predictors(predictors, layers.available, "The cube lacks")
-    require_whole_codes(predictors, {predictor.name: layers.attrs(predictor.name) for predictor in predictors})
-    if as_text := [predictor.name for predictor in predictors if predictor.labels]:
-        raise ValueError(
-            f"The model learned the classes of {listing(as_text)} as text, and a raster holds codes. "
-            "Put the raster's codes in the table, and train again."
-        )
-    if tile_size is None:
-        tile = layers.tile(max(len(predictors), len(encoding.channels)))
-    else:
-        rows, columns = tile_size if isinstance(tile_size, tuple | list) else (tile_size, tile_size)
-        tile = whole_number("tile_size", rows), whole_number("tile_size", columns)
-    return layers.stack([predictor.name for predictor in predictors], layers.frame.chunks(tile))
-
-
-def _tiled(layers: Layers, stack: da.Array, bands: BandSet, shared: Any, edge: Edge) -> xr.Dataset:
-    function = partial(predict_tile, edge=edge)
-    planes = layers.frame.flip(
-        map_tiles(function, stack, layers.grid, halo_for(bands, edge), bands.n_planes, bands=shared)
+def map_lazily(request: Request, ensemble: Ensemble | None = None, probe: bool = False) -> xr.Dataset:
+    layers, span, bands = request.layers, request.span, request.bands
+    # The part that is cut out of the cube has a rim of real neighbours, whose own tiles are never computed.
+    rim = ensemble.final.window // 2 if ensemble else 0
+    outer = (
+        span
+        if span.columns == layers.grid.columns and span.rows == layers.grid.rows
+        else layers.grid.clip(span.grown(rim))
     )
-    if not layers.steps([predictor.name for predictor in bands.dissimilarity.encoding.predictors]):
-        return layers.frame.dataset(bands.variables(planes[0], layers.frame.dims))
-    variables = bands.variables(planes.swapaxes(0, 1), (layers.time, *layers.frame.dims))
-    return layers.frame.dataset(variables).assign_coords({layers.time: layers.times})
+    part, inner = layers.part(outer, request.names), span.moved(-outer.top, -outer.left)
+    rows, columns = request.frame.chunks(request.tile or layers.tile(request.depth))
+    chunks = _with_rim(rows, inner.top, outer.rows), _with_rim(columns, inner.left, outer.columns)
+    stack = part.stack(request.names, chunks)
+
+    # One key that every tile depends on. As a plain argument, the model would be copied into each task.
+    shared = dask.delayed(bands, name=f"model-{uuid.uuid4().hex}", traverse=False)
+    planned = plan_probe(ensemble, layers, span) if ensemble and probe else "switched off"
+    if isinstance(planned, Probe):
+        # Tiles receive the model from the probe, so none can start before it has passed.
+        windows = Windows(stack, planned.cells - (0, outer.top, outer.left), 2 * rim + 1, part.grid.wraps)
+        shared = dask.delayed(partial(planned), name="probe")(
+            shared, windows.lazy().rechunk(-1).to_delayed(optimize_graph=False).item()
+        )
+    function = partial(predict_tile, edge=request.edge)
+    planes = map_tiles(function, stack, part.grid, request.halo, bands.n_planes, bands=shared)
+    maps = request.dataset(request.frame.flip(planes[..., *inner.slices]).swapaxes(0, 1))
+    return describe(ensemble, maps).assign_attrs(probe=probe_note(planned)) if ensemble else maps
+
+
+def _with_rim(sizes: tuple[int, ...], before: int, total: int) -> tuple[int, ...]:
+    return tuple(size for size in (before, *sizes, total - before - sum(sizes)) if size)

@@ -3,18 +3,16 @@
 import logging
 from dataclasses import dataclass, replace
 
-import dask.array as da
 import numpy as np
 import pandas as pd
 from affine import Affine
 from pyproj import CRS
 
 from xsoilcnn._checks import listing
-from xsoilcnn.cube.grid import transformer
+from xsoilcnn.cube.grid import Span, transformer
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.predictors import find_missing
 from xsoilcnn.mapping.tile import predict_tile
-from xsoilcnn.samples.patches import Windows
 from xsoilcnn.training.bands import Band, BandSet
 from xsoilcnn.training.catalogue import model_bands
 from xsoilcnn.training.ensemble import Ensemble
@@ -22,17 +20,20 @@ from xsoilcnn.training.ensemble import Ensemble
 logger = logging.getLogger(__name__)
 
 PROFILES = 9
+NOTE = "before any tile, {} training profiles are compared where the cube has data; a third differing stops the map"
 # In standard deviations of the target and of a predictor: above rounding and packing, far below a wrong layer.
 PREDICTION_TOLERANCE, PREDICTOR_TOLERANCE = 0.01, 0.01
 
 
 @dataclass(frozen=True, eq=False)
 class Probe:
-    """What some profiles gave in training: their encoded centre `channels`, and their count of `gaps`.
+    """What the profiles at `cells` (time, row, column) gave in training:
+     their encoded centre `channels`, and their count of `gaps`.
 
     `expected` is (profile, target) on the modelled scale, and `scale` the targets' spread there.
     """
 
+    cells: np.ndarray
     median: Band
     transforms: list[Affine]
     channels: np.ndarray
@@ -41,15 +42,19 @@ class Probe:
     scale: np.ndarray
 
     def __call__(self, bands: BandSet, patches: np.ndarray) -> BandSet:
-        """Hand on `bands`, if most of the (profile, predictor, y, x) `patches` give what they gave in training."""
+        """Hand on `bands`, unless a third of the (profile, predictor, y, x) `patches` differ from training."""
         encoding, middle = bands.dissimilarity.encoding, patches.shape[-1] // 2
-        # A masked cube has new gaps, which rightly change the predictions near them.
-        comparable = find_missing(patches, encoding.predictors).sum(axis=(1, 2, 3)) <= self.gaps
-        shifts = np.abs(encoding.encode_table(patches[:, :, middle, middle]) - self.channels)
-        moved = comparable[:, None] & (shifts > PREDICTOR_TOLERANCE * bands.dissimilarity.reference.std(axis=0))
-        failing = moved.any(axis=1)
+        centres = patches[:, :, middle, middle]
+        present = ~find_missing(centres, encoding.predictors)[:, [channel.predictor for channel in encoding.channels]]
+        shifts = np.abs(encoding.encode_table(centres) - self.channels)
+        moved = present & (shifts > PREDICTOR_TOLERANCE * bands.dissimilarity.reference.std(axis=0))
+        failing, seen = moved.any(axis=1), present.any(axis=1)
+        if not seen.any():
+            logger.warning("The cube has no data at any probed training profile, so it is mapped unchecked.")
+        # Masking a cube, or filling its gaps, rightly changes the predictions nearby.
+        comparable = present.all(axis=1) & (find_missing(patches, encoding.predictors).sum(axis=(1, 2, 3)) == self.gaps)
         for profile in np.flatnonzero(comparable & ~failing) if bands.needs_members else ():
-            only_median = replace(bands, bands=(self.median,))
+            only_median = replace(bands, bands=(self.median,), area=None)
             mapped = predict_tile(patches[profile], self.transforms[profile], bands=only_median, edge="fill")[:, 0, 0]
             error = np.abs(bands.transform.forward(mapped) - self.expected[profile])
             failing[profile] = not (error <= PREDICTION_TOLERANCE * self.scale).all()
@@ -59,8 +64,8 @@ class Probe:
             encoding.predictors[encoding.channels[c].predictor].name for c in np.flatnonzero(moved.any(axis=0))
         )
         cause = f"other values in {listing(layers)}" if layers else "other predictions from the same centre cells"
-        finding = f"{failing.sum()} of {comparable.sum()} probed training profiles get {cause}"
-        if 2 * failing.sum() > comparable.sum():
+        finding = f"{failing.sum()} of {seen.sum()} probed training profiles get {cause}"
+        if 3 * failing.sum() >= seen.sum():
             raise ValueError(
                 f"This is not the cube that the model was trained on: {finding}. Check for other units, swapped or "
                 "updated layers, or a stale model. If it is other data on purpose, such as another date or a "
@@ -70,8 +75,8 @@ class Probe:
         return bands
 
 
-def plan_probe(ensemble: Ensemble, layers: Layers, stack: da.Array) -> tuple[Probe, da.Array] | str:
-    """The probe with its lazy patches; or the reason why no profile can be probed."""
+def plan_probe(ensemble: Ensemble, layers: Layers, span: Span) -> Probe | str:
+    """The probe of the profiles within `span`; or the reason why no profile can be probed."""
     known, grid, window = ensemble.training, layers.grid, ensemble.final.window
     if "cell_x" not in known:
         return "none: the model was trained on a table"
@@ -87,20 +92,32 @@ def plan_probe(ensemble: Ensemble, layers: Layers, stack: da.Array) -> tuple[Pro
         & (rows < grid.rows - halo)
         & (grid.wraps | ((halo <= columns) & (columns < grid.columns - halo)))
     )
+    columns = span.left + (columns - span.left) % grid.columns if grid.wraps else columns
+    usable &= (
+        (span.top <= rows)
+        & (rows < span.top + span.rows)
+        & (span.left <= columns)
+        & (columns < span.left + span.columns)
+    )
     names = [predictor.name for predictor in ensemble.recipe.predictors]
     steps = np.zeros_like(rows)
     if "cell_time" in known and layers.steps(names):
         step_of = {time: step for step, time in enumerate(pd.Index(layers.times.values))}
         steps = known.cell_time.map(step_of).fillna(-1).to_numpy(np.int64)
+    elif "cell_time" in known and layers.moment is not None:
+        steps -= (known.cell_time != layers.moment).to_numpy()
     elif "cell_time" in known or layers.steps(names) > 1:
         steps -= 1
     candidates = np.flatnonzero(usable & (steps >= 0))
     if not len(candidates):
         return "none: no training profile has its whole window on this cube's cells and dates"
 
+    whole = candidates[known.gaps.to_numpy()[candidates] == 0]
+    candidates = whole if len(whole) >= PROFILES else candidates
     chosen = candidates[_spread_out(np.column_stack([rows, columns])[candidates])]
     expected = ensemble.transform.forward(known.filter(like="predicted_").to_numpy())
-    probe = Probe(
+    return Probe(
+        np.column_stack([steps, rows, columns])[chosen],
         model_bands(ensemble, "ensemble_median").bands[0],
         [grid.part(row, column, 1, 1).transform for row, column in zip(rows[chosen], columns[chosen], strict=True)],
         ensemble.own.dissimilarity.reference[chosen],
@@ -108,7 +125,10 @@ def plan_probe(ensemble: Ensemble, layers: Layers, stack: da.Array) -> tuple[Pro
         expected[chosen],
         np.array([ensemble.transform.forward(own.to_numpy()).std() for own in _observed_by_target(ensemble)]),
     )
-    return probe, Windows(stack, np.column_stack([steps, rows, columns])[chosen], window, grid.wraps).lazy()
+
+
+def probe_note(planned: Probe | str) -> str:
+    return planned if isinstance(planned, str) else NOTE.format(len(planned.cells))
 
 
 def _observed_by_target(ensemble: Ensemble) -> list[pd.Series]:

@@ -25,6 +25,8 @@ def predict_tile(block: np.ndarray, transform: Affine, *, bands: BandSet, edge: 
     if edge == "strict":
         for axis in (0, 1):
             valid = complete = sliding_window_view(complete, 2 * halo + 1, axis).all(axis=-1)
+    if bands.area:
+        valid = valid & bands.area.cells(transform, valid.shape)
 
     def predict(committee: Committee) -> np.ndarray:
         return committee.engine.predict_tile(Tile(committee.encoding.encode(block[None])[0], valid, transform))

@@ -1,6 +1,6 @@
 """The one look at the cube that deciding which points to keep needs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -10,25 +10,32 @@ import numpy as np
 
 from xsoilcnn.cube.packing import COMMON_NODATA
 from xsoilcnn.cube.predictors import Predictor, find_missing
-from xsoilcnn.samples.patches import Windows
+from xsoilcnn.samples.patches import Windows, merge
 
 
 @dataclass(frozen=True)
 class Inspection:
     """Per (point, predictor): the centre's value, whether it is missing, and whether any of the window is.
 
-    `extremes` is (predictor, n): the lowest and highest values of the chunks that were read.
+    `extremes` is (predictor, n): the lowest and highest values of the chunks that were read. `kept` is what
+    the keeper made of each fragment.
     """
 
+    windows: Windows
     centres: np.ndarray
     missing: np.ndarray
     gaps: np.ndarray
     extremes: np.ndarray
+    kept: list[Any]
 
 
-def inspect_windows(windows: Windows, predictors: Sequence[Predictor]) -> Inspection:
-    centres, missing, gaps, extremes = zip(*windows.reduce(partial(_inspect, tuple(predictors))), strict=True)
-    return Inspection(windows.in_order(centres), windows.in_order(missing), windows.in_order(gaps), np.hstack(extremes))
+def inspect_windows(windows: Windows, predictors: Sequence[Predictor], keeper: Callable[..., Any] | None) -> Inspection:
+    centres, counts, extremes, kept = zip(*windows.map(partial(_inspect, tuple(predictors), keeper)), strict=True)
+    values, present = merge(windows.shape[0], windows.fragments, centres), np.zeros(windows.shape[:2], np.int64)
+    for points, count in zip(windows.fragments, counts, strict=True):
+        present[points] += count
+    gaps = present < windows.shape[-1] ** 2
+    return Inspection(windows, values, find_missing(values, predictors), gaps, np.hstack(extremes), list(kept))
 
 
 def likely_nodata(
@@ -44,10 +51,14 @@ def likely_nodata(
     return None
 
 
-def _inspect(predictors: Sequence[Predictor], windows: np.ndarray, blocks: Sequence[np.ndarray]) -> tuple[Any, ...]:
-    middle = windows.shape[-1] // 2
-    missing = find_missing(windows, predictors)
-    # Whole chunks, since undeclared nodata usually lies in the sea and not under a profile.
-    extremes = [extreme.reduce(block, axis=(1, 2)) for block in blocks for extreme in (np.fmin, np.fmax)]
-    centres = windows[:, :, middle, middle].copy(), missing[:, :, middle, middle].copy()
-    return *centres, missing.any(axis=(2, 3)), np.column_stack(extremes)
+def _inspect(
+    predictors: Sequence[Predictor],
+    keeper: Callable[..., Any] | None,
+    index: int,
+    fragment: np.ndarray,
+    block: np.ndarray,
+) -> tuple[Any, ...]:
+    middle, present = fragment.shape[-1] // 2, (~find_missing(fragment, predictors)).sum(axis=(2, 3), dtype=np.int16)
+    # The whole chunk, since undeclared nodata usually lies in the sea and not under a profile.
+    extremes = np.column_stack([extreme.reduce(block, axis=(1, 2)) for extreme in (np.fmin, np.fmax)])
+    return fragment[:, :, middle, middle].copy(), present, extremes, keeper and keeper(index, fragment)

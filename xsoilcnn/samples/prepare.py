@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 
 from xsoilcnn._checks import as_names, as_windows, number, require_choice
+from xsoilcnn._storage import Location, StorageOptions
 from xsoilcnn.cube.grid import Grid
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.predictors import HISTORY, Predictor
@@ -16,6 +17,7 @@ from xsoilcnn.samples.dataset import assemble
 from xsoilcnn.samples.dates import NO_DATE, NO_STEP, Period, match_steps, time_column
 from xsoilcnn.samples.declarations import Dummies, Names, declare_predictors, settle_types, target_units
 from xsoilcnn.samples.inspection import Inspection, inspect_windows, likely_nodata
+from xsoilcnn.samples.keeping import VALUES_IN_MEMORY, InMemory, InStore
 from xsoilcnn.samples.patches import Windows
 from xsoilcnn.samples.points import Points, PointSource, read_points
 from xsoilcnn.samples.recipe import EDGES, Edge, Recipe
@@ -48,11 +50,14 @@ def prepare(
     edge: Edge = "fill",
     snap_metres: float = 0,
     subsample: Subsample | Mapping[str, Any] | None = None,
+    store: Any = None,
+    storage_options: StorageOptions = None,
 ) -> xr.Dataset:
     """Pair each point with the patch of predictors around it.
 
-    The chunks under the points are read once now, to decide which points to keep. The patches stay
-    lazy and raw. ``samples.dsm.dropped`` lists the points that were lost and why.
+    The chunks under the points are read once now, to decide which points to keep. The patches are a raw
+    Dask array: kept from that reading up to 512 MB, and beyond that read again when computed.
+    ``samples.dsm.dropped`` lists the points that were lost and why.
 
     Parameters
     ----------
@@ -93,6 +98,8 @@ def prepare(
         ``snap_distance`` records how far. Points off the grid never move.
     subsample
         A `Subsample`, or its arguments, to keep a share of the points for a trial run.
+    store, storage_options
+        A new Zarr store, by path or URL, to write the samples to in one reading and in bounded memory.
 
     Returns
     -------
@@ -142,8 +149,14 @@ def prepare(
         screening.drop_among_kept(~chosen, "not in the subsample")
 
     examined = screening.kept
-    needed = sizes[-1] if edge == "strict" else 1
-    found = inspect_windows(Windows(stack, cells[examined], needed, grid.wraps), predictors)
+    fits = examined.sum() * len(predictors) * sizes[-1] ** 2 <= VALUES_IN_MEMORY
+    place = InStore(Location(store, storage_options)) if store is not None else InMemory() if fits else None
+
+    def look() -> Inspection:
+        windows = Windows(stack, cells[examined], sizes[-1] if place or edge == "strict" else 1, grid.wraps)
+        return inspect_windows(windows, predictors, place.keeper(windows) if place else None)
+
+    found = look()
     _warn_of_undeclared_nodata(layers, predictors, found)
     moved = np.zeros(len(rows))
     stranded = np.flatnonzero(examined)[found.missing.any(axis=1)]
@@ -151,9 +164,10 @@ def prepare(
         cells[stranded], moved[stranded] = snap(
             stack, grid, predictors, cells[stranded], placed.x[stranded], placed.y[stranded], snap_metres
         )
-        found = inspect_windows(Windows(stack, cells[examined], needed, grid.wraps), predictors)
+        found = look()
     screening.drop_incomplete(found.missing, predictors)
-    screening.drop_incomplete(found.gaps[screening.kept[examined]], predictors, "incomplete window")
+    lost_to = found.gaps if edge == "strict" else found.missing
+    screening.drop_incomplete(lost_to[screening.kept[examined]], predictors, "incomplete window")
     screening.require_domain(scale)
 
     kept = screening.kept
@@ -181,9 +195,13 @@ def prepare(
         own_coords |= {"time_step": cells[kept, 0], "step_time": layers.times.values[cells[kept, 0]]}
     if snap_metres:
         own_coords["snap_distance"] = moved[kept]
-    patches = Windows(stack, cells[kept], sizes[-1], grid.wraps).lazy()
+    if place:
+        patches = place.patches(found.windows, kept[examined], found.kept)
+    else:
+        patches = Windows(stack, cells[kept], sizes[-1], grid.wraps).lazy()
     samples = assemble(patches, placed, screening.observed, kept, recipe, own_coords)
-    return samples.assign_attrs(screening.record() | quality_record(recipe.predictors, found.gaps, centres))
+    samples = samples.assign_attrs(screening.record() | quality_record(recipe.predictors, lost_to, centres))
+    return place.finish(samples) if place else samples
 
 
 def _warn_of_undeclared_nodata(layers: Layers, predictors: Sequence[Predictor], found: Inspection) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from xsoilcnn._checks import MAX_WINDOW
 from xsoilcnn.cube.grid import Grid, metres_per_unit
 from xsoilcnn.cube.predictors import Predictor, find_complete
-from xsoilcnn.samples.patches import Windows
+from xsoilcnn.samples.patches import Windows, merge
 
 
 def snap(
@@ -36,7 +36,7 @@ def snap(
             "Use a smaller radius: a cell that far away does not describe the profile."
         )
     windows = Windows(stack, cells, 2 * reach + 1, grid.wraps)
-    complete = windows.in_order(windows.reduce(partial(_complete_cells, tuple(predictors))))
+    complete = merge(len(x), windows.fragments, windows.map(partial(_complete_cells, tuple(predictors)))) == 1
     offsets = np.arange(-reach, reach + 1)
     cell_x, cell_y = grid.centres(rows[:, None] + offsets, columns[:, None] + offsets)
     east = (cell_x - grid.own_longitude(x)[:, None]) * east_scale[:, None]
@@ -49,5 +49,5 @@ def snap(
     return np.where(moved[:, None], nearest, cells), np.where(moved, distance, 0.0)
 
 
-def _complete_cells(predictors: Sequence[Predictor], windows: np.ndarray, blocks: object) -> np.ndarray:
+def _complete_cells(predictors: Sequence[Predictor], index: int, windows: np.ndarray, block: object) -> np.ndarray:
     return find_complete(windows, predictors)

@@ -7,13 +7,13 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from xsoilcnn._workers import Workers
 from xsoilcnn.evaluation.metrics import METRICS
 from xsoilcnn.evaluation.ranking import direction, folds_are_scored_apart
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.protocol import Learner, Patches
 from xsoilcnn.training.data import TrainingData
 from xsoilcnn.training.units import Outcome, Unit, median_of, seeds_for
-from xsoilcnn.training.workers import Workers
 
 Subset = tuple[int, ...]
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from xsoilcnn.cube.parts import Area
 from xsoilcnn.samples.transforms import Transform
 from xsoilcnn.training.ensemble import Committee
 from xsoilcnn.uncertainty.applicability import Assessment
@@ -53,12 +54,16 @@ class Band:
 
 @dataclass(frozen=True, eq=False)
 class BandSet:
-    """Requested bands with all that they need and nothing else: the one object that travels to each worker."""
+    """Requested bands with all that they need and nothing else: the one object that travels to each worker.
+
+    With an `area`, only its cells are mapped.
+    """
 
     bands: tuple[Band, ...]
     dissimilarity: Dissimilarity
     final: Committee | None = None
     transform: Transform = Transform()  # noqa: RUF009
+    area: Area | None = None
 
     @property
     def n_planes(self) -> int:

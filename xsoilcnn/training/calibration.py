@@ -15,6 +15,8 @@ from xsoilcnn.uncertainty.smearing import Smearing, SmearingMethod
 
 Method = Literal["cv", "split", "cv_plus"]
 
+MIN_ROWS_FOR_DEFAULT_SPLIT = 19  # enough for a 95% interval
+
 
 @dataclass(frozen=True)
 class IntervalKind:
@@ -31,8 +33,9 @@ class IntervalKind:
 
 
 def default_kind(ensemble: Ensemble, weighting: Weighting = "point", source: str | None = None) -> IntervalKind:
-    """The calibration set's residuals if there is one, with widths by level and DI unless rows are too few."""
-    method: Method = "split" if source is None and (ensemble.reserved.role == "calibration").any() else "cv"
+    """The calibration set's residuals if it has enough, with widths by level and DI unless rows are too few."""
+    fewest = min(len(rows_of(ensemble.reserved, target, "calibration")) for target in ensemble.recipe.targets)
+    method: Method = "split" if source is None and fewest >= MIN_ROWS_FOR_DEFAULT_SPLIT else "cv"
     enough = source_named(ensemble, source).rows.target.value_counts().min() >= MIN_ROWS_FOR_WIDTHS
     return IntervalKind(method, "level_di" if enough else "constant", weighting, source or next(iter(ensemble.sources)))
 
@@ -93,6 +96,8 @@ def smearing(ensemble: Ensemble, method: SmearingMethod, rows: pd.DataFrame, tar
 def smearing_rows(ensemble: Ensemble, source: str | None, target: str) -> pd.DataFrame:
     """A source's out-of-fold rows or, for "split", the calibration set."""
     if source == "split":
+        if not (ensemble.reserved.role == "calibration").any():
+            raise ValueError("A split factor needs a calibration set. Give the design a calibration_frac.")
         return rows_of(ensemble.reserved, target, "calibration")
     return rows_of(source_named(ensemble, source).rows, target, "cv")
 

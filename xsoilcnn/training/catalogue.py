@@ -110,6 +110,8 @@ def _model_band(ensemble: Ensemble, name: str, weighting: Weighting) -> Band:
         return Band(name, attrs, tuple(partial(_smeared, t, one) for t, one in enumerate(smearings)))
     if match := AOA.fullmatch(name):
         return predictor_band(calibration.source_named(ensemble, match["source"]).dissimilarity, "aoa", name)
+    if re.match(r"pi\d", name):
+        raise ValueError(f"Unknown band {name!r}. Intervals are named as pi90_lower or pi90_cv_plus_level_di_upper.")
     require_known([name], dict.fromkeys([*DEFAULT_BANDS, *STATISTICS, *MEASURES, "valid_mask"]), "band")
     if name in MEASURES:
         return predictor_band(ensemble.own.dissimilarity, name)

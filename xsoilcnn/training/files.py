@@ -1,72 +1,57 @@
-"""A model on disk: a folder that is written whole, with a version and checksums."""
+"""A model on disk or at a URL: a folder that changes whole, with a version and checksums."""
 
 import hashlib
 import json
-import os
-import tempfile
+import re
 from collections.abc import Collection
 from importlib.metadata import version
-from pathlib import Path
 
 from xsoilcnn._checks import require_readable
+from xsoilcnn._storage import Location
 from xsoilcnn.training.ensemble import Ensemble
 from xsoilcnn.training.serialisation import ESTIMATORS, REQUIRED, deserialise, serialise
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+STORED_NAME = re.compile(rf"[0-9a-f]{{8}}-({'|'.join(map(re.escape, [*REQUIRED, ESTIMATORS]))})")
 
 
-def save_ensemble(ensemble: Ensemble, path: str | os.PathLike[str], overwrite: bool) -> None:
-    folder = local_path(path).resolve()
-    if folder.exists():
-        if not folder.is_dir() or not {file.name for file in folder.iterdir()} <= {MANIFEST, ESTIMATORS, *REQUIRED}:
-            raise FileExistsError(f"{path} holds something other than a model. Save to a new folder.")
-        if any(folder.iterdir()) and not overwrite:
-            raise FileExistsError(f"{path} already holds a model. Pass overwrite=True to replace it.")
+def save_ensemble(ensemble: Ensemble, folder: Location, overwrite: bool) -> None:
+    present = folder.names()
+    if not all(name == MANIFEST or STORED_NAME.fullmatch(name) for name in present):
+        raise FileExistsError(f"{folder} holds something other than a model. Save to a new folder.")
+    if MANIFEST in present and not overwrite:
+        raise FileExistsError(f"{folder} already holds a model. Pass overwrite=True to replace it.")
     files = serialise(ensemble)
-    manifest = {
-        "format": "xsoilcnn model",
-        "format_version": FORMAT_VERSION,
-        "written_by": f"xsoilcnn {version('xsoilcnn')}",
-        "sha256": {name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
-    }
-    files[MANIFEST] = json.dumps(manifest, indent=1).encode()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    # Written beside its place and then renamed, so that a failure leaves no half model.
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}-") as scratch:
-        fresh, previous = Path(scratch, "new"), Path(scratch, "old")
-        fresh.mkdir()
-        for name, content in files.items():
-            (fresh / name).write_bytes(content)
-        try:
-            if folder.exists():
-                folder.rename(previous)
-            fresh.rename(folder)
-        finally:
-            if previous.exists() and not folder.exists():
-                previous.rename(folder)
+    digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    manifest = {"format": "xsoilcnn model", "format_version": FORMAT_VERSION, "sha256": digests}
+    # Files are named by their content and the manifest comes last, so a failure leaves an earlier model whole.
+    stored = {_stored_name(name, digests[name]): content for name, content in files.items()}
+    stored[MANIFEST] = json.dumps(manifest | {"written_by": f"xsoilcnn {version('xsoilcnn')}"}, indent=1).encode()
+    for name, content in stored.items():
+        (folder / name).write(content)
+    for name in set(present) - set(stored):
+        (folder / name).remove()
 
 
-def load_ensemble(path: str | os.PathLike[str], trusted: Collection[str]) -> Ensemble:
-    folder = local_path(path)
-    if not (folder / MANIFEST).is_file():
-        raise FileNotFoundError(f"No model at {path}: it has no {MANIFEST}. Give the folder that model.save wrote.")
-    damaged = f"of the model at {path} is missing, cut short or altered. Copy or save the model again."
+def load_ensemble(folder: Location, trusted: Collection[str]) -> Ensemble:
+    if (content := (folder / MANIFEST).read()) is None:
+        raise FileNotFoundError(f"No model at {folder}: it has no {MANIFEST}. Give the folder that model.save wrote.")
+    damaged = f"of the model at {folder} is missing, cut short or altered. Copy or save the model again."
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
+        manifest = json.loads(content)
         written, digests = int(manifest["format_version"]), dict(manifest["sha256"])
     except (ValueError, KeyError, TypeError):
         raise ValueError(f"{MANIFEST} {damaged}") from None
-    require_readable(f"The model at {path}", written, FORMAT_VERSION)
-    names = [*REQUIRED, ESTIMATORS] if ESTIMATORS in digests else REQUIRED
-    files = {name: (folder / name).read_bytes() if (folder / name).is_file() else b"" for name in names}
-    for name, content in files.items():
-        if hashlib.sha256(content).hexdigest() != digests.get(name):
-            raise ValueError(f"{name} {damaged}")
+    require_readable(f"The model at {folder}", written, FORMAT_VERSION)
+    files = {}
+    for name in [*REQUIRED, ESTIMATORS] if ESTIMATORS in digests else REQUIRED:
+        stored = _stored_name(name, str(digests.get(name)))
+        files[name] = (STORED_NAME.fullmatch(stored) and (folder / stored).read()) or b""
+        if hashlib.sha256(files[name]).hexdigest() != digests.get(name):
+            raise ValueError(f"{stored} {damaged}")
     return deserialise(files, trusted)
 
 
-def local_path(path: str | os.PathLike[str]) -> Path:
-    if "://" in os.fspath(path):
-        raise ValueError("Models and runs are kept in local folders. Copy the folder to or from the URL.")
-    return Path(path).expanduser()
+def _stored_name(name: str, digest: str) -> str:
+    return f"{digest[:8]}-{name}"

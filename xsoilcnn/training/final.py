@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from xsoilcnn._checks import whole_number
+from xsoilcnn._workers import Workers
 from xsoilcnn.cube.predictors import find_missing
 from xsoilcnn.training.choice import Choice
 from xsoilcnn.training.data import TrainingData
@@ -17,7 +18,6 @@ from xsoilcnn.training.report import report_files, shown
 from xsoilcnn.training.tables import prediction_table
 from xsoilcnn.training.tuning import Tuning, consecutive_seeds, suits_cv_plus
 from xsoilcnn.training.units import Outcome, Unit, median_of, raise_first_failure, seeds_for
-from xsoilcnn.training.workers import Workers
 from xsoilcnn.uncertainty.applicability import Assessment
 from xsoilcnn.uncertainty.dissimilarity import Dissimilarity
 
@@ -124,7 +124,12 @@ def _committee(run: Tuning, config: str, rows: np.ndarray, outcomes: Sequence[Ou
 
 
 def _source(
-    run: Tuning, config: str, own: Dissimilarity, final: np.ndarray, reserved: np.ndarray, workers: Workers | None
+    run: Tuning,
+    config: str,
+    own: Dissimilarity,
+    final: np.ndarray,
+    reserved: np.ndarray,
+    workers: Workers[TrainingData] | None,
 ) -> Source:
     """Calibration material from `run`, for a model trained on `final`. With `workers`, its fold models too."""
     data, folds = run.data, _folds_within(run, final)

@@ -2,23 +2,21 @@
 
 import hashlib
 import json
-import os
-import uuid
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from xsoilcnn._checks import require_readable
+from xsoilcnn._storage import Location
+from xsoilcnn._workers import Workers
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.protocol import Member
 from xsoilcnn.training.data import TrainingData
-from xsoilcnn.training.files import local_path
 from xsoilcnn.training.units import Outcome, Unit
-from xsoilcnn.training.workers import Workers
 
 FORMAT_VERSION = 1
 RECORD, SELECTION = "run.json", "selection.json"
@@ -27,8 +25,8 @@ RECORD, SELECTION = "run.json", "selection.json"
 class RunFolder:
     """Units are matched by their hyperparameters, part and seed, so a search can also be extended."""
 
-    def __init__(self, path: str | os.PathLike[str], data: TrainingData, plan: FoldPlan) -> None:
-        self.path = local_path(path).absolute()
+    def __init__(self, path: Location, data: TrainingData, plan: FoldPlan) -> None:
+        self.path = path
         inputs = {
             "predictors": _digest(data.raw, repr(data.recipe.predictors)),
             "targets": _digest(data.observed, repr((data.recipe.targets, data.recipe.transform))),
@@ -37,7 +35,7 @@ class RunFolder:
         }
         record = self.read(RECORD)
         if record is None:
-            if self.path.exists() and any(not file.name.startswith(".") for file in self.path.iterdir()):
+            if path.names():
                 raise FileExistsError(f"output_dir {path} holds files that are not a run. Choose a new folder.")
             self.write(RECORD, json.dumps({"format_version": FORMAT_VERSION, "inputs": inputs}, indent=1).encode())
             return
@@ -49,43 +47,39 @@ class RunFolder:
             )
 
     def read(self, name: str) -> dict[str, Any] | None:
-        if not (self.path / name).is_file():
-            return None
+        content = (self.path / name).read()
         try:
-            return dict(json.loads((self.path / name).read_bytes()))
+            return None if content is None else dict(json.loads(content))
         except (ValueError, TypeError):
             raise ValueError(f"{self.path / name} is damaged. Restore it, or choose a new output_dir.") from None
 
     def write(self, name: str, content: bytes) -> None:
-        """Write under another name and rename, so that a killed run leaves no half file."""
-        target = self.path / name
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-        partial.write_bytes(content)
-        partial.replace(target)
+        (self.path / name).write(content)
 
     def save(self, unit: Unit, part: str, outcome: Outcome) -> None:
-        weights = {} if outcome.member is None or outcome.member.estimators else outcome.member.arrays
-        arrays = {"predicted": outcome.predicted} | {f"weights/{name}": values for name, values in weights.items()}
-        contiguous = {name: np.asarray(values, order="C") for name, values in arrays.items()}
-        self.write(_name(unit, part), safetensors.numpy.save(contiguous, {"info": json.dumps(outcome.info)}))
+        """The weights go apart, so that resuming need not read them; and first, so that a unit implies them."""
+        if outcome.member and not outcome.member.estimators:
+            weights = {name: np.asarray(values, order="C") for name, values in outcome.member.arrays.items()}
+            self.write(_name("weights", unit, part), safetensors.numpy.save(weights))
+        info = np.frombuffer(json.dumps(outcome.info).encode(), np.uint8)
+        result = {"predicted": np.asarray(outcome.predicted, order="C"), "info": info}
+        self.write(_name("units", unit, part), safetensors.numpy.save(result))
 
     def load(self, unit: Unit, part: str) -> Outcome | None:
         """A finished unit, with its weights if `unit` asks for them. None if it must be trained."""
         try:
-            with safe_open(self.path / _name(unit, part), "numpy") as file:
-                info, predicted = json.loads(file.metadata()["info"]), file.get_tensor("predicted")
-                if not unit.keeps_member:
-                    return Outcome(predicted, info)
-                names = [name for name in file.offset_keys() if name.startswith("weights/")]
-                weights = {name.removeprefix("weights/"): file.get_tensor(name) for name in names}
-        except (FileNotFoundError, SafetensorError):
+            result = safetensors.numpy.load((self.path / _name("units", unit, part)).read() or b"")
+            outcome = Outcome(result["predicted"], json.loads(result["info"].tobytes()))
+            if unit.keeps_member:
+                weights = safetensors.numpy.load((self.path / _name("weights", unit, part)).read() or b"")
+                outcome.member = Member(unit.seed, weights, outcome.info)
+        except SafetensorError:
             return None
-        return Outcome(predicted, info, Member(unit.seed, weights, info)) if weights else None
+        return outcome
 
 
 def run_resumably(
-    workers: Workers, units: Mapping[Any, tuple[Unit, str]], folder: RunFolder | None, label: str
+    workers: Workers[TrainingData], units: Mapping[Any, tuple[Unit, str]], folder: RunFolder | None, label: str
 ) -> dict[Any, Outcome]:
     """Run the (unit, part) pairs that `folder` does not hold yet, and store each as it finishes."""
     if folder is None:
@@ -104,8 +98,8 @@ def run_resumably(
     return {key: outcome or fresh[key] for key, outcome in found.items()}
 
 
-def _name(unit: Unit, part: str) -> str:
-    return f"units/{unit.learner.digest}-{part}-seed{unit.seed}.safetensors"
+def _name(kind: str, unit: Unit, part: str) -> str:
+    return f"{kind}/{unit.learner.digest}-{part}-seed{unit.seed}.safetensors"
 
 
 def _digest(*parts: np.ndarray | str) -> str:

@@ -6,12 +6,13 @@ import numpy as np
 import pandas as pd
 
 from xsoilcnn._display import Summarised, Summary
+from xsoilcnn._workers import Workers
 from xsoilcnn.evaluation.metrics import METRICS, score
 from xsoilcnn.evaluation.ranking import direction
 from xsoilcnn.training.choice import Choice
+from xsoilcnn.training.data import TrainingData
 from xsoilcnn.training.tuning import Tuning
 from xsoilcnn.training.units import median_of
-from xsoilcnn.training.workers import Workers
 
 REPLICATES = 200
 
@@ -88,7 +89,7 @@ def score_test_grid(tuning: Tuning, choice: Choice | None, progress: bool | None
     return Optimism(table, metric, chosen, str(table.index[0]), lead(np.arange(len(observed))), interval, noise)
 
 
-def _predict_test_rows(tuning: Tuning, config: str, workers: Workers) -> np.ndarray:
+def _predict_test_rows(tuning: Tuning, config: str, workers: Workers[TrainingData]) -> np.ndarray:
     """Native (unit, row, target) predictions by each fold model."""
     by_fold = zip(tuning.plan.folds, tuning.fold_models(config, tuning.plan.test, workers), strict=True)
     return np.array([median_of([outcome], tuning.data, train) for (train, _), own in by_fold for outcome in own])

@@ -53,9 +53,13 @@ def summary(ensemble: Ensemble) -> Summary:
         "AOA": f"DI up to {ensemble.own.dissimilarity.threshold:.3g}",
         "Points dropped": ", ".join(f"{count} {reason}" for reason, count in dropped.items()) or "none",
     }
-    for (target, *_), line in check_intervals(ensemble, [0.9], [default_kind(ensemble)]).summary.iterrows():
+    check = check_intervals(ensemble, [0.9], [default_kind(ensemble)])
+    if check.notes:
+        facts["90% interval"] = f"not checked ({check.notes[0]})"
+    for (target, *_), line in check.summary.iterrows():
         facts[f"90% interval of {target}"] = (
             f"covers {line.coverage:.1%} on {checked_on(ensemble)}; {line.worst_fifth:.1%} in its worst fifth"
+            + (", which is over 10 points short" if line.worst_fifth < 0.8 else "")
         )
     if features := ensemble.recipe.options.get("selection"):
         facts["Features"] = f"chosen from {features['candidates']} by a {features['method']} search"

@@ -1,6 +1,5 @@
 """Cross-validating configurations."""
 
-import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,6 +11,8 @@ import pandas as pd
 import xarray as xr
 
 from xsoilcnn._checks import require_known, whole_number
+from xsoilcnn._storage import Location
+from xsoilcnn._workers import Workers
 from xsoilcnn.evaluation.metrics import METRICS, score
 from xsoilcnn.evaluation.ranking import direction, folds_are_scored_apart, one_standard_error
 from xsoilcnn.folds.base import Design
@@ -23,7 +24,6 @@ from xsoilcnn.training.data import TrainingData, UserClamp, planned
 from xsoilcnn.training.folder import SELECTION, RunFolder, run_resumably
 from xsoilcnn.training.tables import prediction_table
 from xsoilcnn.training.units import Outcome, Unit, median_of, raise_first_failure, seeds_for
-from xsoilcnn.training.workers import Workers
 
 MOST_CV_PLUS_FOLDS = 20
 
@@ -130,7 +130,7 @@ class Tuning:
         labels = {"role": "cv", "fold": folds[order]} | {name: values[rows[order]] for name, values in by_row.items()}
         return prediction_table(self.data, rows[order], np.concatenate(medians)[order], **labels)
 
-    def fold_models(self, config: str, scored: np.ndarray, workers: Workers) -> list[list[Outcome]]:
+    def fold_models(self, config: str, scored: np.ndarray, workers: Workers[TrainingData]) -> list[list[Outcome]]:
         """By fold and seed, the members with their predictions of `scored`: kept, stored, or trained again."""
         learner, units = self.grid[config], []
         seeds = seeds_for(learner, self.seeds)
@@ -157,7 +157,7 @@ def tune(
     param_grid: ParamGrid | None,
     fixed: Mapping[str, Any] | None,
     metric: str,
-    output_dir: str | os.PathLike[str] | None,
+    output_dir: Location | None,
     random_state: int,
     clamp: UserClamp,
     progress: bool | None,
@@ -178,7 +178,7 @@ def tune(
     _warn_if_selected_on(samples.recipe.options.get("selection"), plan)
 
     # A single configuration is the one that will be finalised, which needs its fold models.
-    keeps_members = len(grid) == 1 and suits_cv_plus(plan)
+    keeps_members = not folder and len(grid) == 1 and suits_cv_plus(plan)
     units = {
         (config, fold, seed): (Unit(learner, *rows, seed, keeps_member=keeps_members), f"fold{fold}")
         for config, learner in grid.items()

@@ -76,13 +76,13 @@ class IntervalCheck(Summarised):
 
 
 def checked_on(ensemble: Ensemble) -> str:
-    return "the test rows" if _has_test_rows(ensemble) else "each fold, calibrated on the others"
+    return "the test rows" if _has_test_rows(ensemble) else "held-out rows, each part calibrated on the rest"
 
 
 def check_intervals(ensemble: Ensemble, levels: Sequence[float], kinds: Sequence[IntervalKind]) -> IntervalCheck:
     parts, notes = [], []
     for target in ensemble.recipe.targets:
-        for level in levels:
+        for level in np.ravel(levels).tolist():
             number("level", level, below=1, zero=False)
             for kind in kinds:
                 try:

@@ -137,6 +137,12 @@ class Applicability(Summarised):
         encoding = Encoding.fit([predictors[i] for i in used], centres[:, used])
         channels = encoding.encode_table(centres[:, used])
         self.core_ = Dissimilarity.fit(encoding, channels, weights[used], _as_folds(folds, table))
+        if self.threshold_ == 0:
+            warnings.warn(
+                "The threshold is 0, because most rows have an identical row in another fold. Keep the rows of one "
+                "cell or profile in one fold, as xsoilcnn's designs do.",
+                stacklevel=2,
+            )
         return self
 
     @classmethod
@@ -184,7 +190,9 @@ class Applicability(Summarised):
         self, observed: ArrayLike, predicted: ArrayLike, variable: Any = "di", **options: Any
     ) -> ErrorProfile:
         """Relate the training rows' cross-validated errors to their "di" or "lpd". See `ErrorProfile`."""
-        return ErrorProfile(variable, **options).fit(observed, predicted, profile_values(self.core_, variable))
+        profile = ErrorProfile(variable, **options)
+        profile.threshold_ = self.threshold_
+        return profile.fit(observed, predicted, profile_values(self.core_, variable))
 
     def _summary(self) -> Summary:
         if not hasattr(self, "core_"):
@@ -231,6 +239,8 @@ def weights_for(weights: Weights, predictors: Sequence[Predictor]) -> np.ndarray
 def _as_folds(folds: Any, table: pd.DataFrame) -> list[Fold]:
     if folds is None:
         return []
+    if not hasattr(folds, "split") and not isinstance(folds, Iterable):
+        raise TypeError(f"folds must be a plan, (train, validation) pairs, labels or a column's name, not {folds!r}.")
     given = list(folds.split(table) if hasattr(folds, "split") else folds)
     if all(map(np.isscalar, given)):
         labels = pd.factorize(np.asarray(given))[0]

@@ -166,7 +166,7 @@ class Interval:
     def bounds(
         self, predicted: ArrayLike, di: ArrayLike | None = None, fold_predictions: ArrayLike | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """(lower, upper) for a series of predictions. With (fold, row) `fold_predictions`, they are CV+'s."""
+        """(lower, upper) for predictions of any shape. With `fold_predictions`, one such array a fold, CV+'s."""
         return self.bound(-1, predicted, di, fold_predictions), self.bound(1, predicted, di, fold_predictions)
 
     def bound(
@@ -176,16 +176,20 @@ class Interval:
         if di is None and self.settings.width == "level_di":
             raise ValueError("This interval was calibrated with di, so it needs each new row's di.")
         scale = Transform(self.settings.transform)
-        centre = scale.forward(np.asarray(predicted))
-        reach = self.widths(centre, np.zeros(len(centre)) if di is None else np.asarray(di))[max(side, 0)]
+        centre = scale.forward(np.ravel(predicted))
+        reach = self.widths(centre, np.zeros(len(centre)) if di is None else np.ravel(di))[max(side, 0)]
         if fold_predictions is None or math.isinf(self.quantile):
             shifted = centre + side * self.quantile * reach
         else:
-            centres = side * scale.forward(np.asarray(fold_predictions)).T
-            if self.folds is None or centres.shape != (len(centre), len(self._by_fold.index)):
-                raise ValueError("CV+ needs folds= when fitting, and then a series of predictions for each fold.")
+            by_fold = scale.forward(np.asarray(fold_predictions))
+            if self.folds is None or not 0 <= self.folds.min() <= self.folds.max() < len(by_fold):
+                raise ValueError("CV+ needs folds= when fitting, counted from 0, and then predictions for each fold.")
+            centres = side * by_fold.reshape(len(by_fold), len(centre))[: self.folds.max() + 1].T
             shifted = side * self._by_fold.quantile(centres, reach, self.needed)
-        return to_native(shifted, scale.code, *map(float, self.settings.clamp))
+        if scale.name:
+            # Bounds are inclusive, and the round trip through a logarithm must not lose an observation on one.
+            shifted = shifted + side * 1e-12
+        return to_native(shifted, scale.code, *map(float, self.settings.clamp)).reshape(np.shape(predicted))
 
     @cached_property
     def _by_fold(self) -> FoldScores:

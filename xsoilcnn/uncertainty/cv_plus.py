@@ -54,10 +54,10 @@ class FoldScores:
         near = max(0, rank - n // 50 - 1), min(n - 1, rank + n // 50 + 1)
         density: float = np.diff(reached[list(near)]).item() / (np.diff(ranked[list(near)]).item() or 1.0)
         # Where the answer lies if all folds' models agree, and a little short of that.
-        start = float(ranked[max(0, rank - FEW // 2)] * (1 - 1e-9) - 1e-9), float(ranked[rank]), density
-        arrays = np.ascontiguousarray(centres, np.float64), np.ascontiguousarray(widths, np.float64)
+        short = float(ranked[max(0, rank - FEW // 2)] * (1 - 1e-9) - 1e-9)
+        centres, widths = np.ascontiguousarray(centres, np.float64), np.ascontiguousarray(widths, np.float64)
         tables = self.scores, self.below, self.index, self.resolution
-        return _quantile(arrays[0], arrays[1], weight, float(FEW * reached[-1] / n), *start, *tables)
+        return _quantile(centres, widths, weight, FEW * reached[-1] / n, short, ranked[rank], density, *tables)
 
 
 @kernel

@@ -32,10 +32,13 @@ class ErrorProfile(Summarised):
     Parameters
     ----------
     window
-        The rows in each window. A small one understates RMSE, as the root of a noisy mean does.
+        The rows in each window.
     curve
         "monotone" is a spline on which the metric can only worsen with DI or distance, or improve with LPD.
         "linear" is a line, and "log" a line in the logarithm of the LPD.
+    through_squares
+        For RMSE, fit the curve to the windows' mean squares, and take its root. False fits their RMSE, as CAST
+        does, which understates it: by nearly half for a skewed target.
 
     Attributes
     ----------
@@ -44,9 +47,18 @@ class ErrorProfile(Summarised):
     """
 
     def __init__(
-        self, variable: Variable = "di", metric: str = "rmse", window: int = 5, curve: Curve = "monotone"
+        self,
+        variable: Variable = "di",
+        metric: str = "rmse",
+        window: int = 5,
+        curve: Curve = "monotone",
+        *,
+        through_squares: bool = True,
     ) -> None:
         self.variable, self.metric, self.window, self.curve = variable, metric, window, curve
+        self.through_squares = through_squares
+        # The threshold of the DI that it was fitted on, if that is known.
+        self.threshold_: float | None = None
 
     def fit(self, observed: ArrayLike, predicted: ArrayLike, values: ArrayLike) -> "ErrorProfile":
         """Take cross-validated predictions, and the variable's `values` as their folds saw them."""
@@ -66,7 +78,7 @@ class ErrorProfile(Summarised):
         self.windows_ = pd.DataFrame({self.variable: middles, self.metric: scores}).dropna()
         self.range_ = float(along[0]), float(along[-1])
         x, y = self.windows_.to_numpy().T
-        basis = self._basis(x)
+        basis, y = self._basis(x), y**2 if self._on_squares else y
         if self.curve == "monotone":
             # Rising coefficients make a rising B-spline. The penalty on their steps smooths it, and grows
             # with the window because overlapping windows repeat each row.
@@ -86,7 +98,11 @@ class ErrorProfile(Summarised):
         known, result = np.isfinite(values), np.full(values.shape, np.nan)
         if known.any():
             result[known] = self._basis(values[known].clip(*self.range_)) @ self.coefficients_
-        return result
+        return np.sqrt(result.clip(0)) if self._on_squares else result
+
+    @property
+    def _on_squares(self) -> bool:
+        return self.through_squares and self.metric == "rmse"
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         ax, along = axes_or_new(ax), np.linspace(*self.range_, 200)

@@ -1,0 +1,259 @@
+"""Maps in Zarr stores: resuming, refusing, clusters and object storage."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import dask
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.linear_model import Ridge
+from zarr.storage import MemoryStore
+
+import xsoilcnn as xs
+from xsoilcnn.cube import filling, stores
+from xsoilcnn.mapping import stored
+from xsoilcnn.training.bands import BandSet
+
+from .helpers import NORTH, UTM, WEST, assert_same_map, make_cube, quick_fit, with_holes, with_random_weights
+
+
+def dask_serial():
+    return dask.config.set(scheduler="synchronous")
+
+
+def snapshot(folder):
+    return {file: file.stat().st_mtime_ns for file in Path(folder).rglob("*") if file.is_file()}
+
+
+def marks(folder):
+    return [file for file in Path(folder).glob(f"{stores.PROGRESS}/*/c/*/*/*") if file.name.isdecimal()]
+
+
+def fail_at(monkeypatch, call):
+    """Make the disk fill up as a tile's marks are about to be written, after its bands."""
+    write, calls = stores.TileStore.write, []
+
+    def failing(self, index, values, checksum):
+        calls.append(index)
+        if len(calls) >= call:
+            write(self, index, values * 0, -1)
+            raise OSError("No space left on device")
+        write(self, index, values, checksum)
+
+    monkeypatch.setattr(stores.TileStore, "write", failing)
+
+
+@given(st.integers(5, 40), st.booleans(), st.booleans(), st.sampled_from([None, 7, 16]))
+def test_a_stored_map_equals_the_lazy_one(model, tile_size, flip_y, flip_x, chunks):
+    cube = with_holes(make_cube(), 0).isel(
+        y=slice(None, None, -1 if flip_y else 1), x=slice(None, None, -1 if flip_x else 1)
+    )
+    cube = cube.chunk(chunks) if chunks else cube
+    bands = ["pi90_upper", "aoa", "valid_mask"]
+    maps, lazy = (cube.dsm.predict(model, bands=bands, tile_size=tile_size, store=s) for s in (MemoryStore(), None))
+    assert_same_map(maps[bands], lazy.compute())
+    xr.testing.assert_equal(maps.coords.to_dataset(), lazy.coords.to_dataset())
+
+
+def test_targets_times_attributes_and_plain_xarray(tmp_path, cube, points):
+    days = pd.date_range("2021-03-01", periods=3)
+    series = cube.assign(rain=xr.DataArray([5.0, 40, 12], {"time": days}))
+    points = points.assign(date=list(days) * 40, ph=points.soc**0.2)
+    model = quick_fit(series, points, ["soc", "ph"], transform="log", units="1")
+    maps, lazy = series.dsm.predict(model, store=tmp_path / "map", tile_size=16), series.dsm.predict(model)
+    assert maps.pi90_upper.dims == ("target", "time", "y", "x")
+    assert maps.pi90_upper.attrs == lazy.pi90_upper.attrs
+    assert maps.probe == lazy.probe
+    for opened in (maps, xs.open_map(tmp_path / "map"), xr.open_zarr(tmp_path / "map")):
+        xr.testing.assert_allclose(opened, lazy.compute(), rtol=2e-5, atol=2e-5)
+        assert opened.di.rio.crs == UTM
+    maps.to_netcdf(tmp_path / "map.nc")
+    maps.to_zarr(tmp_path / "copy.zarr")
+
+
+def test_a_failure_names_its_tile_and_a_rerun_does_only_what_is_missing(monkeypatch, tmp_path, cube, model):
+    cube.ndvi[:10, :10] = np.nan
+    with monkeypatch.context() as patch, dask_serial():
+        fail_at(patch, 6)
+        with pytest.raises(
+            OSError, match=r"Cannot write the tile at rows \d+–\d+.*No space left(.|\n)*Repeat the call"
+        ):
+            cube.dsm.predict(model, store=tmp_path, tile_size=10)
+    assert len(marks(tmp_path)) == 5
+    for use in (
+        lambda: xs.open_map(tmp_path),
+        lambda: xs.open_predictors(tmp_path),
+        lambda: xs.open_map(tmp_path, partial=True).dsm.to_cog(tmp_path / "cogs"),
+    ):
+        with pytest.raises(ValueError, match="is unfinished"):
+            use()
+    partial, whole = xs.open_map(tmp_path, partial=True).compute(), cube.dsm.predict(model).compute()
+    assert 5 * 70 <= partial.finished.sum() <= 5 * 100
+    np.testing.assert_allclose(partial.di.where(partial.finished), whole.di.where(partial.finished))
+
+    (marks(tmp_path)[0].parent / "3.abc.partial").write_bytes(b"left by a killed writer")
+    tiles, predict_tile = [], stored.predict_tile
+    monkeypatch.setattr(stored, "predict_tile", lambda *a, **k: tiles.append(1) or predict_tile(*a, **k))
+    assert_same_map(cube.dsm.predict(model, store=tmp_path)[list(whole)], whole)
+    assert len(tiles) == 12 - 5
+    before = snapshot(tmp_path)
+    cube.chunk(9).dsm.predict(model, store=tmp_path)
+    assert (len(tiles), snapshot(tmp_path)) == (7, before)
+
+
+@pytest.mark.parametrize("finished", [False, True])
+def test_another_model_cube_or_option_is_refused_and_changes_nothing(monkeypatch, tmp_path, cube, model, finished):
+    with monkeypatch.context() as patch, dask_serial():
+        fail_at(patch, 99 if finished else 12)
+        try:
+            cube.dsm.predict(model, store=tmp_path / "map", tile_size=10)
+        except OSError:
+            assert not finished
+    before, edited = snapshot(tmp_path), cube.copy(deep=True)
+    edited.ndvi[15, 15] += 0.01
+    for other_cube, other_model, options, cause in [
+        (cube, with_random_weights(model), {}, "model"),
+        (edited, model, {}, "cube"),
+        ((cube.assign(ndvi=cube.ndvi * 2)).chunk(8), model, {"probe": False}, "cube"),
+        (cube.isel(x=slice(1, None)), model, {}, "grid"),
+        (cube, model, {"bands": "di"}, "list of bands"),
+        (cube, model, {"weighting": "group"}, "weighting"),
+        (cube, model, {"edge": "strict"}, "edge"),
+        (cube, model, {"tile_size": 11}, "tile"),
+        (cube, model, {"extent": (WEST, NORTH - 900, WEST + 900, NORTH)}, "extent"),
+    ]:
+        with pytest.raises(ValueError, match=f"begun with another {cause}"):
+            other_cube.dsm.predict(other_model, store=tmp_path / "map", **options)
+    with pytest.raises(ValueError, match="did not write there"):
+        cube.dsm.predict(model, store=tmp_path)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("family", [xs.RandomForest(3), Ridge()], ids=["rf", "ridge"])
+def test_a_reloaded_model_is_the_same_model(tmp_path, cube, points, family):
+    model = quick_fit(cube, points, model=family)
+    first = cube.dsm.predict(model, store=tmp_path / "map")
+    model.save(tmp_path / "model")
+    xr.testing.assert_identical(cube.dsm.predict(xs.load_model(tmp_path / "model"), store=tmp_path / "map"), first)
+
+
+def test_the_probe_stops_a_store_before_it_is_begun(tmp_path, cube, model):
+    with pytest.raises(ValueError, match="other values in 'elevation'"):
+        cube.assign(elevation=cube.elevation * 3.28).dsm.predict(model, store=tmp_path / "map")
+    assert not (tmp_path / "map").exists()
+
+
+def test_a_corrupt_source_is_named_and_a_rerun_completes(tmp_path, cube, model):
+    cube.rio.to_raster(tmp_path / "cube.tif", tiled=True, blockxsize=16, blockysize=16, compress="deflate")
+    sound, opened = (tmp_path / "cube.tif").read_bytes(), xs.open_predictors(tmp_path / "cube.tif", chunks=16)
+    (tmp_path / "cube.tif").write_bytes(sound[:-3000] + bytes(1500) + sound[-1500:])
+    with pytest.raises(OSError, match=r"Cannot read the cube at rows.*cube\.tif"), dask_serial():
+        opened.dsm.predict(model, store=tmp_path / "map", tile_size=10, probe=False)
+    (tmp_path / "cube.tif").write_bytes(sound)
+    whole = cube.dsm.predict(model).compute()
+    assert_same_map(opened.dsm.predict(model, store=tmp_path / "map")[list(whole)], whole)
+
+
+def test_a_client_killed_by_sigkill_resumes(tmp_path, cube, model):
+    cube.to_netcdf(tmp_path / "cube.nc")
+    model.save(tmp_path / "model")
+    script = """
+import time, xsoilcnn as xs
+cube = xs.open_predictors("cube.nc", chunks=8)
+cube["ndvi"].data = cube.ndvi.data.map_blocks(lambda block: time.sleep(0.02) or block, dtype="float32")
+cube.dsm.predict(xs.load_model("model"), store="map", tile_size=4)
+"""
+    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path) as process:
+        while len(marks(tmp_path / "map")) < 10 and process.poll() is None:
+            time.sleep(0.005)
+        process.send_signal(signal.SIGKILL)
+    kept = snapshot(tmp_path / "map" / stores.PROGRESS)
+    assert 10 <= len(marks(tmp_path / "map")) < 80
+    whole = cube.dsm.predict(model).compute()
+    assert_same_map(cube.dsm.predict(model, store=tmp_path / "map")[list(whole)], whole)
+    assert all(file.stat().st_mtime_ns == written for file, written in kept.items() if file.name.isdecimal())
+
+
+def test_a_map_survives_the_death_of_its_workers(monkeypatch, tmp_path, cube, model, cluster):
+    with dask_serial():
+        whole = cube.dsm.predict(model).compute()
+
+    def die_once_each(block):
+        if len(marks(tmp_path / "map")) >= 4 and len(list(tmp_path.glob("died-*"))) < 2:
+            (tmp_path / f"died-{os.getpid()}").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return block
+
+    sent = []
+    monkeypatch.setattr(BandSet, "__getstate__", lambda self: sent.append(1) or vars(self), raising=False)
+    lazy = cube.chunk(10)
+    lazy["ndvi"].data = lazy.ndvi.data.map_blocks(die_once_each, dtype="float32")
+    maps = lazy.dsm.predict(model, store=tmp_path / "map", tile_size=5)
+    assert len(list(tmp_path.glob("died-*"))) == 2
+    assert len(sent) == 1
+    assert_same_map(maps[list(whole)].compute(), whole)
+
+
+def test_everything_by_url_on_a_cluster(s3, cube, points, cluster):
+    url, options = s3.url, {"storage_options": s3.options}
+    cube.chunk(16).persist().dsm.convert(f"{url}/cube", chunks=16, **options)
+    remote = xs.open_predictors(f"{url}/cube", **options)
+    remote.dsm.prepare(points, "soc", windows=5, store=f"{url}/samples.zarr", **options)
+    samples = xr.open_zarr(f"{url}/samples.zarr", **options)
+    for _ in range(2):
+        writes = s3.writes
+        run = samples.dsm.train(xs.RandomForest(5), n_seeds=1, output_dir=f"{url}/run", **options)
+    assert s3.writes == writes
+    run.finalize(1).save(f"{url}/model", **options)
+    model = xs.load_model(f"{url}/model", **options)
+    maps = remote.dsm.predict(model, store=f"{url}/map.zarr", tile_size=20, **options)
+    with dask_serial():
+        whole = cube.dsm.predict(model).compute()
+    assert_same_map(maps[list(whole)].compute(), whole)
+    maps[["aoa", "di"]].dsm.to_cog(f"{url}/cogs", **options)
+    assert_same_map(xs.open_predictors(f"{url}/cogs", **options).compute(), whole[["aoa", "di"]])
+    assert all(b"testing" not in s3.fs.cat(name) for name in s3.fs.find(url) if name.endswith(".json"))
+
+
+def test_an_s3_server_that_drops_out_part_way(s3, cube, model):
+    options = {
+        "store": f"{s3.url}/map.zarr",
+        "storage_options": s3.options,
+        "tile_size": 10,
+        "bands": ["di", "pi90_upper"],
+    }
+    s3.fails_after = s3.writes + 35
+    with pytest.raises(OSError, match="Cannot write the tile"), dask_serial():
+        cube.dsm.predict(model, **options)
+    s3.fails_after = None
+    finished = xs.open_map(options["store"], partial=True, storage_options=s3.options).finished
+    assert 0 < finished.mean() < 1
+    whole = cube.dsm.predict(model, bands=options["bands"]).compute()
+    assert_same_map(cube.dsm.predict(model, **options)[list(whole)], whole)
+
+
+def test_tiles_and_regions_follow_the_channels_and_the_memory(monkeypatch):
+    def side(depth, memory):
+        monkeypatch.setattr(filling, "capacity", lambda: (2, memory))
+        return filling.tile_that_fits(depth, 7)
+
+    assert [side(13, 2e9), side(181, 2e9), side(181, 5e8), side(1000, 2e9)] == [512, 256, 128, 128]
+
+
+def test_an_estimate(cube, model):
+    cube.elevation[:15] = np.nan
+    with_area = cube.dsm.estimate(model, tile_size=15, extent=(WEST, NORTH - 3000, WEST + 1000, NORTH))
+    estimate = cube.dsm.estimate(model, tile_size=15)
+    assert (estimate.cells, estimate.tiles, estimate.valid_share) == (30 * 37, 6, 0.5)
+    assert with_area.cells == 300
+    assert 0.4 < estimate.store_bytes / (7 * 4 * 15 * 37) < 1.2
+    assert estimate.core_seconds > 0
+    assert "core hours" in repr(estimate)

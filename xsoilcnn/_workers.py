@@ -1,0 +1,111 @@
+"""Running jobs on one shared object, through whichever Dask scheduler is active."""
+
+import pickle
+import uuid
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import dask
+from dask.base import get_scheduler
+from dask.callbacks import Callback
+from dask.system import CPU_COUNT
+
+from xsoilcnn._progress import counter
+
+Shared = TypeVar("Shared")
+Result = TypeVar("Result")
+
+
+def active_client() -> Any:
+    """The `distributed` client that computes, if any does."""
+    client = getattr(get_scheduler(), "__self__", None)
+    return client if hasattr(client, "scatter") else None
+
+
+def capacity() -> tuple[int, int]:
+    """How many tasks run at once, and the bytes of memory that each may count on."""
+    import psutil
+
+    client = active_client()
+    if client is None:
+        threads = dask.config.get("num_workers", None) or CPU_COUNT
+        return threads, psutil.virtual_memory().total // 2 // threads
+    workers = client.run_on_scheduler(_threads_and_memory)
+    # A cluster that scales on demand may have no worker yet.
+    memory = min((limit // threads for threads, limit in workers if limit), default=2 * 10**9)
+    return max(1, sum(threads for threads, _ in workers)), memory
+
+
+def _threads_and_memory(dask_scheduler: Any) -> list[tuple[int, int]]:
+    return [(worker.nthreads, worker.memory_limit) for worker in dask_scheduler.workers.values()]
+
+
+class Workers(Generic[Shared]):
+    """Holds `shared` where the jobs run. On a cluster it is sent once to each worker, however many rounds follow.
+
+    If `durable`, the scheduler keeps a copy, so the jobs survive the loss of every worker.
+    """
+
+    def __init__(self, shared: Shared, progress: bool | None, durable: bool = False) -> None:
+        self._shared, self._progress, self._durable = shared, progress, durable
+        self._client = active_client()
+        self._sent: Any = None
+
+    def run(
+        self,
+        jobs: Sequence[Callable[[Shared], Result]],
+        label: str,
+        on_result: Callable[[int, Result], None] | None = None,
+        *,
+        sizes: Sequence[int] | None = None,
+        unit: str = "unit",
+    ) -> list[Result]:
+        """Run each job as one task. `on_result` is called here, not on a worker, as each one finishes.
+
+        `sizes` says how many of `unit` each job adds to the progress bar.
+        """
+        if not jobs:
+            return []
+        run, steps = uuid.uuid4().hex, sizes or [1] * len(jobs)
+        keys = {f"{unit}-{run}-{index}": index for index in range(len(jobs))}
+        results: dict[int, Result] = {}
+        with counter(label, sum(steps), unit, self._progress) as bar:
+
+            def finished(key: Any, result: Result, *_: object) -> None:
+                if key in keys:
+                    results[keys[key]] = result
+                    if on_result:
+                        on_result(keys[key], result)
+                    bar.update(steps[keys[key]])
+
+            (self._on_cluster if self._client else self._locally)(dict(zip(keys, jobs, strict=True)), finished)
+        return [results[index] for index in range(len(jobs))]
+
+    def _locally(self, jobs: dict[str, Callable[..., Any]], finished: Callable[..., None]) -> None:
+        shared = dask.delayed(self._shared, name=f"shared-{uuid.uuid4().hex}", traverse=False)
+        tasks = [dask.delayed(job)(shared, dask_key_name=key) for key, job in jobs.items()]
+        callbacks = [*Callback.active, Callback(posttask=finished)._callback]
+        dask.compute(*tasks, optimize_graph=False, callbacks=callbacks)
+
+    def _on_cluster(self, jobs: dict[str, Callable[..., Any]], finished: Callable[..., None]) -> None:
+        from distributed import as_completed
+
+        if self._sent is None:
+            self._sent = self._send()
+        futures = [self._client.submit(job, self._sent, key=key) for key, job in jobs.items()]
+        try:
+            for future in as_completed(futures):
+                finished(future.key, future.result())
+                future.release()
+        finally:
+            self._client.cancel(futures)
+
+    def _send(self) -> Any:
+        import cloudpickle
+
+        if not self._durable:
+            return self._client.scatter(self._shared, broadcast=True, hash=False)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            return self._client.submit(pickle.loads, cloudpickle.dumps(self._shared), key=f"shared-{uuid.uuid4().hex}")

@@ -1,0 +1,190 @@
+"""A Zarr store that is filled tile by tile, and knows which tiles are whole."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from xsoilcnn._checks import require_readable
+from xsoilcnn._storage import Location
+from xsoilcnn.cube.frame import Frame
+from xsoilcnn.cube.grid import Span
+
+FORMAT_VERSION = 1
+RECORD, STATE, PROGRESS = "xsoilcnn_store", "xsoilcnn_state", "xsoilcnn_progress"
+
+# A time step, then a row and a column of tiles counted from the north-west.
+TileIndex = tuple[int, int, int]
+
+
+@dataclass(frozen=True, eq=False)
+class TileStore:
+    """Variables that are written together: `planes` gives each one's number of targets, or 0 for no such axis.
+
+    Each tile is one Zarr chunk per variable, so no two tasks write one object. After its variables, a tile
+    gets a mark in the array `part` of the progress group: a checksum of the cells that it was made from.
+    """
+
+    location: Location
+    frame: Frame
+    tile: tuple[int, int]
+    steps: int
+    planes: Mapping[str, int]
+    part: str = "tiles"
+
+    @cached_property
+    def edges(self) -> list[list[tuple[int, int]]]:
+        return [list(pairwise(np.cumsum((0, *sizes)).tolist())) for sizes in self.frame.chunks(self.tile)]
+
+    @property
+    def shape(self) -> TileIndex:
+        return max(1, self.steps), len(self.edges[0]), len(self.edges[1])
+
+    def span(self, index: TileIndex) -> Span:
+        (top, bottom), (left, right) = self.edges[0][index[1]], self.edges[1][index[2]]
+        return Span(top, left, bottom - top, right - left)
+
+    def lay_out(self, variables: Mapping[str, xr.Variable], coordinates: str) -> None:
+        """Create the empty arrays, taking dimensions and attributes from `variables`."""
+        root, (rows, columns) = self.location.group(), self.frame.grid.shape
+        for name, targets in self.planes.items():
+            leading = [size for size in (targets, self.steps) if size]
+            attrs = json.loads(json.dumps(variables[name].attrs, default=lambda value: np.asarray(value).tolist()))
+            root.create_array(
+                name,
+                shape=(*leading, rows, columns),
+                chunks=(*[1] * len(leading), min(self.tile[0], rows), min(self.tile[1], columns)),
+                dtype="float32",
+                fill_value=np.nan,
+                dimension_names=list(map(str, variables[name].dims)),
+                attributes=attrs | {"grid_mapping": "spatial_ref", "coordinates": coordinates},
+                overwrite=True,
+            )
+        marks = {"shape": self.shape, "chunks": (1, 1, 1), "dtype": "int64", "fill_value": -1, "compressors": None}
+        root.require_group(PROGRESS).create_array(self.part, overwrite=True, **marks)
+
+    def write(self, index: TileIndex, values: np.ndarray | None, checksum: int) -> None:
+        """Write north-up (plane, row, column) `values`, if there are any, and then the mark."""
+        span, start = self.span(index), 0
+        for name, targets in self.planes.items() if values is not None else ():
+            assert values is not None
+            own, start = self.frame.flip(values[start : start + max(1, targets)]), start + max(1, targets)
+            leading = (slice(None),) * bool(targets) + (index[0],) * bool(self.steps)
+            self._arrays[name][*leading, *self.frame.slices(span)] = own if targets else own[0]
+        self._marks[index] = checksum
+
+    def finished(self) -> np.ndarray:
+        """Mark the tiles that are whole."""
+        return _finished(self._marks)
+
+    def checksum(self, index: TileIndex) -> int:
+        return int(self._marks[index])
+
+    @cached_property
+    def _arrays(self) -> dict[str, Any]:
+        root = self.location.group()
+        return {name: root[name] for name in self.planes}
+
+    @cached_property
+    def _marks(self) -> Any:
+        return self.location.group()[f"{PROGRESS}/{self.part}"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers open their own connections."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+
+def claim(location: Location, record: dict[str, Any], settled: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    """Check that `location` is empty or holds the job that `record` describes. Nothing is written.
+
+    Returns the record with its state. A store that was begun keeps its own values of `settled`.
+    """
+    record = json.loads(json.dumps({"format_version": FORMAT_VERSION} | record))
+    attributes = location.attributes()
+    if attributes is None:
+        return settled | record, "new"
+    if RECORD not in attributes:
+        raise ValueError(f"{location} holds something that xsoilcnn did not write there. Choose a new store.")
+    stored = json.loads(attributes[RECORD])
+    require_readable(f"The store {location}", stored["format_version"], FORMAT_VERSION)
+    if changed := [name for name, value in record.items() if stored.get(name) != value]:
+        raise ValueError(
+            f"The store {location} was begun with another {' and '.join(changed)}, and is left as it is. "
+            "Repeat the first call to finish it, or choose a new store."
+        )
+    return stored, attributes[STATE]
+
+
+def begin(record: dict[str, Any], template: xr.Dataset, stores: list[TileStore]) -> None:
+    """Lay out `template`: its variables that `stores` fill stay empty, and the rest are written now."""
+    location, tiled = stores[0].location, [name for store in stores for name in store.planes]
+    attrs = {RECORD: json.dumps(record), STATE: "new"}
+    location.group("w", attributes=attrs)
+    rest = template.drop_vars(tiled).reset_coords().assign_attrs(attrs)
+    rest.to_zarr(location.place, mode="a", storage_options=location.options, consolidated=False)
+    for store in stores:
+        own = [name for name in template[next(iter(store.planes))].coords if name not in template.dims]
+        store.lay_out(template.variables, " ".join(map(str, own)))  # type: ignore[arg-type]
+    location.group().attrs[STATE] = "unfinished"
+
+
+def complete(location: Location) -> None:
+    location.group().attrs[STATE] = "complete"
+    location.consolidate()
+
+
+def require_complete(attrs: Mapping[Any, Any], subject: object) -> None:
+    if attrs.get(STATE, "complete") != "complete":
+        raise ValueError(
+            f"{subject} is unfinished: its missing tiles would pass for cells without data. Repeat the call that "
+            "began it, or look at what there is with xs.open_map(..., partial=True)."
+        )
+
+
+def open_store(location: Location, partial: bool = False) -> xr.Dataset:
+    attributes = location.attributes()
+    if not attributes or RECORD not in attributes:
+        raise FileNotFoundError(f"No store written by xsoilcnn at {location}. Open other stores with xarray.")
+    record = json.loads(attributes[RECORD])
+    require_readable(f"The store {location}", record["format_version"], FORMAT_VERSION)
+    if not partial or attributes[STATE] == "new":
+        require_complete(attributes, f"The store {location}")
+    dataset = location.dataset(decode_coords="all")
+    for variable in dataset.data_vars.values():
+        variable.encoding["_FillValue"] = np.float32("nan")
+    return dataset.assign(finished=_finished_cells(location, dataset, record["tile"])) if partial else dataset
+
+
+def _finished(marks: Any) -> np.ndarray:
+    """From a listing, since reading a world's marks would take a request each."""
+    from zarr.core.sync import sync
+
+    async def keys() -> list[str]:
+        return [key async for key in marks.store.list_prefix(f"{marks.path}/c/")]
+
+    done = np.zeros(marks.shape, bool)
+    for key in sync(keys()):
+        # A killed writer can leave a temporary file.
+        if all(map(str.isdecimal, index := key.split("/")[-3:])):
+            done[tuple(map(int, index))] = True
+    return done
+
+
+def _finished_cells(location: Location, dataset: xr.Dataset, tile: list[int]) -> xr.Variable:
+    import dask.array as da
+
+    frame, marks = Frame.of(dataset), location.group("r")[PROGRESS]
+    done = frame.flip(np.all([_finished(array).all(axis=0) for array in marks.array_values()], axis=0))
+    by_tile = da.from_array(done, chunks=1)
+    chunks = da.core.normalize_chunks(tuple(tile), frame.grid.shape)
+    cells = by_tile.map_blocks(_fill_tile, chunks=chunks, meta=np.empty((0, 0), bool))
+    return xr.Variable(frame.dims, cells, {"long_name": "cells whose tile is written, at every time"})
+
+
+def _fill_tile(done: np.ndarray, block_info: Any) -> np.ndarray:
+    return np.full(block_info[None]["chunk-shape"], done.item())

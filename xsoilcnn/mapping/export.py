@@ -1,0 +1,146 @@
+"""Maps as cloud-optimised GeoTIFFs, in bounded memory."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+import rasterio
+import rasterio.shutil
+import xarray as xr
+from rasterio.windows import Window
+
+from xsoilcnn._checks import listing, require_unique
+from xsoilcnn._progress import counter
+from xsoilcnn._storage import Location, StorageOptions
+from xsoilcnn.cube.grid import Grid, Span
+from xsoilcnn.cube.layers import Layers
+from xsoilcnn.cube.packing import STALE_ATTRIBUTES
+from xsoilcnn.cube.predictors import HISTORY, is_categorical
+from xsoilcnn.cube.stores import require_complete
+
+BLOCK = 512
+VALUES_AT_ONCE = 2**25
+GDAL_CACHE_BYTES = 2**27
+
+
+@dataclass(frozen=True)
+class _File:
+    """One variable's GeoTIFF. `planes` maps each band's layer to its description."""
+
+    name: str
+    planes: dict[str, str]
+    attrs: dict[Any, Any]
+
+    @property
+    def is_bytes(self) -> bool:
+        codes = np.ravel(self.attrs.get("flag_values", -1))
+        return bool(codes.min() >= 0 and codes.max() < 255)
+
+
+def to_cog(
+    maps: xr.Dataset,
+    folder: Any,
+    *,
+    overwrite: bool = False,
+    storage_options: StorageOptions = None,
+    progress: bool | None = None,
+) -> list[str]:
+    """Write each variable to ``<folder>/<name>.tif``, a north-up cloud-optimised GeoTIFF, and return the paths.
+
+    Targets and times become a file's bands. Flags are bytes with nodata 255, and all else is float32 with NaN.
+    Overviews average the cells that have data, and take the commonest value of flags and classes.
+
+    Parameters
+    ----------
+    folder
+        A local folder or a URL. Files are assembled on local disk, and appear whole.
+    overwrite
+        Replace files of the same names.
+    """
+    require_complete(maps.attrs, "The map")
+    target, (layers, files) = Location(folder, storage_options), _planes_of(maps)
+    require_unique((file.name.lower() for file in files), "file name", "Rename variables that differ only in case.")
+    if not overwrite and (taken := sorted({file.name for file in files} & set(target.names()))):
+        raise FileExistsError(f"{target} already holds {listing(taken)}. Pass overwrite=True to replace them.")
+    if not target.is_remote:
+        Path(target.place).mkdir(parents=True, exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(prefix=".", dir=None if target.is_remote else target.place) as scratch,
+        rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES),
+    ):
+        _write_tiled(layers, files, Path(scratch), progress)
+        with counter("Adding overviews", len(files), "file", progress) as bar:
+            for file in files:
+                tiled, finished = Path(scratch, file.name), Path(scratch, "cog")
+                resampling = "mode" if is_categorical(file.attrs) else "average"
+                options = {"compress": "deflate", "predictor": "yes", "bigtiff": "if_safer", "blocksize": BLOCK}
+                rasterio.shutil.copy(tiled, finished, driver="COG", overview_resampling=resampling, **options)
+                tiled.unlink()
+                if target.is_remote:
+                    fs, path = (target / file.name).filesystem
+                    fs.put_file(str(finished), path)
+                else:
+                    finished.replace(Path(target.place, file.name))
+                bar.update()
+    return [str(target / file.name) for file in files]
+
+
+def _planes_of(maps: xr.Dataset) -> tuple[Layers, list[_File]]:
+    """Every (y, x) slice of every variable as a layer."""
+    whole, files = Layers(maps), []
+    planes: dict[str, xr.Variable] = {}
+    for name in whole.on_grid:
+        variable, own = whole.variable(name), {}
+        others = [dim for dim in variable.dims if dim not in whole.frame.dims]
+        attrs = {key: value for key, value in whole.attrs(name).items() if key != HISTORY}
+        for position in np.ndindex(*(variable.sizes[dim] for dim in others)):
+            plane = variable[dict(zip(others, position, strict=True))]
+            planes[f"plane{len(planes)}"] = xr.Variable(plane.dims, plane._data, attrs, variable.encoding)
+            labels = [
+                str(maps[dim].to_index()[i]).removesuffix(" 00:00:00") for dim, i in zip(others, position, strict=True)
+            ]
+            own[f"plane{len(planes) - 1}"] = " ".join([name, *labels])
+        # Whatever a name holds, the file stays in the folder.
+        files.append(_File(f"{quote(name, safe=' ()+,=@').replace('.', '%2E', name.startswith('.'))}.tif", own, attrs))
+    return Layers(whole.frame.dataset(planes)), files
+
+
+def _write_tiled(layers: Layers, files: list[_File], scratch: Path, progress: bool | None) -> None:
+    grid = layers.grid
+    # All variables of a window are computed together, since a lazy map's bands share their tasks.
+    spans = list(_spans(grid, len(layers.names)))
+    with ExitStack() as opened, counter("Writing", len(spans), "window", progress) as bar:
+        rasters = [opened.enter_context(_create(scratch / file.name, file, grid)) for file in files]
+        for span in spans:
+            part = layers.part(span, layers.names)
+            values, start = part.stack(layers.names, part.chunks(len(layers.names)))[0].compute(), 0
+            for file, raster in zip(files, rasters, strict=True):
+                own, start = values[start : start + len(file.planes)], start + len(file.planes)
+                own = np.nan_to_num(own, nan=255).astype(np.uint8) if file.is_bytes else own
+                raster.write(own, window=Window(span.left, span.top, span.columns, span.rows))
+            bar.update()
+
+
+def _spans(grid: Grid, depth: int) -> Iterator[Span]:
+    side = BLOCK * max(1, int(np.sqrt(VALUES_AT_ONCE / depth)) // BLOCK)
+    for top, left in product(range(0, grid.rows, side), range(0, grid.columns, side)):
+        yield Span(top, left, min(side, grid.rows - top), min(side, grid.columns - left))
+
+
+def _create(path: Path, file: _File, grid: Grid) -> Any:
+    dtype, nodata = ("uint8", 255) if file.is_bytes else ("float32", np.nan)
+    layout = {"tiled": True, "blockxsize": BLOCK, "blockysize": BLOCK, "interleave": "band", "bigtiff": "yes"}
+    raster = rasterio.open(
+        path, "w", "GTiff", grid.columns, grid.rows, len(file.planes), grid.crs.to_wkt(), grid.transform, dtype, nodata,
+        compress="zstd", zstd_level=1, **layout,
+    )  # fmt: skip
+    raster.descriptions = tuple(file.planes.values())
+    raster.units = (file.attrs.get("units", ""),) * len(file.planes)
+    raster.update_tags(**{str(k): str(v) for k, v in file.attrs.items() if k not in {*STALE_ATTRIBUTES, "bidx", "ns"}})
+    return raster

@@ -1,0 +1,86 @@
+"""What is to be mapped, checked once for lazy maps, stores and estimates alike."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import xarray as xr
+
+from xsoilcnn._checks import listing, require_choice, whole_number
+from xsoilcnn.cube.frame import Frame
+from xsoilcnn.cube.grid import Span
+from xsoilcnn.cube.layers import Layers
+from xsoilcnn.cube.parts import resolve_extent
+from xsoilcnn.mapping.tile import halo_for
+from xsoilcnn.samples.dataset import require_predictors
+from xsoilcnn.samples.declarations import require_whole_codes
+from xsoilcnn.samples.recipe import EDGES, Edge
+from xsoilcnn.training.bands import BandSet
+from xsoilcnn.training.ensemble import Ensemble
+
+TileSize = int | tuple[int, int] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """`bands` over `span` of the `layers`. `tile` is the user's, if they chose one."""
+
+    layers: Layers
+    bands: BandSet
+    span: Span
+    tile: tuple[int, int] | None
+    edge: Edge
+
+    @classmethod
+    def of(
+        cls,
+        cube: xr.Dataset,
+        bands: BandSet,
+        extent: Any,
+        tile_size: TileSize,
+        ensemble: Ensemble | None = None,
+        edge: Edge | None = None,
+    ) -> "Request":
+        edge = edge or (ensemble.recipe.edge if ensemble else "fill")
+        require_choice("edge", edge, EDGES)
+        layers, predictors = Layers(cube), bands.dissimilarity.encoding.predictors
+        require_predictors(predictors, layers.available, "The cube lacks")
+        require_whole_codes(predictors, {predictor.name: layers.attrs(predictor.name) for predictor in predictors})
+        if ensemble:
+            ensemble.require_resolution(layers.grid.resolution, "The cube has")
+        if as_text := [predictor.name for predictor in predictors if predictor.labels]:
+            raise ValueError(
+                f"The model learned the classes of {listing(as_text)} as text, and a raster holds codes. "
+                "Put the raster's codes in the table, and train again."
+            )
+        rows, columns = tile_size if isinstance(tile_size, tuple | list) else (tile_size, tile_size)
+        tile = None if tile_size is None else (whole_number("tile_size", rows), whole_number("tile_size", columns))
+        span, area = resolve_extent(layers.grid, extent)
+        return cls(layers, replace(bands, area=area), span, tile, edge)
+
+    @property
+    def names(self) -> list[str]:
+        return [predictor.name for predictor in self.bands.dissimilarity.encoding.predictors]
+
+    @property
+    def depth(self) -> int:
+        """Values per cell, raw or encoded."""
+        return max(len(self.names), len(self.bands.dissimilarity.encoding.channels))
+
+    @property
+    def halo(self) -> int:
+        return halo_for(self.bands, self.edge)
+
+    @cached_property
+    def frame(self) -> Frame:
+        """The map's."""
+        return self.layers.frame.part(self.span)
+
+    def dataset(self, planes: Any) -> xr.Dataset:
+        """The map of (plane, time, y, x) `planes`, which run in the user's directions."""
+        layers, dims = self.layers, self.frame.dims
+        if not layers.steps(self.names):
+            return self.frame.dataset(self.bands.variables(planes[:, 0], dims))
+        return self.frame.dataset(self.bands.variables(planes, (layers.time, *dims))).assign_coords(
+            {layers.time: layers.times}
+        )

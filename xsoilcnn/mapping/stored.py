@@ -1,0 +1,93 @@
+"""A map written to a Zarr store, resumably."""
+
+import hashlib
+import json
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from xsoilcnn._storage import Location
+from xsoilcnn._workers import Workers
+from xsoilcnn.cube import stores
+from xsoilcnn.cube.filling import Filling, fill, require_same_cube, tile_that_fits
+from xsoilcnn.cube.grid import Span
+from xsoilcnn.cube.reading import read_block
+from xsoilcnn.mapping.probe import Probe, plan_probe, probe_note
+from xsoilcnn.mapping.request import Request
+from xsoilcnn.mapping.tile import predict_tile
+from xsoilcnn.training.catalogue import describe
+from xsoilcnn.training.ensemble import Ensemble
+
+
+def map_to_store(
+    request: Request, ensemble: Ensemble, location: Location, probe: bool, progress: bool | None
+) -> xr.Dataset:
+    layers, names, bands = request.layers, request.names, request.bands
+    record: dict[str, Any] = {
+        "kind": "map",
+        "model": _digest(ensemble),
+        "grid": layers.frame.description,
+        "time axis": layers.time_labels(names),
+        "extent": [request.span, bands.area and hashlib.sha256(bands.area.polygons.wkb).hexdigest()],
+        "list of bands": [band.name for band in bands.bands],
+        "weighting": [band.attrs.get("weighting") for band in bands.bands],
+        "edge": request.edge,
+    } | ({"tile": request.tile} if request.tile else {})
+    record, state = stores.claim(location, record, {"tile": default_tile(request)})
+    filling = filling_for(request, location, tuple(record["tile"]))
+    workers = Workers(filling, progress, durable=True)
+
+    if state != "new":
+        require_same_cube(filling, workers, filling.store.finished(), _itself)
+    if state == "complete":
+        return stores.open_store(location)
+    planned = plan_probe(ensemble, layers, request.span) if probe else "switched off"
+    if isinstance(planned, Probe):
+        reads = [partial(_read_window, cell, ensemble.final.window) for cell in planned.cells.tolist()]
+        planned(bands, np.array(workers.run(reads, "Probing", unit="profile")))
+    if state == "new":
+        shape = (bands.n_planes, max(1, layers.steps(names)), *request.span[2:])
+        template = describe(ensemble, request.dataset(np.broadcast_to(np.float32("nan"), shape)))
+        stores.begin(record, template.assign_attrs(probe=probe_note(planned)), [filling.store])
+    fill(filling, workers, filling.store.finished(), "Mapping", _itself)
+    if not filling.store.finished().all():
+        raise OSError(f"The workers' tiles are not in {location}. Use a store that they and this process all reach.")
+    stores.complete(location)
+    return stores.open_store(location)
+
+
+def default_tile(request: Request) -> tuple[int, int]:
+    side = tile_that_fits(request.depth, request.halo)
+    return request.tile or (side, side)
+
+
+def filling_for(request: Request, location: Location, tile: Any) -> Filling:
+    bands = request.bands
+    planes = {band.name: len(band.planes) * (len(band.planes) > 1) for band in bands.bands}
+    store = stores.TileStore(location, request.frame, tile, request.layers.steps(request.names), planes)
+    function = partial(predict_tile, bands=bands, edge=request.edge)
+    return Filling(
+        request.layers.only(request.names), request.names, request.span, request.halo, function, store, bands.area
+    )
+
+
+def _itself(filling: Filling) -> Filling:
+    return filling
+
+
+def _read_window(cell: list[int], window: int, filling: Filling) -> np.ndarray:
+    return read_block(filling.layers, filling.names, cell[0], Span(cell[1], cell[2], 1, 1).grown(window // 2))
+
+
+def _digest(ensemble: Ensemble) -> str:
+    """Equal for a model and for its saved and loaded copy. An estimator is told by what it predicts."""
+    final, digest = ensemble.final, hashlib.sha256()
+    settings = [ensemble.recipe.to_json(), final.encoding.to_dict(), final.clamps, final.learner.parameters()]
+    digest.update(json.dumps([settings, [member.seed for member in final.members]], default=str).encode())
+    arrays = [values for member in final.members for _, values in sorted(member.arrays.items())]
+    tables = [ensemble.training, ensemble.reserved, *(source.rows for source in ensemble.sources.values())]
+    for values in [*arrays, *(table.select_dtypes("number").to_numpy(np.float64) for table in tables)]:
+        digest.update(np.ascontiguousarray(values).tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,83 @@
+"""Where patches wait between the look that decides which points to keep, and their use."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+
+from xsoilcnn._storage import Location, quiet_zarr
+from xsoilcnn.samples.patches import Windows, merge, patch_chunks
+from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE
+
+VALUES_IN_MEMORY = 2**27  # 512 MB of float32
+SCRATCH = "xsoilcnn_scratch"
+
+
+class InMemory:
+    """Fragments come back with the look, so the cube is read once."""
+
+    def keeper(self, windows: Windows) -> Callable[[int, np.ndarray], Any]:
+        return _hand_back
+
+    def patches(self, windows: Windows, kept: np.ndarray, fragments: list[Any]) -> da.Array:
+        position = np.where(kept, np.cumsum(kept) - 1, -1)
+        # Popped, so that each fragment is freed as it is copied.
+        used_up = (fragments.pop(0) for _ in windows.fragments)
+        patches = merge(int(kept.sum()), (position[points] for points in windows.fragments), used_up)
+        return da.from_array(patches, patch_chunks(patches.shape), name=False)
+
+    def finish(self, samples: xr.Dataset) -> xr.Dataset:
+        return samples
+
+
+class InStore:
+    """Fragments go to a scratch array of the samples' own store, so neither memory nor reading grows."""
+
+    def __init__(self, location: Location) -> None:
+        attributes = location.attributes()
+        if attributes is not None and SCRATCH not in attributes:
+            holding = "samples" if RECIPE_ATTRIBUTE in attributes else "other data"
+            raise FileExistsError(f"{location} already holds {holding}. Choose a new store.")
+        self._location = location
+
+    def keeper(self, windows: Windows) -> Callable[[int, np.ndarray], Any]:
+        self._starts = np.cumsum([0, *map(len, windows.fragments)])
+        root, shape = self._location.group("w", attributes={SCRATCH: True}), windows.shape[1:]
+        layout = {"shape": (int(self._starts[-1]), *shape), "chunks": (1, *shape), "dtype": "float32"}
+        self._scratch = root.create_group(SCRATCH).create_array("fragments", fill_value=np.nan, **layout)
+        return partial(_write_fragment, self._scratch, self._starts)
+
+    def patches(self, windows: Windows, kept: np.ndarray, fragments: list[Any]) -> da.Array:
+        position = np.where(kept, np.cumsum(kept) - 1, -1)[np.concatenate(windows.fragments)]
+        chunks = patch_chunks((int(kept.sum()), *windows.shape[1:]))
+        gather = partial(_gather, self._scratch, position)
+        return da.map_blocks(gather, chunks=chunks, meta=np.empty((0,) * 4, np.float32))
+
+    def finish(self, samples: xr.Dataset) -> xr.Dataset:
+        location = self._location
+        with quiet_zarr():
+            # Without its recipe, a store that is cut short here cannot pass for samples.
+            unfinished = samples.drop_attrs(deep=False).assign_attrs({SCRATCH: True})
+            unfinished.to_zarr(location.place, mode="a", storage_options=location.options, consolidated=False)
+        root = location.group()
+        del root[SCRATCH]
+        root.attrs.put({key: value for key, value in root.attrs.items() if key != SCRATCH} | samples.attrs)
+        location.consolidate()
+        return location.dataset()
+
+
+def _hand_back(index: int, fragment: np.ndarray) -> np.ndarray:
+    return fragment
+
+
+def _write_fragment(scratch: Any, starts: np.ndarray, index: int, fragment: np.ndarray) -> None:
+    scratch[starts[index] : starts[index + 1]] = fragment
+
+
+def _gather(scratch: Any, position: np.ndarray, block_info: Any) -> np.ndarray:
+    start, end = block_info[None]["array-location"][0]
+    lines = np.flatnonzero((start <= position) & (position < end))
+    return merge(end - start, (position[line, None] - start for line in lines), scratch.oindex[lines][:, None])
