@@ -65,7 +65,7 @@ def test_a_strip_is_read_once_by_a_lazy_map_and_by_a_conversion(monkeypatch, tmp
 
 def test_a_conversion_resumes_and_keeps_time(tmp_path, cube):
     drift = xr.DataArray([0.0, 1], {"time": pd.date_range("2021-01-01", periods=2)})
-    series = cube.assign(ndvi=(drift + cube.ndvi).astype("float32"), rain=drift * 9).sortby("y")
+    series = cube.assign(ndvi=(drift + cube.ndvi).astype("float32"), rain=drift * 9, depth=0.3).sortby("y")
     broken = [True]
 
     def flaky(block, block_id):
@@ -81,6 +81,8 @@ def test_a_conversion_resumes_and_keeps_time(tmp_path, cube):
         xs.open_predictors(tmp_path / "cube.zarr")
     with pytest.raises(ValueError, match="another cube"):
         lazy.assign(elevation=lazy.elevation + 1).dsm.convert(tmp_path / "cube.zarr", chunks=16)
+    with pytest.raises(ValueError, match="another series"):
+        lazy.assign(rain=lazy.rain + 1).dsm.convert(tmp_path / "cube.zarr", chunks=16)
     broken.clear()
     converted = lazy.dsm.convert(tmp_path / "cube.zarr", chunks=16)
     xr.testing.assert_equal(converted.drop_vars("spatial_ref"), series.drop_vars("spatial_ref"))

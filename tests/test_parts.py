@@ -90,3 +90,21 @@ def test_bad_extents(cube, model):
     ]:
         with pytest.raises(ValueError, match=message):
             cube.dsm.predict(model, extent=extent)
+
+
+@pytest.mark.parametrize(
+    ("polygon", "crs", "shape"),
+    [
+        (gpd.GeoSeries([shapely.box(160, -20, 200, 20)], crs=4326).to_crs(3832)[0], 3832, (4, 4)),
+        (shapely.Point(0, 0).buffer(2.2e6), 3031, (2, 36)),
+    ],
+)
+def test_polygons_across_the_seam_and_round_a_pole(world, polygon, crs, shape):
+    part = world[0].dsm.predict(world[1], bands="di", extent=gpd.GeoSeries([polygon], crs=crs)).di
+    assert part.shape == shape
+    assert part.notnull().all()
+
+
+def test_polygons_far_larger_than_the_cube(cube, model):
+    countries = gpd.GeoSeries([shapely.box(-170, -60, 90, 80), shapely.box(100, -5, 110, 5)], crs=4326)
+    assert cube.dsm.predict(model, bands="di", extent=countries).di.count() == 30 * 37

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import dask
+import fsspec
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,7 +16,7 @@ import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
-from zarr.storage import MemoryStore
+from zarr.storage import LocalStore, MemoryStore
 
 import xsoilcnn as xs
 from xsoilcnn.cube import filling, stores
@@ -257,3 +258,31 @@ def test_an_estimate(cube, model):
     assert 0.4 < estimate.store_bytes / (7 * 4 * 15 * 37) < 1.2
     assert estimate.core_seconds > 0
     assert "core hours" in repr(estimate)
+
+
+@pytest.mark.filterwarnings("ignore:Object at")
+def test_nothing_else_in_a_folder_is_ever_deleted(tmp_path, cube, points, model):
+    for name in ("visible/thesis.txt", "hidden/.env", "hidden too/.env"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text("mine")
+    with pytest.raises(ValueError, match="did not write there"):
+        cube.dsm.predict(model, store=LocalStore(tmp_path / "visible"))
+    with pytest.raises(FileExistsError, match="other data"):
+        cube.dsm.prepare(points, "soc", windows=3, store=LocalStore(tmp_path / "visible"))
+    with pytest.raises(TypeError, match="a path, a URL or a Zarr store"):
+        cube.dsm.convert(fsspec.get_mapper(str(tmp_path / "visible")))
+    cube.dsm.predict(model, store=f"file://{tmp_path}/hidden")
+    cube.dsm.prepare(points, "soc", windows=3, store=tmp_path / "hidden too")
+    assert [file.read_text() for file in [*tmp_path.glob("*/.env"), *tmp_path.glob("*/*.txt")]] == ["mine"] * 3
+
+
+def test_a_local_edit_of_a_lazy_cube_is_refused_and_a_respelled_crs_is_not(tmp_path, cube, model):
+    maps = cube.chunk(8).dsm.predict(model, store=tmp_path / "map", tile_size=5)
+    assert list(maps) == list(cube.dsm.predict(model))
+    maps.isel(x=slice(3, 30)).chunk(-1).to_zarr(tmp_path / "part", zarr_format=2)
+    cube.rio.write_crs("+proj=utm +zone=33 +datum=WGS84").dsm.predict(model, store=tmp_path / "map")
+    with pytest.raises(ValueError, match="another grid"):
+        cube.rio.write_crs("EPSG:32634").dsm.predict(model, store=tmp_path / "map")
+    cube.ndvi[29, 0] += 0.2
+    with pytest.raises(ValueError, match="another cube"):
+        cube.chunk(8).dsm.predict(model, store=tmp_path / "map")

@@ -18,6 +18,7 @@ class Location:
 
     def __init__(self, place: Any, storage_options: StorageOptions = None) -> None:
         named = isinstance(place, str | os.PathLike)
+        place = os.fspath(place).removeprefix("file://") if named else place
         self.is_remote = named and "://" in os.fspath(place)
         # Absolute, since a worker has another working directory.
         self.place: Any = str(Path(place).expanduser().resolve()) if named and not self.is_remote else place
@@ -76,10 +77,16 @@ class Location:
 
     def attributes(self) -> dict[str, Any] | None:
         """A Zarr group's attributes: None where there is nothing, and empty where there is something else."""
+        from zarr.abc.store import Store
+        from zarr.core.sync import sync
+
+        if not isinstance(self.place, str | Store):
+            raise TypeError(f"store must be a path, a URL or a Zarr store, not {type(self.place).__name__}.")
         try:
             return dict(self.group("r").attrs)
         except (FileNotFoundError, NotADirectoryError, ValueError):
-            return {} if isinstance(self.place, str) and self.names() else None
+            is_empty = not self.names() if isinstance(self.place, str) else sync(self.place.is_empty(""))
+            return None if is_empty else {}
 
     def dataset(self, **options: Any) -> xr.Dataset:
         return xr.open_zarr(self.place, storage_options=self.options, consolidated=False, **options)

@@ -25,21 +25,29 @@ NAMES, CELL, CHUNK = [f"p{i:03d}" for i in range(181)], 250.0, 256
 LIGHT = xs.CNN((5,), (4,), embedding_dim=8, max_epochs=1)
 
 
-def noise(layer, counter, block_info):
-    """One chunk of one layer, the same whenever it is asked for."""
-    if counter and layer == 0:
-        with Path(counter).open("ab") as file:
-            file.write(b".")
-    own = block_info[None]
-    return np.random.default_rng([layer, *own["chunk-location"]]).random(own["chunk-shape"], np.float32)
+class Noise:
+    """A layer that is generated as it is read: the same chunk is always the same."""
+
+    dtype, ndim = np.dtype("float32"), 2
+
+    def __init__(self, layer, shape, counter):
+        self.layer, self.shape, self.counter = layer, shape, counter
+
+    def __getitem__(self, key):
+        if self.counter and self.layer == 0:
+            with Path(self.counter).open("ab") as file:
+                file.write(b".")
+        (top, bottom, _), (left, right, _) = (own.indices(size) for own, size in zip(key, self.shape, strict=True))
+        chunk = np.random.default_rng([self.layer, top // CHUNK, left // CHUNK]).random((CHUNK, CHUNK), np.float32)
+        return chunk[top % CHUNK :, left % CHUNK :][: bottom - top, : right - left]
 
 
 def lazy_cube(rows, columns, counter=None):
-    chunks, meta = da.core.normalize_chunks(CHUNK, (rows, columns)), np.empty((0, 0), np.float32)
-    layers = {
-        name: (("y", "x"), da.map_blocks(noise, layer, counter, chunks=chunks, meta=meta))
-        for layer, name in enumerate(NAMES)
-    }
+    meta = np.empty((0, 0), np.float32)
+    arrays = [
+        da.from_array(Noise(i, (rows, columns), counter), CHUNK, name=False, meta=meta) for i in range(len(NAMES))
+    ]
+    layers = {name: (("y", "x"), array) for name, array in zip(NAMES, arrays, strict=True)}
     coords = {"y": -(np.arange(rows) + 0.5) * CELL, "x": (np.arange(columns) + 0.5) * CELL}
     return xr.Dataset(layers, coords).rio.write_crs("EPSG:6933")
 

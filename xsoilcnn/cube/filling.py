@@ -1,6 +1,7 @@
 """Filling a store from a cube, one bounded region per task."""
 
 import logging
+import math
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ logger = logging.getLogger(__name__)
 REGION_SHARE, MAX_REGION_BYTES, MAX_REGION_TILES = 0.22, 2**30, 64
 # A mark's lowest bit says whether the tile's cells held any data; outside an area they are not even read.
 UNREAD = 0
-TILES_TO_VERIFY = 4
+TILES_TO_VERIFY, VALUES_TO_VERIFY = 4, 2**28
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,20 +69,32 @@ def fill(filling: Filling, workers: Workers[Any], done: np.ndarray, label: str, 
     except Exception as error:
         error.add_note(f"Finished tiles stay in {filling.store.location}. Repeat the call to make the rest.")
         raise
+    if not filling.store.finished().all():
+        raise OSError(
+            f"The workers' tiles are not in {filling.store.location}. Use a store that they and this process all reach."
+        )
 
 
 def require_same_cube(
-    filling: Filling, workers: Workers[Any], done: np.ndarray, pick: Callable[[Any], Filling]
+    filling: Filling, workers: Workers[Any], done: np.ndarray, pick: Callable[[Any], Filling], is_known: bool
 ) -> None:
-    """Read finished tiles' cells again and compare their checksums: all if they are in memory, or else a few."""
-    finished = [tuple(index) for index in np.random.default_rng(0).permutation(np.argwhere(done)).tolist()]
-    if not filling.layers.is_in_memory(filling.names):
-        marks = {index: filling.store.checksum(index) for index in finished[: 16 * TILES_TO_VERIFY]}
-        finished = sorted(marks, key=lambda index: -(marks[index] & 1))[:TILES_TO_VERIFY]
+    """Read finished tiles' cells again, and compare their checksums.
+
+    A cube in memory is compared whole, one that `is_known` by its graph at a few tiles, and any other
+    as far as `VALUES_TO_VERIFY` goes.
+    """
+    layers, store = filling.layers, filling.store
+    finished = [tuple(index) for index in np.random.default_rng().permutation(np.argwhere(done)).tolist()]
+    if not layers.is_in_memory(filling.names):
+        count = max(
+            TILES_TO_VERIFY, 0 if is_known else VALUES_TO_VERIFY // (len(filling.names) * math.prod(store.tile))
+        )
+        # Tiles with data first: the sea is alike in every cube.
+        finished = sorted(finished[: 8 * count], key=lambda index: -(store.checksum(index) & 1))[:count]
     changed = workers.run([partial(_has_changed, pick, index) for index in finished], "Checking", unit="tile")
     if any(changed):
         raise ValueError(
-            f"The store {filling.store.location} was begun with another cube, and is left as it is: the values at "
+            f"The store {store.location} was begun with another cube, and is left as it is: the values at "
             f"{filling.source_span([finished[changed.index(True)]])} differ. Choose a new store."
         )
 

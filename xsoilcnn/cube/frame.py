@@ -12,7 +12,7 @@ from affine import Affine
 from pyproj import CRS
 
 from xsoilcnn._checks import listing
-from xsoilcnn.cube.grid import Grid, Span, coordinate_tolerance
+from xsoilcnn.cube.grid import Grid, Span, coordinate_tolerance, transformer
 
 Chunks = tuple[tuple[int, ...], tuple[int, ...]]
 Array = TypeVar("Array", np.ndarray, da.Array)
@@ -52,7 +52,13 @@ class Frame:
     def description(self) -> list[Any]:
         """Enough to tell it from another frame, in JSON's terms."""
         bounds = [f"{edge:.9g}" for edge in self.grid.bounds]
-        return [*self.grid.shape, *bounds, *self.steps, *map(str, self.dims), self.grid.crs.name]
+        # One CRS has many spellings, so it is told by where it puts the grid's middle and a cell near it.
+        crs, middle = self.grid.crs, np.add.outer(np.floor_divide(self.grid.shape, 2), [0, 10])
+        on_earth = (
+            transformer(crs, CRS.from_epsg(4326)).transform(*self.grid.centres(*middle)) if crs.geodetic_crs else ()
+        )
+        place = [f"{degrees:.4f}" for degrees in np.ravel(on_earth)]
+        return [*self.grid.shape, *bounds, *self.steps, *map(str, self.dims), *place]
 
     def slices(self, span: Span) -> tuple[slice, slice]:
         """Where a north-up `span` inside the grid lies in the user's directions."""

@@ -1,6 +1,7 @@
 """Any georeferenced Dataset, seen as north-up float32 layers."""
 
 import copy
+import hashlib
 import sys
 import uuid
 from collections.abc import Hashable, Sequence
@@ -13,6 +14,7 @@ import numpy as np
 import xarray as xr
 
 from xsoilcnn._checks import listing, require_unique
+from xsoilcnn.cube.culling import culled
 from xsoilcnn.cube.frame import Chunks, Frame
 from xsoilcnn.cube.grid import Span
 from xsoilcnn.cube.packing import PACKING_ATTRIBUTES, Packing
@@ -20,6 +22,7 @@ from xsoilcnn.cube.predictors import HISTORY
 from xsoilcnn.cube.stores import require_complete
 from xsoilcnn.cube.tiles import choose_tile
 
+MANY_CHUNKS = 64
 TIME_NAMES = {"time", "t", "date", "valid_time", "year"}
 
 
@@ -88,13 +91,21 @@ class Layers:
         if step is not None and self.steps(names):
             selections = [{self.time: slice(step, step + 1)} | (selections or [{}])[0], *selections[1:]]
         for name, variable in part._variables.items():
+            is_large = isinstance(variable._data, da.Array) and variable._data.npartitions > MANY_CHUNKS
             for selection in selections:
                 variable = variable.isel(selection, missing_dims="ignore")
+            if is_large and selections and not self.is_persisted:
+                variable = variable.copy(deep=False, data=culled(variable.data))
             part._variables[name] = variable
         return part
 
     def is_in_memory(self, names: Sequence[str]) -> bool:
         return all(self._variables[name]._in_memory for name in names)
+
+    def graph_digest(self, names: Sequence[str]) -> str:
+        """Equal where lazy layers come from the same sources by the same steps. It may differ even so."""
+        graphs = [str(getattr(self._variables[name]._data, "name", None)) for name in names]
+        return hashlib.sha256(" ".join(graphs).encode()).hexdigest()
 
     def is_striped(self, names: Sequence[str]) -> bool:
         """Whether a layer is cut into several chunks that each span the grid's width."""

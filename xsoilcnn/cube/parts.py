@@ -1,90 +1,120 @@
 """The part of a grid that an `extent=` argument stands for."""
 
 import math
+import os
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from affine import Affine
+from pyproj import Transformer
 
-from xsoilcnn.cube.grid import Grid, Span
+from xsoilcnn.cube.grid import Grid, Span, transformer
+
+ACCEPTED = "extent must be (west, south, east, north) in the cube's CRS, polygons, or a file of polygons"
 
 
 @dataclass(frozen=True, eq=False)
 class Area:
-    """Polygons in a grid's coordinates. A cell belongs to them if its centre does."""
+    """Polygons, in their own CRS. A cell belongs to them if its centre does.
+
+    Centres are carried to the polygons, since polygons tear or fold when carried across a seam or a pole.
+    """
 
     polygons: Any
+    from_grid: Transformer
+    in_degrees: bool
 
     def cells(self, transform: Affine, shape: tuple[int, ...]) -> np.ndarray:
-        import shapely
-        from rasterio.features import geometry_mask
+        rows, columns = np.indices(shape) + 0.5
+        return self.contains(transform.c + columns * transform.a, transform.f + rows * transform.e)
 
-        west, north = transform.c - transform.a, transform.f - transform.e
-        east, south = west + (shape[1] + 2) * transform.a, north + (shape[0] + 2) * transform.e
-        nearby = shapely.clip_by_rect(self.polygons, west, south, east, north)
-        return np.zeros(shape, bool) if nearby.is_empty else geometry_mask([nearby], shape, transform, invert=True)
+    def contains(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        import shapely
+
+        x, y = self.from_grid.transform(x, y)
+        inside, placed = np.zeros(x.shape, bool), np.isfinite(x + y)
+        for turn in ((0, -360, 360) if self.in_degrees else (0,)) if placed.any() else ():
+            own_x, own_y = x[placed] + turn, y[placed]
+            # A private, small copy: prepared geometries cannot be shared between threads.
+            nearby = shapely.clip_by_rect(
+                self.polygons, own_x.min() - 1, own_y.min() - 1, own_x.max() + 1, own_y.max() + 1
+            )
+            if not nearby.is_empty:
+                shapely.prepare(nearby)
+                inside[placed] |= shapely.contains_xy(nearby, own_x, own_y)
+        return inside
 
 
 def resolve_extent(grid: Grid, extent: Any) -> tuple[Span, Area | None]:
-    """The cells whose centres lie within `extent`'s bounds, and its polygons if it has any."""
+    """The cells round `extent`, and its polygons if it has any."""
     if extent is None:
         return Span(0, 0, *grid.shape), None
-    polygons = None if _is_bounds(extent) else _polygons(grid, extent)
-    west, south, east, north = map(float, extent if polygons is None else polygons.bounds)
+    area = None
+    if np.shape(extent) == (4,) and np.asarray(extent).dtype.kind in "iuf":
+        rows, columns = _bounds_in_cells(grid, *np.asarray(extent, float))
+    else:
+        area, outline = _read_polygons(grid, extent)
+        rows, columns = _polygons_in_cells(grid, area, *outline)
+    (top, bottom), (left, right) = (
+        (math.ceil(start - 0.5 - 1e-6), math.floor(end - 0.5 + 1e-6) + 1) for start, end in (rows, columns)
+    )
+    span = grid.clip(Span(top, left, bottom - top, right - left))
+    if span.rows <= 0 or span.columns <= 0:
+        raise ValueError(f"The extent holds no cell of the cube, which has {grid}. An {ACCEPTED}.")
+    return span, area
+
+
+def _bounds_in_cells(grid: Grid, west: float, south: float, east: float, north: float) -> tuple[Any, Any]:
+    """The range of rows and of columns, in fractions of cells."""
+    own_west, _, own_east, _ = grid.bounds
+    plausible = not grid.crs.is_geographic or max(abs(west), abs(east)) <= 360
+    east += 360 * (grid.crs.is_geographic and east < west)
+    if not (plausible and west < east and south < north and math.isfinite(west + south + east + north)):
+        raise ValueError(f"{ACCEPTED}, not ({west:g}, {south:g}, {east:g}, {north:g}).")
     if grid.crs.is_geographic:
-        east += 360 * (east < west)
-        middle = (west + east) / 2
-        turn = 360 * round((sum(grid.bounds[::2]) / 2 - middle) / 360)
-        west, east = (west + turn, east + turn) if east - west < 360 - grid.cell_width else grid.bounds[::2]
-    if not (west < east and south < north):
-        raise ValueError(f"extent must be (west, south, east, north) in the cube's CRS, not {extent!r}.")
-    top, bottom = _centres_within(grid.north - north, grid.north - south, grid.cell_height)
-    left, right = _centres_within(west - grid.west, east - grid.west, grid.cell_width)
-    top, bottom = max(top, 0), min(bottom, grid.rows)
-    left, right = (left, right) if grid.wraps else (max(left, 0), min(right, grid.columns))
-    if top >= bottom or left >= right:
-        raise ValueError(
-            f"The extent ({west:g}, {south:g}, {east:g}, {north:g}) holds no cell of the cube, which has {grid}. "
-            "Give (west, south, east, north) in the cube's CRS, or polygons with their own."
-        )
-    return Span(top, left, bottom - top, right - left), None if polygons is None else _area(grid, polygons)
+        turn = 360 * round((own_west + own_east - west - east) / 720)
+        west, east = (west + turn, east + turn) if east - west < 360 - grid.cell_width else (own_west, own_east)
+        if not grid.wraps and (west + 360 < own_east or east - 360 > own_west):
+            raise ValueError("The extent takes in both ends of the cube, which do not meet. Map each side by itself.")
+    return np.array([grid.north - north, grid.north - south]) / grid.cell_height, (
+        np.array([west, east]) - own_west
+    ) / grid.cell_width
 
 
-def _is_bounds(extent: Any) -> bool:
-    return isinstance(extent, tuple | list | np.ndarray) and len(extent) == 4 and all(map(np.isreal, extent))
-
-
-def _centres_within(start: float, end: float, cell: float) -> tuple[int, int]:
-    return math.ceil(start / cell - 0.5 - 1e-6), math.floor(end / cell - 0.5 + 1e-6) + 1
-
-
-def _polygons(grid: Grid, extent: Any) -> Any:
+def _read_polygons(grid: Grid, extent: Any) -> tuple[Area, tuple[np.ndarray, np.ndarray]]:
+    """The area, and closely spaced points of its outline in the grid's CRS."""
     import geopandas as gpd
     import shapely
 
-    if isinstance(extent, shapely.Geometry):
-        extent = gpd.GeoSeries([extent])
-    elif not isinstance(extent, gpd.GeoSeries | gpd.GeoDataFrame | tuple | list):
+    if isinstance(extent, str | os.PathLike):
         extent = gpd.read_file(extent)
+    elif isinstance(extent, shapely.Geometry | list | tuple) and shapely.is_geometry(extent).all():
+        extent = gpd.GeoSeries(extent)
     shapes = getattr(extent, "geometry", None)
     if shapes is None or not len(shapes) or not shapes.dropna().geom_type.isin(["Polygon", "MultiPolygon"]).all():
-        raise ValueError("extent must be (west, south, east, north), polygons, or a file of polygons.")
-    if shapes.crs and not shapes.crs.equals(grid.crs, ignore_axis_order=True):
-        # Straight edges bend in another projection.
-        shapes = shapes.segmentize(float(np.ptp(shapes.total_bounds.reshape(2, 2), axis=0).max()) / 200).to_crs(
-            grid.crs
-        )
-    whole = shapely.union_all(shapes.make_valid().to_numpy())
-    if grid.wraps and whole.bounds[2] - whole.bounds[0] > 180:
-        # Parts on both sides of the antimeridian may lie closer together the other way round.
-        parts = [shapely.affinity.translate(p, 360 * (p.bounds[2] < 0)) for p in shapely.get_parts(whole)]
-        whole = min(whole, shapely.union_all(parts), key=lambda one: one.bounds[2] - one.bounds[0])
-    return whole
+        raise ValueError(f"{ACCEPTED}.")
+    parts = shapely.get_parts(shapely.get_parts(shapes.make_valid().to_numpy()))
+    whole, crs = shapely.union_all(parts[shapely.get_dimensions(parts) == 2]), shapes.crs or grid.crs
+    area = Area(whole, transformer(grid.crs, crs), crs.is_geographic)
+    outline = shapely.get_coordinates(shapely.segmentize(whole, whole.length / 20_000 or 1))
+    x, y = transformer(crs, grid.crs).transform(outline[:, 0], outline[:, 1])
+    return area, (grid.own_longitude(x), y)
 
 
-def _area(grid: Grid, polygons: Any) -> Area:
-    import shapely
-
-    turns = (-360, 0, 360) if grid.crs.is_geographic else (0,)
-    return Area(shapely.union_all([shapely.affinity.translate(polygons, turn) for turn in turns]))
+def _polygons_in_cells(grid: Grid, area: Area, x: np.ndarray, y: np.ndarray) -> tuple[Any, Any]:
+    """The ranges that hold the outline's points on the grid, and the grid's border cells within the area."""
+    on_grid = grid.locate(x, y)[2]
+    down, across = np.arange(grid.rows), np.arange(grid.columns)
+    rows = np.r_[0 * across, 0 * across + grid.rows - 1, down, down]
+    columns = np.r_[across, across, 0 * down, 0 * down + grid.columns - 1]
+    border = area.contains(*grid.centres(rows, columns))
+    rows = np.r_[rows[border] + 0.5, (grid.north - y[on_grid]) / grid.cell_height]
+    columns = np.sort(np.r_[columns[border] + 0.5, (x[on_grid] - grid.west) / grid.cell_width])
+    if not len(rows):
+        return (0, 0), (0, 0)
+    start, end, gaps = columns[0], columns[-1], np.diff(columns, prepend=columns[-1] - grid.columns)
+    if grid.wraps and gaps.max() > max(2, grid.columns / 72) and (after := gaps.argmax()):
+        # The shorter way round is across the seam.
+        start, end = columns[after], columns[after - 1] + grid.columns
+    return (rows.min(), rows.max()), (start, end)

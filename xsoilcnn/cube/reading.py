@@ -17,10 +17,12 @@ def read_block(layers: Layers, names: list[str], step: int, span: Span) -> np.nd
     inside = layers.grid.clip(span)
     part = layers.part(inside, names, step)
     stack = part.stack(names, part.chunks(len(names)))[0]
-    block = np.full((len(names), span.rows, span.columns), np.nan, np.float32)
+    block = np.empty((len(names), span.rows, span.columns), np.float32)
+    if inside != span:
+        block.fill(np.nan)
     sink: Any = _Sink(block[:, inside.top - span.top :, inside.left - span.left :])
     if not layers.is_persisted:
-        da.store(stack, sink, lock=False, scheduler="synchronous")
+        da.store(stack, sink, lock=False, scheduler="synchronous", optimize_graph=False)
         return block
     from distributed import get_worker, worker_client
 

@@ -108,7 +108,7 @@ def claim(location: Location, record: dict[str, Any], settled: dict[str, Any]) -
     attributes = location.attributes()
     if attributes is None:
         return settled | record, "new"
-    if RECORD not in attributes:
+    if RECORD not in attributes or (attributes[STATE] != "new" and PROGRESS not in location.group("r")):
         raise ValueError(f"{location} holds something that xsoilcnn did not write there. Choose a new store.")
     stored = json.loads(attributes[RECORD])
     require_readable(f"The store {location}", stored["format_version"], FORMAT_VERSION)
@@ -123,9 +123,10 @@ def claim(location: Location, record: dict[str, Any], settled: dict[str, Any]) -
 def begin(record: dict[str, Any], template: xr.Dataset, stores: list[TileStore]) -> None:
     """Lay out `template`: its variables that `stores` fill stay empty, and the rest are written now."""
     location, tiled = stores[0].location, [name for store in stores for name in store.planes]
-    attrs = {RECORD: json.dumps(record), STATE: "new"}
-    location.group("w", attributes=attrs)
-    rest = template.drop_vars(tiled).reset_coords().assign_attrs(attrs)
+    attrs = {RECORD: json.dumps(record | {"order": list(map(str, template))}), STATE: "new"}
+    # Never mode "w", which would delete whatever else the folder holds.
+    location.group("a", attributes=dict(attrs)).attrs.put(attrs)
+    rest = template.drop_vars(tiled).drop_encoding().reset_coords().assign_attrs(attrs)
     rest.to_zarr(location.place, mode="a", storage_options=location.options, consolidated=False)
     for store in stores:
         own = [name for name in template[next(iter(store.planes))].coords if name not in template.dims]
@@ -155,8 +156,12 @@ def open_store(location: Location, partial: bool = False) -> xr.Dataset:
     if not partial or attributes[STATE] == "new":
         require_complete(attributes, f"The store {location}")
     dataset = location.dataset(decode_coords="all")
-    for variable in dataset.data_vars.values():
-        variable.encoding["_FillValue"] = np.float32("nan")
+    dataset = xr.Dataset({name: dataset[name].variable for name in record["order"]}, dataset.coords, dataset.attrs)
+    # A copy, or a part, of this Dataset is not the store and need not share its layout.
+    del dataset.attrs[RECORD]
+    for variable in dataset.variables.values():
+        on_grid = {"grid_mapping": "spatial_ref", "_FillValue": np.float32("nan")}
+        variable.encoding = on_grid if "grid_mapping" in variable.encoding else {}
     return dataset.assign(finished=_finished_cells(location, dataset, record["tile"])) if partial else dataset
 
 

@@ -122,9 +122,15 @@ def _write_tiled(layers: Layers, files: list[_File], scratch: Path, progress: bo
             values, start = part.stack(layers.names, part.chunks(len(layers.names)))[0].compute(), 0
             for file, raster in zip(files, rasters, strict=True):
                 own, start = values[start : start + len(file.planes)], start + len(file.planes)
-                own = np.nan_to_num(own, nan=255).astype(np.uint8) if file.is_bytes else own
+                own = _as_bytes(own, file) if file.is_bytes else own
                 raster.write(own, window=Window(span.left, span.top, span.columns, span.rows))
             bar.update()
+
+
+def _as_bytes(values: np.ndarray, file: _File) -> np.ndarray:
+    if not (np.isin(values, np.arange(255)) | np.isnan(values)).all():
+        raise ValueError(f"{file.name} is marked as flags, but holds other values. Remove its attribute flag_values.")
+    return np.nan_to_num(values, nan=255).astype(np.uint8)
 
 
 def _spans(grid: Grid, depth: int) -> Iterator[Span]:

@@ -35,12 +35,14 @@ def map_to_store(
         "weighting": [band.attrs.get("weighting") for band in bands.bands],
         "edge": request.edge,
     } | ({"tile": request.tile} if request.tile else {})
-    record, state = stores.claim(location, record, {"tile": default_tile(request)})
+    record, state = stores.claim(location, record, {"tile": default_tile(request), "graph": layers.graph_digest(names)})
     filling = filling_for(request, location, tuple(record["tile"]))
     workers = Workers(filling, progress, durable=True)
 
     if state != "new":
-        require_same_cube(filling, workers, filling.store.finished(), _itself)
+        require_same_cube(
+            filling, workers, filling.store.finished(), _itself, record["graph"] == layers.graph_digest(names)
+        )
     if state == "complete":
         return stores.open_store(location)
     planned = plan_probe(ensemble, layers, request.span) if probe else "switched off"
@@ -52,8 +54,6 @@ def map_to_store(
         template = describe(ensemble, request.dataset(np.broadcast_to(np.float32("nan"), shape)))
         stores.begin(record, template.assign_attrs(probe=probe_note(planned)), [filling.store])
     fill(filling, workers, filling.store.finished(), "Mapping", _itself)
-    if not filling.store.finished().all():
-        raise OSError(f"The workers' tiles are not in {location}. Use a store that they and this process all reach.")
     stores.complete(location)
     return stores.open_store(location)
 

@@ -45,9 +45,13 @@ class InStore:
 
     def keeper(self, windows: Windows) -> Callable[[int, np.ndarray], Any]:
         self._starts = np.cumsum([0, *map(len, windows.fragments)])
-        root, shape = self._location.group("w", attributes={SCRATCH: True}), windows.shape[1:]
+        root, shape = self._location.group("a", attributes={SCRATCH: True}), windows.shape[1:]
         layout = {"shape": (int(self._starts[-1]), *shape), "chunks": (1, *shape), "dtype": "float32"}
-        self._scratch = root.create_group(SCRATCH).create_array("fragments", fill_value=np.nan, **layout)
+        for leftover in list(root.array_keys()):
+            del root[leftover]
+        self._scratch = root.create_group(SCRATCH, overwrite=True).create_array(
+            "fragments", fill_value=np.nan, **layout
+        )
         return partial(_write_fragment, self._scratch, self._starts)
 
     def patches(self, windows: Windows, kept: np.ndarray, fragments: list[Any]) -> da.Array:
