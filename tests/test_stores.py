@@ -286,3 +286,11 @@ def test_a_local_edit_of_a_lazy_cube_is_refused_and_a_respelled_crs_is_not(tmp_p
     cube.ndvi[29, 0] += 0.2
     with pytest.raises(ValueError, match="another cube"):
         cube.chunk(8).dsm.predict(model, store=tmp_path / "map")
+
+
+def test_more_regions_than_are_submitted_at_once(monkeypatch, tmp_path, cube, model, cluster):
+    monkeypatch.setattr("xsoilcnn._workers.JOBS_SUBMITTED", 1)
+    monkeypatch.setattr("xsoilcnn.cube.filling.MAX_REGION_TILES", 1)
+    stored = cube.dsm.predict(model, bands="ensemble_median", store=tmp_path / "map", tile_size=8)
+    assert stored.ensemble_median.data.npartitions > 8
+    np.testing.assert_allclose(stored.ensemble_median, cube.dsm.predict(model).ensemble_median, rtol=1e-5)

@@ -1,9 +1,11 @@
 """Running jobs on one shared object, through whichever Dask scheduler is active."""
 
 import pickle
+import threading
 import uuid
 import warnings
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import dask
@@ -11,10 +13,14 @@ from dask.base import get_scheduler
 from dask.callbacks import Callback
 from dask.system import CPU_COUNT
 
+from xsoilcnn._allocator import reuse_freed_memory
 from xsoilcnn._progress import counter
 
 Shared = TypeVar("Shared")
 Result = TypeVar("Result")
+
+# Enough for an adaptive cluster to see the demand, while a world's jobs do not weigh on the scheduler.
+JOBS_SUBMITTED = 2000
 
 
 def active_client() -> Any:
@@ -39,6 +45,31 @@ def capacity() -> tuple[int, int]:
 
 def _threads_and_memory(dask_scheduler: Any) -> list[tuple[int, int]]:
     return [(worker.nthreads, worker.memory_limit) for worker in dask_scheduler.workers.values()]
+
+
+class _Parcel:
+    """An object that passes between workers as it was packed.
+
+    Pickling the object itself fails if a task fills one of its caches meanwhile, and the receiver then waits for ever.
+    """
+
+    def __init__(self, packed: bytes) -> None:
+        self._packed, self._lock = packed, threading.Lock()
+        self._content: Any = None
+
+    def open(self) -> Any:
+        with self._lock:
+            if self._content is None:
+                self._content = pickle.loads(self._packed)
+            return self._content
+
+    def __reduce__(self) -> tuple[type, tuple[bytes]]:
+        return _Parcel, (self._packed,)
+
+
+def _run_job(job: Callable[[Any], Result], shared: Any) -> Result:
+    reuse_freed_memory()
+    return job(shared.open() if isinstance(shared, _Parcel) else shared)
 
 
 class Workers(Generic[Shared]):
@@ -93,13 +124,21 @@ class Workers(Generic[Shared]):
 
         if self._sent is None:
             self._sent = self._send()
-        futures = [self._client.submit(job, self._sent, key=key) for key, job in jobs.items()]
+        waiting = (
+            self._client.submit(_run_job, job, self._sent, key=key, priority=-order)
+            for order, (key, job) in enumerate(jobs.items())
+        )
+        submitted = {future.key: future for future in islice(waiting, max(JOBS_SUBMITTED, 4 * capacity()[0]))}
+        completed = as_completed(list(submitted.values()))
         try:
-            for future in as_completed(futures):
+            for future in completed:
                 finished(future.key, future.result())
-                future.release()
+                submitted.pop(future.key).release()
+                for following in islice(waiting, 1):
+                    submitted[following.key] = following
+                    completed.add(following)
         finally:
-            self._client.cancel(futures)
+            self._client.cancel(list(submitted.values()))
 
     def _send(self) -> Any:
         import cloudpickle
@@ -108,4 +147,4 @@ class Workers(Generic[Shared]):
             return self._client.scatter(self._shared, broadcast=True, hash=False)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
-            return self._client.submit(pickle.loads, cloudpickle.dumps(self._shared), key=f"shared-{uuid.uuid4().hex}")
+            return self._client.submit(_Parcel, cloudpickle.dumps(self._shared), key=f"shared-{uuid.uuid4().hex}")

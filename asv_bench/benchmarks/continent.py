@@ -1,10 +1,12 @@
 """Maps and samples of 181 layers at scale. `python -m benchmarks.continent the_world` prints one of them."""
 
 import logging
+import multiprocessing
 import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -108,26 +110,36 @@ def larger_than_memory():
     return results
 
 
+def save_light_model(folder):
+    light_model().save(folder)
+
+
 def the_world():
-    model, world = light_model(), lazy_cube(58_000, 160_000)
-    start = time.perf_counter()
-    part = world.dsm.predict(model, extent=(2e7, -7.25e6, 2.025e7, -7e6))
-    results = {"extent: seconds to build": time.perf_counter() - start}
-    part.isel(x=slice(1), y=slice(1)).compute()
-    results["extent: seconds to its first cell"] = time.perf_counter() - start
-    with tempfile.TemporaryDirectory() as folder, cluster() as client, watching([psutil.Process().pid]) as seen:
+    """The client also hosts the scheduler. It loads a model that another process trained."""
+    world, results = lazy_cube(58_000, 160_000), {}
+    with tempfile.TemporaryDirectory() as folder:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            pool.submit(save_light_model, f"{folder}/model").result()
+        model, store = xs.load_model(f"{folder}/model"), Path(folder, "map")
 
         def predict():
             with suppress(Exception):  # the cluster is shut down under it
-                world.dsm.predict(model, store=folder)
+                world.dsm.predict(model, store=store)
 
-        mapper, start = threading.Thread(target=predict), time.perf_counter()
-        mapper.start()
-        while mapper.is_alive() and not any(Path(folder).glob("xsoilcnn_progress/tiles/c/*/*/*")):
-            time.sleep(0.1)
-        results["seconds to the first tile"] = time.perf_counter() - start if mapper.is_alive() else np.nan
-        client.shutdown()
-        mapper.join()
+        with cluster() as client, watching([psutil.Process().pid]) as seen:
+            mapper, start = threading.Thread(target=predict), time.perf_counter()
+            mapper.start()
+            while mapper.is_alive() and not any(store.glob("xsoilcnn_progress/tiles/c/*/*/*")):
+                time.sleep(0.1)
+            results["seconds to the first tile"] = time.perf_counter() - start if mapper.is_alive() else np.nan
+            mapper.join(10)
+            client.shutdown()
+            mapper.join()
+    start = time.perf_counter()
+    part = world.dsm.predict(model, extent=(2e7, -7.25e6, 2.025e7, -7e6))
+    results["extent: seconds to build"] = time.perf_counter() - start
+    part.isel(x=slice(1), y=slice(1)).compute(scheduler="threads")
+    results["extent: seconds to its first cell"] = time.perf_counter() - start
     return results | {"client and scheduler GB": seen["GB"]}
 
 

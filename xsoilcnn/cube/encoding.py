@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from xsoilcnn._caching import Caching
 from xsoilcnn._kernel import kernel
 from xsoilcnn.cube.predictors import Predictor, code_of, is_missing, quality_rules
 
@@ -24,7 +25,7 @@ class Channel:
 
 
 @dataclass(frozen=True)
-class Encoding:
+class Encoding(Caching):
     """Quality control, one-hot coding, scaling and channel order, fitted on training rows.
 
     Every channel is centred on its training mean, so a missing value is filled with 0, and nothing

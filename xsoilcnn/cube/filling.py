@@ -127,7 +127,8 @@ def _regions(filling: Filling, missing: np.ndarray) -> list[list[TileIndex]]:
     width, regions = count // height, dict[TileIndex, list[TileIndex]]()
     for step, row, column in np.argwhere(missing).tolist():
         regions.setdefault((step, row // height, column // width), []).append((step, row, column))
-    return list(regions.values())
+    # The small ones last, so that all threads finish together.
+    return sorted(regions.values(), key=len, reverse=True)
 
 
 def _fill_region(pick: Callable[[Any], Filling], tiles: list[TileIndex], shared: Any) -> None:

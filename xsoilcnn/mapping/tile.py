@@ -4,6 +4,7 @@ import numpy as np
 from affine import Affine
 from numpy.lib.stride_tricks import sliding_window_view
 
+from xsoilcnn._allocator import reuse_freed_memory
 from xsoilcnn.cube.predictors import find_complete
 from xsoilcnn.learners.protocol import Tile
 from xsoilcnn.samples.recipe import Edge
@@ -18,6 +19,7 @@ def halo_for(bands: BandSet, edge: Edge) -> int:
 
 def predict_tile(block: np.ndarray, transform: Affine, *, bands: BandSet, edge: Edge) -> np.ndarray:
     """Turn raw (predictor, y, x) values, with a halo of `halo_for`, into (plane, y, x) without it."""
+    reuse_freed_memory()
     halo = halo_for(bands, edge)
     inside = np.s_[..., halo : block.shape[1] - halo, halo : block.shape[2] - halo]
     complete = find_complete(block[None], bands.dissimilarity.encoding.predictors)[0]

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from xsoilcnn._caching import Caching
 from xsoilcnn._checks import listing
 from xsoilcnn.cube.encoding import Encoding
 from xsoilcnn.cube.predictors import find_complete
@@ -28,7 +29,7 @@ MIN_ROWS = 20
 
 
 @dataclass(frozen=True, eq=False)
-class TrainingData:
+class TrainingData(Caching):
     """What every unit of a run shares.
 
     Attributes

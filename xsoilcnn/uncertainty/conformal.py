@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from xsoilcnn._caching import Caching
 from xsoilcnn._checks import number, require_choice
 from xsoilcnn._kernel import kernel
 from xsoilcnn.samples.groups import deal_groups
@@ -135,7 +136,7 @@ class Conformal:
 
 
 @dataclass(frozen=True, eq=False)
-class Interval:
+class Interval(Caching):
     """A calibrated interval at one level. `needed` is the weight of `scores` that it must cover."""
 
     settings: Conformal

@@ -6,13 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
+from xsoilcnn._caching import Caching
 from xsoilcnn.cube.encoding import Encoding
 from xsoilcnn.folds.plan import Fold
 from xsoilcnn.uncertainty.distances import Neighbours, mean_pairwise_distance, search
 
 
 @dataclass(frozen=True, eq=False)
-class Dissimilarity:
+class Dissimilarity(Caching):
     """Distance to the nearest training row, in units of the mean distance between training rows.
 
     Attributes
