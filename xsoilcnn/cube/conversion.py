@@ -43,7 +43,12 @@ def convert(
     small = {
         str(name): str(template[name].values.tolist()) for name in template.data_vars if name not in layers.on_grid
     }
-    record = {"kind": "cube", "grid": frame.description, "list of layers": sorted(layers.names), "tile": [side, side]}
+    record: dict[str, Any] = {
+        "kind": "cube",
+        "grid": frame.description,
+        "list of layers": sorted(layers.names),
+        "tile": [side, side],
+    }
     record |= {"time axis": layers.time_labels(layers.names), "series or constant": small}
     record, state = stores.claim(
         location, record, {"graphs": {name: layers.graph_digest([name]) for name in layers.on_grid}}

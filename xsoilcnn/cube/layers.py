@@ -95,7 +95,7 @@ class Layers:
             for selection in selections:
                 variable = variable.isel(selection, missing_dims="ignore")
             if is_large and selections and not self.is_persisted:
-                variable = variable.copy(deep=False, data=culled(variable.data))
+                variable = variable.copy(deep=False, data=culled(variable.data))  # type: ignore[arg-type]
             part._variables[name] = variable
         return part
 
