@@ -19,7 +19,7 @@ class Location:
     def __init__(self, place: Any, storage_options: StorageOptions = None) -> None:
         named = isinstance(place, str | os.PathLike)
         place = os.fspath(place).removeprefix("file://") if named else place
-        self.is_remote = named and "://" in os.fspath(place)
+        self.is_remote = named and "://" in place
         # Absolute, since a worker has another working directory.
         self.place: Any = str(Path(place).expanduser().resolve()) if named and not self.is_remote else place
         # Cached listings would hide what workers have written.

@@ -50,9 +50,8 @@ def convert(
         "tile": [side, side],
     }
     record |= {"time axis": layers.time_labels(layers.names), "series or constant": small}
-    record, state = stores.claim(
-        location, record, {"graphs": {name: layers.graph_digest([name]) for name in layers.on_grid}}
-    )
+    graphs = {name: layers.graph_digest([name]) for name in layers.on_grid}
+    record, state = stores.claim(location, record, {"graphs": graphs})
 
     at_once = max(1, VALUES_PER_ROW // (side * layers.grid.columns))
     fillings: list[Filling] = []
@@ -68,7 +67,7 @@ def convert(
         stores.begin(record, template, [filling.store for filling in fillings])
     done = [filling.store.finished() for filling in fillings]
     for part, filling in enumerate(fillings):
-        is_known = all(record["graphs"][name] == layers.graph_digest([name]) for name in filling.names)
+        is_known = all(record["graphs"][name] == graphs[name] for name in filling.names)
         require_same_cube(filling, workers, done[part], itemgetter(part), is_known)
     for part, filling in enumerate(fillings):
         fill(filling, workers, done[part], f"Converting part {part + 1} of {len(fillings)}", itemgetter(part))

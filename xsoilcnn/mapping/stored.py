@@ -35,14 +35,14 @@ def map_to_store(
         "weighting": [band.attrs.get("weighting") for band in bands.bands],
         "edge": request.edge,
     } | ({"tile": request.tile} if request.tile else {})
-    record, state = stores.claim(location, record, {"tile": default_tile(request), "graph": layers.graph_digest(names)})
+    graph = layers.graph_digest(names)
+    record, state = stores.claim(location, record, {"tile": default_tile(request), "graph": graph})
     filling = filling_for(request, location, tuple(record["tile"]))
     workers = Workers(filling, progress, durable=True)
 
+    done = np.zeros(filling.store.shape, bool) if state == "new" else filling.store.finished()
     if state != "new":
-        require_same_cube(
-            filling, workers, filling.store.finished(), _itself, record["graph"] == layers.graph_digest(names)
-        )
+        require_same_cube(filling, workers, done, _itself, record["graph"] == graph)
     if state == "complete":
         return stores.open_store(location)
     planned = plan_probe(ensemble, layers, request.span) if probe else "switched off"
@@ -53,7 +53,7 @@ def map_to_store(
         shape = (bands.n_planes, max(1, layers.steps(names)), *request.span[2:])
         template = describe(ensemble, request.dataset(np.broadcast_to(np.float32("nan"), shape)))
         stores.begin(record, template.assign_attrs(probe=probe_note(planned)), [filling.store])
-    fill(filling, workers, filling.store.finished(), "Mapping", _itself)
+    fill(filling, workers, done, "Mapping", _itself)
     stores.complete(location)
     return stores.open_store(location)
 
