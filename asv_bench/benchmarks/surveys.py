@@ -8,7 +8,7 @@ from .common import survey
 
 
 class Defaults:
-    params = ["macedonia", "eberg sand"]
+    params = ["macedonia", "eberg sand", "meuse"]
     param_names = ["survey"]
     timeout = 900
 
