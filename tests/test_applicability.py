@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +10,9 @@ from scipy.spatial.distance import cdist, pdist
 from sklearn.linear_model import LinearRegression
 
 import xsoilcnn as xs
-from xsoilcnn.uncertainty.distances import mean_pairwise_distance, search
+from xsoilcnn.uncertainty import distances
+from xsoilcnn.uncertainty.distances import Reference, mean_pairwise_distance
+from xsoilcnn.uncertainty.shortlist import Shortlister
 
 from .helpers import TINY, UTM, forbid_computing, read_reference, with_holes
 
@@ -89,11 +93,42 @@ def test_distances_equal_scipy(n_queries, n_reference, features, seed):
     queries, reference = (rng.normal(50, 1, (n, features)).astype("float32") for n in (n_queries, n_reference))
     queries[0] = reference[-1]
     expected, radius = cdist(queries, reference), np.sqrt(features)
-    found = search(queries, reference, radius=radius)
+    found = Reference(reference).search(queries, radius=radius)
     np.testing.assert_allclose(found.distance, expected.min(axis=1), rtol=1e-6)
-    np.testing.assert_array_equal(found.index, expected.argmin(axis=1))
-    np.testing.assert_array_equal(found.count, (expected < radius).sum(axis=1))
+    np.testing.assert_array_equal(found.nearest, expected.argmin(axis=1))
+    np.testing.assert_array_equal(found.within, (expected < radius).sum(axis=1))
     assert mean_pairwise_distance(reference) == pytest.approx(pdist(reference).mean(), rel=1e-6)
+
+
+@given(st.integers(1, 1500), st.integers(2, 1500), st.integers(1, 60), st.sampled_from([0, 0.5, 2]), st.integers(0, 99))
+def test_a_shortlist_changes_no_result(n_queries, n_reference, features, radius, seed):
+    """With clusters far from the origin, repeated rows, near ties, and queries that overflow."""
+    rng = np.random.default_rng(seed)
+    centres = rng.normal(100, 10.0 ** rng.integers(3), (8, features))
+    queries, reference = (
+        (centres[rng.integers(8, size=n)] + rng.normal(size=(n, features)) * 10.0 ** rng.integers(-4, 1, (n, 1)))
+        .round(rng.integers(6))
+        .astype("float32")
+        for n in (n_queries, n_reference)
+    )
+    queries[::7] = reference[rng.integers(n_reference, size=len(queries[::7]))]
+    queries[-1, 0] = [1e4, 1e15, 1e30][seed % 3]
+    whole = Reference(reference).search(queries, radius=radius)
+    with patch.multiple(distances, LEAST_VALUES=0, LEAST_WORK=0):
+        pruned = Reference(reference).search(queries, radius=radius)
+    finite = np.isfinite(whole.distance)
+    np.testing.assert_array_equal(pruned.distance, whole.distance)
+    np.testing.assert_array_equal(pruned.nearest[finite], whole.nearest[finite])
+    np.testing.assert_array_equal(pruned.within, whole.within)
+
+
+def test_a_shortlist_is_short():
+    rng = np.random.default_rng(0)
+    reference = rng.normal(size=(3000, 40)).astype("float32")
+    queries = reference[:5].repeat(200, axis=0) + rng.normal(0, 0.1, (1000, 40)).astype("float32")
+    groups = Shortlister(reference, "cpu").groups(queries, 0)
+    assert sorted(np.concatenate([own for own, _ in groups])) == list(range(1000))
+    assert set(np.concatenate([rows for _, rows in groups])) == set(range(5))
 
 
 def test_a_models_di_equals_brute_force_on_the_real_training_rows(cube, samples):

@@ -1,7 +1,10 @@
+from unittest.mock import patch
+
 import dask
 import numpy as np
 import pytest
 import rasterio
+import torch
 import xarray as xr
 from distributed import Client, LocalCluster
 from hypothesis import given
@@ -9,7 +12,9 @@ from hypothesis import strategies as st
 from scipy.ndimage import minimum_filter
 
 import xsoilcnn as xs
-from xsoilcnn.learners.cnn import dense
+from xsoilcnn import _tensors
+from xsoilcnn._hardware import Hardware
+from xsoilcnn.learners.cnn import dense, winograd
 from xsoilcnn.learners.cnn.engine import NetworkEngine
 from xsoilcnn.training.bands import BandSet
 from xsoilcnn.uncertainty.dissimilarity import Dissimilarity
@@ -50,10 +55,11 @@ def randomised(cube, config, seed=0):
     return with_random_weights(model, seed)
 
 
-@given(architectures(), st.integers(0, 999), st.integers(4, 30))
-def test_every_pixel_equals_its_patch_prediction(config, seed, tile_size):
+@given(architectures(), st.integers(0, 999), st.integers(4, 30), st.booleans())
+def test_every_pixel_equals_its_patch_prediction(config, seed, tile_size, by_winograd):
     cube = make_cube(19, 23)
-    maps = assert_map_equals_patches(with_holes(cube, seed), randomised(cube, config, seed), tile_size=tile_size)
+    with patch.multiple(winograd, LEAST_WEIGHTS=0 if by_winograd else 10**9, ROWS_PER_STRIP=4):
+        maps = assert_map_equals_patches(with_holes(cube, seed), randomised(cube, config, seed), tile_size=tile_size)
     assert max(maps.ensemble_min.std(), maps.ensemble_max.std()) > 2e-4, "a flat map would prove nothing"
 
 
@@ -61,9 +67,8 @@ def test_every_pixel_equals_its_patch_prediction(config, seed, tile_size):
 @pytest.mark.parametrize("excite", [False, True])
 @pytest.mark.parametrize("padding", ["valid", "valid_large", "same"])
 def test_each_dense_path_across_pieces_and_batches(monkeypatch, cube, pool, excite, padding):
-    monkeypatch.setattr(dense, "PIECE_SHAPE", (9, 14))
-    monkeypatch.setattr(dense, "CELLS_PER_BATCH", 37)
-    monkeypatch.setattr(dense, "VALUES_PER_BATCH", 20_000)
+    monkeypatch.setattr(dense, "ON_CPU", dense.Sizes((11, 14), (5, 8), 2000))
+    monkeypatch.setattr(_tensors, "LEAST_FOR_ONEDNN", 200)
     config = xs.CNN((5, 9), (5, 7), True, excite, padding, embedding_dim=6, embed_pool=pool, max_epochs=1)
     assert_map_equals_patches(with_holes(cube, 0), randomised(cube, config))
 
@@ -84,11 +89,29 @@ def test_a_cube_smaller_than_the_window(cube, model, shape):
     assert_map_equals_patches(cube.isel(y=slice(shape[0]), x=slice(shape[1])), model, tile_size=1)
 
 
-def test_an_extreme_cell_disturbs_only_its_window(cube, model):
-    before = cube.dsm.predict(model, bands="ensemble_median").compute()
-    cube.elevation[10, 5] = 1e20
-    after = cube.dsm.predict(model, bands="ensemble_median").compute()
-    assert_same_map(after.isel(x=slice(9, None)), before.isel(x=slice(9, None)))
+@pytest.mark.parametrize("padding", ["valid_large", "same"])
+def test_wide_networks_map_exactly_and_in_bfloat16_nearly(tmp_path, cube, padding):
+    model = randomised(cube, xs.CNN((3, 9), (64, 64), conv_padding=padding, use_se_block=True, max_epochs=1))
+    cube = with_holes(cube, 0)
+    exact = assert_map_equals_patches(cube, model)
+    rough = cube.dsm.predict(model, bands=list(exact), precision="bfloat16", probe=False, store=tmp_path / "map")
+    error = abs(rough.ensemble_max - exact.ensemble_max)
+    assert error.mean() < 0.1 * exact.ensemble_max.std()
+    assert bool(error.max() > 1e-4) == (_tensors.dtype_on(Hardware("cpu", "bfloat16")) == torch.bfloat16)
+    np.testing.assert_array_equal(rough.di, exact.di)
+    with pytest.raises(ValueError, match="precision"):
+        cube.dsm.predict(model, bands=list(exact), probe=False, store=tmp_path / "map")
+
+
+@pytest.mark.parametrize("padding", ["valid_large", "same"])
+def test_an_extreme_cell_disturbs_only_its_window(monkeypatch, cube, padding):
+    monkeypatch.setattr(winograd, "LEAST_WEIGHTS", 0)
+    model = randomised(cube, xs.CNN((3, 7), (6, 6), conv_padding=padding, max_epochs=1))
+    before = cube.dsm.predict(model, bands="ensemble_median", probe=False).compute()
+    cube.elevation[10, 5] = cube.elevation[21, 20] = 1e20
+    after = cube.dsm.predict(model, bands="ensemble_median", probe=False).compute()
+    apart = minimum_filter(cube.elevation < 1e20, 7)
+    assert_same_map(after.where(apart), before.where(apart))
 
 
 def test_edges_are_filled_or_strict(cube, points, model):

@@ -56,7 +56,7 @@ def trained(monkeypatch):
 @pytest.mark.parametrize(("metric", "sign"), [("ccc", 1), ("rmse", -1)])
 def test_one_se_takes_the_simplest_near_the_best(samples, metric, sign):
     grid = {"n_estimators": [40, 20], "min_samples_leaf": [3, 60]}
-    run = samples.dsm.train(FOREST, param_grid=grid, resampling=FOLDS, n_seeds=2, metric=metric)
+    run = samples.dsm.train(FOREST, param_grid=grid, resampling=FOLDS, n_seeds=2, metric=metric, race=False)
     summary = run.summary
     gain = sign * summary[metric]
     assert gain.is_monotonic_decreasing

@@ -6,6 +6,7 @@ from typing import Any
 import xarray as xr
 
 from xsoilcnn._checks import whole_number
+from xsoilcnn._hardware import Device, Hardware, Precision
 from xsoilcnn._storage import Location, StorageOptions
 from xsoilcnn.cube.stores import open_store
 from xsoilcnn.mapping.derived import distance_map, expected_error_map, smear_map
@@ -31,6 +32,8 @@ def predict(
     store: Any = None,
     extent: Any = None,
     tile_size: TileSize = None,
+    device: Device = None,
+    precision: Precision = "float32",
     weighting: Weighting = "point",
     edge: Edge | None = None,
     probe: bool = True,
@@ -62,6 +65,10 @@ def predict(
         Whether each "point" or each "group" of the folds weighs alike in the intervals' calibration.
     tile_size
         The side of a tile in cells, or (rows, columns). It changes speed and memory, never values.
+    device
+        "cuda" runs networks and large DI searches on a GPU. Forests stay on the processor.
+    precision
+        "bfloat16" runs a CNN at about three digits, and nearly twice as fast, on a GPU or a processor that has it.
     edge
         "fill" predicts wherever the cell itself is complete, "strict" only where its whole window is.
         By default, as the model's samples were prepared.
@@ -83,7 +90,8 @@ def predict(
     ((80, 80), 't ha-1')
     """
     ensemble = ensemble_of(model)
-    request = Request.of(cube, model_bands(ensemble, bands, weighting), extent, tile_size, ensemble, edge)
+    wanted = model_bands(ensemble, bands, weighting, Hardware.of(device, precision))
+    request = Request.of(cube, wanted, extent, tile_size, ensemble, edge)
     if store is None:
         return map_lazily(request, ensemble, probe)
     return map_to_store(request, ensemble, Location(store, storage_options), probe, progress)
@@ -96,6 +104,8 @@ def estimate(
     bands: str | Iterable[str] | None = None,
     extent: Any = None,
     tile_size: TileSize = None,
+    device: Device = None,
+    precision: Precision = "float32",
     tiles: int = 3,
     progress: bool | None = None,
 ) -> Estimate:
@@ -104,7 +114,8 @@ def estimate(
     They run on the active scheduler, so one worker of the kind that you would rent gives its figures.
     """
     ensemble = ensemble_of(model)
-    request = Request.of(cube, model_bands(ensemble, bands), extent, tile_size, ensemble)
+    wanted = model_bands(ensemble, bands, hardware=Hardware.of(device, precision))
+    request = Request.of(cube, wanted, extent, tile_size, ensemble)
     return estimate_cost(request, whole_number("tiles", tiles), progress)
 
 
@@ -126,6 +137,7 @@ def aoa(
     errors: ErrorProfile | None = None,
     extent: Any = None,
     tile_size: TileSize = None,
+    device: Device = None,
 ) -> xr.Dataset:
     """Map the area of applicability, lazily. No model is run, and the cube may hold any data.
 
@@ -141,7 +153,7 @@ def aoa(
     errors
         An error profile, which adds ``expected_error`` inside the area of applicability. One by distance
         needs a model.
-    extent, tile_size
+    extent, tile_size, device
         As in ``predict``.
 
     Examples
@@ -161,7 +173,9 @@ def aoa(
             "This error profile was fitted on another DI: of other weights, folds or rows. "
             "Make it from the model or Applicability that you map."
         )
-    wanted = BandSet(tuple(predictor_band(core, name) for name in dict.fromkeys(names)), core)
+    wanted = BandSet(
+        tuple(predictor_band(core, name) for name in dict.fromkeys(names)), core, hardware=Hardware.of(device)
+    )
     maps = map_lazily(Request.of(cube, wanted, extent, tile_size))
     if by_distance:
         maps["distance"] = distance_map(maps["aoa"], ensemble_of(model))

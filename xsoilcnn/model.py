@@ -8,6 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from xsoilcnn._checks import require_known
+from xsoilcnn._hardware import Device, Hardware
 from xsoilcnn._storage import Location, StorageOptions
 from xsoilcnn.learners.protocol import Learner
 from xsoilcnn.mapping.at_samples import predict_samples
@@ -87,10 +88,17 @@ class Model:
         return score_table(self._ensemble.predictions, self._ensemble.transform, by)
 
     def predict(
-        self, samples: xr.Dataset, *, bands: str | Iterable[str] | None = None, weighting: Weighting = "point"
+        self,
+        samples: xr.Dataset,
+        *,
+        bands: str | Iterable[str] | None = None,
+        weighting: Weighting = "point",
+        device: Device = None,
     ) -> xr.Dataset:
         """Compute the map's `bands` at `samples`, on dimension ``sample``."""
-        return predict_samples(samples, self._ensemble, model_bands(self._ensemble, bands, weighting))
+        return predict_samples(
+            samples, self._ensemble, model_bands(self._ensemble, bands, weighting, Hardware.of(device))
+        )
 
     def check_intervals(self, levels: Sequence[float] = (0.9, 0.95)) -> verification.IntervalCheck:
         """Measure every interval on the test rows or, without any, on each fold with the others' calibration."""

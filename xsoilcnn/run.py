@@ -8,6 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from xsoilcnn._display import Summarised, Summary
+from xsoilcnn._hardware import Device, Hardware
 from xsoilcnn._storage import Location, StorageOptions
 from xsoilcnn.evaluation.metrics import METRICS
 from xsoilcnn.evaluation.ranking import noise_floor
@@ -65,7 +66,8 @@ class Run(Summarised):
     def summary(self) -> pd.DataFrame:
         """By configuration, best first: each metric's mean, sd and se over folds, with seeds averaged first.
 
-        A configuration with a `failed` unit has no rank and no scores.
+        A configuration with a `failed` unit, or one `stopped` in the race, has no rank and no scores. `map_cost` is
+        roughly the core seconds that one seed takes to map a million cells.
         """
         return self._tuning.summary.copy()
 
@@ -157,10 +159,11 @@ class Run(Summarised):
             "Folds": self.plan.design,
             "Rows": f"{len(self.plan.final)} to train and validate, {len(self.plan.test)} frozen for the test",
             "Units": f"{len(tuning.outcomes)}, of which {tuning.failed.sum()} failed",
+            "Configurations": f"{len(tuning.grid)}, of which {tuning.stopped.sum()} were stopped in the race",
             "Noise floor": f"{floor:.3g} {metric} between seeds" if pd.notna(floor) else "not measured",
             "Chosen": f"{self.chosen} ({f'{self.selection.rule}, frozen' if self.selection else 'one_se'})",
         }
-        columns = dict.fromkeys(["family", "target", metric, f"{metric}_sd", "nse", "rmse", "mae", "complexity"])
+        columns = dict.fromkeys(["family", "target", metric, f"{metric}_sd", "nse", "rmse", "mae", "map_cost"])
         return Summary("xsoilcnn.Run", facts, self.summary[list(columns)].head(10))
 
 
@@ -174,10 +177,12 @@ def train(
     param_grid: ParamGrid | None = None,
     fixed: Mapping[str, Any] | None = None,
     metric: str = "ccc",
+    race: bool = True,
     output_dir: str | os.PathLike[str] | None = None,
     storage_options: StorageOptions = None,
     random_state: int = 42,
     clamp: UserClamp = None,
+    device: Device = None,
     progress: bool | None = None,
 ) -> Run:
     """Cross-validate configurations. Each (configuration, fold, seed) is one Dask task.
@@ -199,6 +204,9 @@ def train(
         Values, or lists of options, that override the search space. A tuple is one value.
     metric
         What ranks configurations: "ccc", "r2", "nse", "rpd", "rmse" or "mae", in native units.
+    race
+        Among four or more configurations of a family, stop those that clearly trail after the first folds.
+        False runs every unit.
     output_dir, storage_options
         A folder or URL that keeps each unit as it finishes. The same call resumes there, and other inputs are
         refused.
@@ -207,6 +215,8 @@ def train(
     clamp
         The range of predictions, such as (0, 100), with None for an open end. By default they stay at
         or above zero if all training values do.
+    device
+        "cuda" trains networks on a GPU, here and in `finalize`. The model maps on any device.
     progress
         Whether to show a progress bar. By default, in terminals and notebooks.
 
@@ -229,9 +239,11 @@ def train(
             param_grid=param_grid,
             fixed=fixed,
             metric=metric,
+            race=race,
             output_dir=None if output_dir is None else Location(output_dir, storage_options),
             random_state=random_state,
             clamp=clamp,
+            device=Hardware.of(device).device,
             progress=progress,
         )
     )

@@ -21,7 +21,7 @@ from distributed import Client, LocalCluster
 import xsoilcnn as xs
 
 from .common import yardstick
-from .mapping import continent_model
+from .speed import continent_model
 
 NAMES, CELL, CHUNK = [f"p{i:03d}" for i in range(181)], 250.0, 256
 LIGHT = xs.CNN((5,), (4,), embedding_dim=8, max_epochs=1)

@@ -11,6 +11,7 @@ import numpy as np
 from affine import Affine
 
 from xsoilcnn._checks import require_known
+from xsoilcnn._hardware import CPU, Hardware
 from xsoilcnn.cube.encoding import Encoding
 
 CELLS_PER_BATCH = 2**15
@@ -20,13 +21,14 @@ CELLS_PER_BATCH = 2**15
 class Patches:
     """Some `rows` of raw (sample, predictor, y, x) patches, encoded on demand.
 
-    All folds and seeds share one raw array, and none holds an encoded copy of it.
+    All folds and seeds share one raw array, and none holds an encoded copy of it. A network computes on `device`.
     """
 
     raw: np.ndarray
     all_coordinates: np.ndarray
     rows: np.ndarray
     encoding: Encoding
+    device: str = "cpu"
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -57,6 +59,7 @@ class Tile:
     channels: np.ndarray
     valid: np.ndarray
     transform: Affine
+    hardware: Hardware = CPU
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,7 +20,8 @@ def predict_samples(dataset: xr.Dataset, ensemble: Ensemble, bands: BandSet) -> 
 
     def predict(committee: Committee) -> np.ndarray:
         coordinates = np.column_stack([samples.x, samples.y])
-        return committee.engine.predict_patches(Patches(raw, coordinates, np.flatnonzero(valid), committee.encoding))
+        patches = Patches(raw, coordinates, np.flatnonzero(valid), committee.encoding, bands.hardware.device)
+        return committee.engine.predict_patches(patches)
 
     variables = bands.variables(bands.compute(valid, predict, lambda: raw[valid, :, middle, middle]), ["sample"])
     taken = {*variables, "target", "target_units"} if len(ensemble.recipe.targets) > 1 else set(variables)

@@ -9,6 +9,7 @@ from affine import Affine
 from pyproj import CRS
 
 from xsoilcnn._checks import listing
+from xsoilcnn._hardware import Hardware
 from xsoilcnn.cube.grid import Span, transformer
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.predictors import find_missing
@@ -54,7 +55,7 @@ class Probe:
         # Masking a cube, or filling its gaps, rightly changes the predictions nearby.
         comparable = present.all(axis=1) & (find_missing(patches, encoding.predictors).sum(axis=(1, 2, 3)) == self.gaps)
         for profile in np.flatnonzero(comparable & ~failing) if bands.needs_members else ():
-            only_median = replace(bands, bands=(self.median,), area=None)
+            only_median = replace(bands, bands=(self.median,), area=None, hardware=Hardware(bands.hardware.device))
             mapped = predict_tile(patches[profile], self.transforms[profile], bands=only_median, edge="fill")[:, 0, 0]
             error = np.abs(bands.transform.forward(mapped) - self.expected[profile])
             failing[profile] = not (error <= PREDICTION_TOLERANCE * self.scale).all()

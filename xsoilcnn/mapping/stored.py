@@ -34,6 +34,7 @@ def map_to_store(
         "list of bands": [band.name for band in bands.bands],
         "weighting": [band.attrs.get("weighting") for band in bands.bands],
         "edge": request.edge,
+        "precision": bands.hardware.precision,
     } | ({"tile": request.tile} if request.tile else {})
     graph = layers.graph_digest(names)
     record, state = stores.claim(location, record, {"tile": default_tile(request), "graph": graph})

@@ -31,6 +31,7 @@ def predict_tile(block: np.ndarray, transform: Affine, *, bands: BandSet, edge: 
         valid = valid & bands.area.cells(transform, valid.shape)
 
     def predict(committee: Committee) -> np.ndarray:
-        return committee.engine.predict_tile(Tile(committee.encoding.encode(block[None])[0], valid, transform))
+        channels = committee.encoding.encode(block[None])[0]
+        return committee.engine.predict_tile(Tile(channels, valid, transform, bands.hardware))
 
     return bands.compute(valid, predict, centres=lambda: block[inside][:, valid].T)

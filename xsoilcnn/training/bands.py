@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from xsoilcnn._hardware import CPU, Hardware
 from xsoilcnn.cube.parts import Area
 from xsoilcnn.samples.transforms import Transform
 from xsoilcnn.training.ensemble import Committee
@@ -39,7 +40,7 @@ class Cells:
     @cached_property
     def assessment(self) -> Assessment:
         with_density = any(band.name == "lpd" for band in self._bands.bands)
-        return Assessment(self._bands.dissimilarity, self._centres(), with_density)
+        return Assessment(self._bands.dissimilarity, self._centres(), with_density, self._bands.hardware.device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +65,7 @@ class BandSet:
     final: Committee | None = None
     transform: Transform = Transform()  # noqa: RUF009
     area: Area | None = None
+    hardware: Hardware = CPU
 
     @property
     def n_planes(self) -> int:

@@ -13,6 +13,7 @@ import numpy as np
 import xarray as xr
 
 from xsoilcnn._checks import as_names, require_choice, require_known
+from xsoilcnn._hardware import CPU, Hardware
 from xsoilcnn.training import calibration
 from xsoilcnn.training.bands import Band, BandSet, Cells
 from xsoilcnn.training.ensemble import Committee, Ensemble
@@ -40,14 +41,16 @@ AOA = re.compile(rf"aoa{SOURCE}")
 SPREAD = "Disagreement between seeds. It is far narrower than the error, and is no prediction interval."
 
 
-def model_bands(ensemble: Ensemble, names: str | Iterable[str] | None, weighting: Weighting = "point") -> BandSet:
+def model_bands(
+    ensemble: Ensemble, names: str | Iterable[str] | None, weighting: Weighting = "point", hardware: Hardware = CPU
+) -> BandSet:
     """Check the requested bands and calibrate them."""
     require_choice("weighting", weighting, get_args(Weighting))
     names = tuple(dict.fromkeys(_default_names(ensemble) if names is None else as_names(names)))
     if not names:
         raise ValueError("bands is empty. Name at least one, such as 'ensemble_median'.")
     bands = tuple(_model_band(ensemble, name, weighting) for name in names)
-    return BandSet(bands, ensemble.own.dissimilarity, ensemble.final, ensemble.transform)
+    return BandSet(bands, ensemble.own.dissimilarity, ensemble.final, ensemble.transform, hardware=hardware)
 
 
 def predictor_band(dissimilarity: Dissimilarity, measure: str, name: str | None = None) -> Band:

@@ -55,9 +55,12 @@ class TrainingData(Caching):
     clamp: Clamp | None
     dropped: pd.DataFrame
     cell_centres: pd.DataFrame
+    device: str
 
     @classmethod
-    def load(cls, samples: Samples, plan: FoldPlan, window: int, user_clamp: UserClamp) -> "TrainingData":
+    def load(
+        cls, samples: Samples, plan: FoldPlan, window: int, user_clamp: UserClamp, device: str = "cpu"
+    ) -> "TrainingData":
         observed, clamp = samples.observed, _as_clamp(user_clamp)
         _check_targets(samples.recipe, observed, plan, clamp)
         predictors = samples.predictors
@@ -89,6 +92,7 @@ class TrainingData(Caching):
             clamp,
             samples.dropped,
             samples.cell_centres,
+            device,
         )
 
     @property
@@ -104,7 +108,7 @@ class TrainingData(Caching):
         return Encoding.fit(self.recipe.predictors, self.centres[rows], only)
 
     def patches(self, rows: np.ndarray, encoding: Encoding) -> Patches:
-        return Patches(self.raw, self.coordinates, rows, encoding)
+        return Patches(self.raw, self.coordinates, rows, encoding, self.device)
 
     def clamps(self, rows: np.ndarray) -> tuple[Clamp, ...]:
         """Per target, the user's range; or else from zero up, if `rows` hold no negative value."""

@@ -1,7 +1,8 @@
 """Cross-validating configurations."""
 
 import warnings
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,6 +15,7 @@ from xsoilcnn._checks import require_known, whole_number
 from xsoilcnn._storage import Location
 from xsoilcnn._workers import Workers
 from xsoilcnn.evaluation.metrics import METRICS, score
+from xsoilcnn.evaluation.racing import FIRST_LOOK, MIN_RIVALS, heats, hopeless
 from xsoilcnn.evaluation.ranking import direction, folds_are_scored_apart, one_standard_error
 from xsoilcnn.folds.base import Design
 from xsoilcnn.folds.plan import FoldPlan
@@ -27,10 +29,12 @@ from xsoilcnn.training.units import Outcome, Unit, median_of, raise_first_failur
 
 MOST_CV_PLUS_FOLDS = 20
 
+UnitKey = tuple[str, int, int]  # configuration, fold and seed
+
 
 @dataclass(frozen=True, eq=False)
 class Tuning:
-    """Every (configuration, fold, seed), trained and scored. No reserved row is.
+    """The (configuration, fold, seed) units that were trained and scored. No reserved row is.
 
     Attributes
     ----------
@@ -42,7 +46,7 @@ class Tuning:
     plan: FoldPlan
     grid: dict[str, Learner]
     seeds: tuple[int, ...]
-    outcomes: dict[tuple[str, int, int], Outcome]
+    outcomes: dict[UnitKey, Outcome]
     metric: str
     folder: RunFolder | None
 
@@ -67,13 +71,26 @@ class Tuning:
         return errors.groupby(level=0, sort=False).sum()
 
     @cached_property
+    def stopped(self) -> pd.Series:
+        """Whether each configuration was dropped from the race before all its units were run."""
+        run = Counter(config for config, *_ in self.outcomes)
+        planned = {c: len(self.plan.folds) * len(seeds_for(learner, self.seeds)) for c, learner in self.grid.items()}
+        return pd.Series({config: run[config] < planned[config] and not self.failed[config] for config in self.grid})
+
+    def trailing(self, contenders: Sequence[str]) -> list[str]:
+        """Those of `contenders`, which have run the same units, that have failed or are hopeless."""
+        scores = self.scores[self.scores.config.isin(contenders) & (self.scores.config.map(self.failed) == 0)]
+        gains = direction(self.metric) * scores.groupby(["config", "fold"])[self.metric].mean().unstack()
+        return [*hopeless(gains), *(config for config in contenders if self.failed[config])]
+
+    @cached_property
     def replicates(self) -> pd.DataFrame:
         """The metrics by (config, target, fold) of the configurations that finished.
 
         Seeds repeat one measurement, so they are averaged before folds are treated as data. Folds too
         small to score apart count as one.
         """
-        finished = self.failed.index[self.failed == 0]
+        finished = self.failed.index[(self.failed == 0) & ~self.stopped]
         if folds_are_scored_apart([len(validation) for _, validation in self.plan.folds]):
             scores = self.scores[self.scores.config.isin(finished)]
             return scores.groupby(["config", "target", "fold"], sort=False)[list(METRICS)].mean()
@@ -90,9 +107,13 @@ class Tuning:
         by_fold = self.replicates.groupby(["config", "fold"], sort=False).mean().groupby("config", sort=False)
         table = pd.DataFrame({"gain": direction(self.metric) * by_fold[self.metric].mean()})
         table["se"], table["mae"] = by_fold[self.metric].sem(), by_fold["mae"].mean()
-        table["complexity"] = self.scores.reindex(columns=["config", "complexity"]).groupby("config").complexity.max()
+        table["complexity"] = self._sizes.complexity
         table["family"] = [self.grid[config].family for config in table.index]
         return table.sort_values(["gain", "mae"], ascending=[False, True], kind="stable")
+
+    @cached_property
+    def _sizes(self) -> pd.DataFrame:
+        return self.scores.reindex(columns=["config", "complexity", "map_cost"]).groupby("config").max()
 
     @cached_property
     def summary(self) -> pd.DataFrame:
@@ -102,7 +123,7 @@ class Tuning:
         table = pd.concat(parts, axis=1).reindex(every).reset_index("target")
         table.insert(0, "rank", pd.Series(range(1, len(self.ranking) + 1), self.ranking.index, "Int64"))
         table.insert(1, "family", pd.Series({config: learner.family for config, learner in self.grid.items()}))
-        table["failed"], table["complexity"] = self.failed, self.ranking.complexity
+        table = table.assign(failed=self.failed, stopped=self.stopped).join(self._sizes)
         parameters = pd.DataFrame([learner.parameters() for learner in self.grid.values()], list(self.grid))
         parameters = parameters.rename(columns={name: f"{name}_parameter" for name in table.columns})
         return table.join(parameters).rename_axis("config").sort_values("rank", kind="stable")
@@ -114,6 +135,11 @@ class Tuning:
         require_known([config], self.grid, "configuration")
         if self.failed[config]:
             raise ValueError(f"{self.failed[config]} units of {config} failed. See the column 'error' of run.scores.")
+        if self.stopped[config]:
+            raise ValueError(
+                f"{config} trailed in the race and was stopped; run.scores has its units. Train with race=False to "
+                "finish every configuration."
+            )
 
     def out_of_fold(self, config: str, **by_row: np.ndarray) -> pd.DataFrame:
         """Each validated row's prediction by the median of the seeds that held it out, in the samples' order.
@@ -157,9 +183,11 @@ def tune(
     param_grid: ParamGrid | None,
     fixed: Mapping[str, Any] | None,
     metric: str,
+    race: bool,
     output_dir: Location | None,
     random_state: int,
     clamp: UserClamp,
+    device: str,
     progress: bool | None,
 ) -> Tuning:
     seeds = consecutive_seeds(random_state, n_seeds)
@@ -171,7 +199,7 @@ def tune(
     grid = {f"cfg_{number:03d}": learner for number, learner in enumerate(learners, 1)}
     # A folder's fingerprint must not depend on which windows this grid happens to use.
     window = max(samples.window if output_dir else 1, *(learner.used_windows[-1] for learner in learners))
-    data = TrainingData.load(samples, plan, window, clamp)
+    data = TrainingData.load(samples, plan, window, clamp, device)
     folder = None if output_dir is None else RunFolder(output_dir, data, plan)
     if folder:
         frozen_selection(folder, grid, seeds, metric)
@@ -185,9 +213,36 @@ def tune(
         for fold, rows in enumerate(plan.folds)
         for seed in seeds_for(learner, seeds)
     }
-    outcomes = run_resumably(Workers(data, progress), units, folder, "Cross-validating")
-    tuning = Tuning(data, plan, grid, seeds, outcomes, metric, folder)
+    tuning = _run_heats(Tuning(data, plan, grid, seeds, {}, metric, folder), units, race, Workers(data, progress))
     _report_failures(tuning)
+    return tuning
+
+
+def _run_heats(
+    tuning: Tuning, units: Mapping[UnitKey, tuple[Unit, str]], race: bool, workers: Workers[TrainingData]
+) -> Tuning:
+    """Run `units`, less those of configurations that trail their own family after a heat."""
+    families: defaultdict[tuple[str, bool], list[str]] = defaultdict(list)
+    for config, learner in tuning.grid.items():
+        families[learner.family, learner.is_random].append(config)
+    fields = [configs for configs in families.values() if len(configs) >= MIN_RIVALS]
+    folds, dropped = tuning.plan.folds, set[str]()
+    racing = race and fields and len(folds) > FIRST_LOOK and folds_are_scored_apart([len(held) for _, held in folds])
+    rounds = heats(len(folds), len(tuning.seeds)) if racing else [list(np.ndindex(len(folds), len(tuning.seeds)))]
+    for number, heat in enumerate(rounds, 1):
+        due = {
+            (config, fold, seeds[position % len(seeds)])
+            for config, seeds in ((c, seeds_for(learner, tuning.seeds)) for c, learner in tuning.grid.items())
+            for fold, position in heat
+        }
+        waiting = {
+            key: units[key] for key in units if key in due and key[0] not in dropped and key not in tuning.outcomes
+        }
+        label = f"Heat {number} of {len(rounds)}" if racing else "Cross-validating"
+        outcomes = tuning.outcomes | run_resumably(workers, waiting, tuning.folder, label)
+        tuning = replace(tuning, outcomes={key: outcomes[key] for key in units if key in outcomes})
+        for configs in fields if number < len(rounds) else ():
+            dropped.update(tuning.trailing([config for config in configs if config not in dropped]))
     return tuning
 
 

@@ -22,6 +22,8 @@ from xsoilcnn.uncertainty.error_profile import ErrorProfile
 
 Weights: TypeAlias = Mapping[str, float] | pd.Series | Sequence[float] | None
 
+# Copies of this size reuse their memory, where a whole tile's would each get new pages.
+VALUES_PER_SEARCH = 3_000_000
 # What `Assessment` can tell of a place, by attribute.
 MEASURES = {
     "di": "dissimilarity index",
@@ -36,8 +38,10 @@ MEASURES = {
 class Assessment:
     """The `MEASURES` of raw (row, predictor) `centres`, each computed when first asked for."""
 
-    def __init__(self, dissimilarity: Dissimilarity, centres: np.ndarray, with_density: bool = False) -> None:
-        self._core, self._centres, self._with_density = dissimilarity, centres, with_density
+    def __init__(
+        self, dissimilarity: Dissimilarity, centres: np.ndarray, with_density: bool = False, device: str = "cpu"
+    ) -> None:
+        self._core, self._centres, self._with_density, self._device = dissimilarity, centres, with_density, device
 
     @property
     def di(self) -> np.ndarray:
@@ -49,7 +53,7 @@ class Assessment:
 
     @property
     def lpd(self) -> np.ndarray:
-        return self._found.count
+        return self._found.within
 
     @property
     def di_normalized(self) -> np.ndarray:
@@ -59,7 +63,7 @@ class Assessment:
     @property
     def di_predictor(self) -> np.ndarray:
         """An unseen class is the reason for being outside, whatever the distances."""
-        by_distance = self._core.most_different(self._channels, self._found.index)
+        by_distance = self._core.most_different(self._core.encoding.encode_table(self._centres), self._found.nearest)
         return np.where(self._unseen.any(axis=1), self._unseen.argmax(axis=1), by_distance)
 
     @property
@@ -70,12 +74,11 @@ class Assessment:
         return (self.di <= threshold) & (self.unseen_classes == 0)
 
     @cached_property
-    def _channels(self) -> np.ndarray:
-        return self._core.encoding.encode_table(self._centres)
-
-    @cached_property
     def _found(self) -> Neighbours:
-        return self._core.compare(self._channels, self._with_density)
+        core = self._core
+        parts = np.array_split(self._centres, 1 + self._centres.size // VALUES_PER_SEARCH)
+        found = [core.compare(core.encoding.encode_table(part), self._with_density, self._device) for part in parts]
+        return Neighbours(*map(np.concatenate, zip(*found, strict=True)))
 
     @cached_property
     def _unseen(self) -> np.ndarray:

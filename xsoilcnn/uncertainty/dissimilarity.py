@@ -9,7 +9,7 @@ import numpy as np
 from xsoilcnn._caching import Caching
 from xsoilcnn.cube.encoding import Encoding
 from xsoilcnn.folds.plan import Fold
-from xsoilcnn.uncertainty.distances import Neighbours, mean_pairwise_distance, search
+from xsoilcnn.uncertainty.distances import Neighbours, Reference, mean_pairwise_distance
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,10 +59,11 @@ class Dissimilarity(Caching):
     def train_lpd(self) -> np.ndarray:
         return self._across_folds(self.threshold)[1]
 
-    def compare(self, channels: np.ndarray, with_density: bool) -> Neighbours:
+    def compare(self, channels: np.ndarray, with_density: bool, device: str = "cpu") -> Neighbours:
         """For encoded (row, channel) values: the DI, the nearest reference row, and the LPD if asked for."""
         radius = self.threshold if with_density else 0.0
-        return search(channels * self._factors, self._scaled, self.mean_distance, radius)
+        reference = self._references.setdefault(device, Reference(self._scaled, device))
+        return reference.search(channels * self._factors, self.mean_distance, radius)
 
     def most_different(self, channels: np.ndarray, nearest: np.ndarray) -> np.ndarray:
         """The position of the predictor that adds most to each row's distance from its `nearest`."""
@@ -79,12 +80,18 @@ class Dissimilarity(Caching):
     def _scaled(self) -> np.ndarray:
         return self.reference * self._factors
 
+    @cached_property
+    def _references(self) -> dict[str, Reference]:
+        return {}
+
     def _across_folds(self, radius: float) -> np.ndarray:
         """(DI, LPD) of each reference row."""
         result, everyone = np.full((2, len(self.reference)), np.nan), slice(None)
         for train, held in self.folds or [(everyone, everyone)]:
-            found = search(self._scaled[held], self._scaled[train], self.mean_distance, radius, not self.folds)
-            result[:, held] = found.distance, found.count
+            found = Reference(self._scaled[train]).search(
+                self._scaled[held], self.mean_distance, radius, not self.folds
+            )
+            result[:, held] = found.distance, found.within
         return result
 
 

@@ -1,64 +1,100 @@
 """Exact Euclidean distances from many rows to a reference set, in bounded memory.
 
 Differences are taken directly. The usual |a|² − 2ab + |b|² loses small distances to cancellation,
-and its BLAS threads would compete with Dask's.
+so it only draws up a shortlist, and only in large searches.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from xsoilcnn._kernel import kernel
 
+if TYPE_CHECKING:
+    from xsoilcnn.uncertainty.shortlist import Shortlister
+
+# Below these, in reference values and in differences to take, a shortlist costs more than it saves.
+LEAST_VALUES, LEAST_WORK = 120_000, 10**9
 BLOCK = 256  # reference rows that are compared at once, along the vector registers
 QUERIES = 64  # rows that use a block while it is in cache
 
 
-@dataclass(frozen=True, eq=False)
-class Neighbours:
+class Neighbours(NamedTuple):
     """Per query: the distance to the nearest reference row, its position, and how many rows are near."""
 
     distance: np.ndarray
-    index: np.ndarray
-    count: np.ndarray
+    nearest: np.ndarray
+    within: np.ndarray
 
 
-def search(
-    queries: np.ndarray, reference: np.ndarray, unit: float = 1, radius: float = 0, skip_identical: bool = False
-) -> Neighbours:
-    """Search `reference` for each of the (n, feature) `queries`, counting rows strictly within `radius`.
+class Reference:
+    """(row, feature) values to search among."""
 
-    Distances and `radius` are in multiples of `unit`.
-    """
+    def __init__(self, rows: np.ndarray, device: str = "cpu") -> None:
+        self._rows, self._device = rows.astype(np.float32, copy=False), device
 
-    def distance(square: Any) -> Any:
-        return np.sqrt(np.float64(square)) / unit
+    def search(
+        self, queries: np.ndarray, unit: float = 1, radius: float = 0, skip_identical: bool = False
+    ) -> Neighbours:
+        """Find the nearest row to each of the (n, feature) `queries`, and count those strictly within `radius`.
 
-    # The first float32 square that is not within the radius, so that a row exactly on it never counts.
-    cutoff = np.float32((radius * unit) ** 2 * (1 - 1e-6))
-    while distance(cutoff) < radius:
-        cutoff = np.nextafter(cutoff, np.float32(np.inf))
-    found = _search(_padded(queries), _blocks(reference), cutoff.view(np.int32), np.int32(skip_identical))
-    squares, index, count = (part[: len(queries)] for part in found)
-    return Neighbours(distance(squares.astype(np.float64)).reshape(-1), index, count)
+        Distances and `radius` are in multiples of `unit`.
+        """
+
+        def distance(square: Any) -> Any:
+            return np.sqrt(np.float64(square)) / unit
+
+        # The first float32 square that is not within the radius, so that a row exactly on it never counts.
+        cutoff = np.float32((radius * unit) ** 2 * (1 - 1e-6))
+        while distance(cutoff) < radius:
+            cutoff = np.nextafter(cutoff, np.float32(np.inf))
+        queries, everyone = queries.astype(np.float32, copy=False), np.arange(len(self._rows))
+        squares, (index, count) = np.empty(len(queries)), np.empty((2, len(queries)), np.int64)
+        worthwhile = self._rows.size >= LEAST_VALUES and self._rows.size * len(queries) > LEAST_WORK
+        if worthwhile and not skip_identical:
+            groups = self._shortlister.groups(queries, radius * unit)
+        else:
+            groups = [(np.arange(len(queries)), everyone)]
+        for own, rows in groups:
+            blocks = _blocks(self._rows, rows)
+            found = _search(_padded(queries, own), blocks, cutoff.view(np.int32), np.int32(skip_identical))
+            squares[own], nearest, count[own] = (part[: len(own)] for part in found)
+            index[own] = rows[nearest]
+        return Neighbours(distance(squares).reshape(-1), index, count)
+
+    @cached_property
+    def _shortlister(self) -> "Shortlister":
+        from xsoilcnn.uncertainty.shortlist import Shortlister
+
+        return Shortlister(self._rows, self._device)
 
 
 def mean_pairwise_distance(rows: np.ndarray) -> float:
     """The mean distance over all pairs of different `rows`."""
-    n = len(rows)
-    return _total(_padded(rows), _blocks(rows), n) / (n * (n - 1) / 2)
+    n, rows = len(rows), rows.astype(np.float32, copy=False)
+    return _total(_padded(rows, np.arange(n)), _blocks(rows, np.arange(n)), n) / (n * (n - 1) / 2)
 
 
-def _padded(rows: np.ndarray) -> np.ndarray:
-    """Whole fours of rows and of features, for the unrolled loop."""
-    return np.pad(rows.astype(np.float32, copy=False), [(0, -rows.shape[0] % 4), (0, -rows.shape[1] % 4)])
+@kernel
+def _padded(rows: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """The `chosen` rows, in whole fours of rows and of features for the unrolled loop."""
+    padded = np.zeros(((len(chosen) + 3) // 4 * 4, (rows.shape[1] + 3) // 4 * 4), np.float32)
+    for i in range(len(chosen)):
+        for f in range(rows.shape[1]):
+            padded[i, f] = rows[chosen[i], f]
+    return padded
 
 
-def _blocks(rows: np.ndarray) -> np.ndarray:
-    """(block, feature, row). The last block is filled up with rows that are infinitely far away."""
-    filled = _padded(np.pad(rows, [(0, -len(rows) % BLOCK), (0, 0)], constant_values=np.inf))
-    return np.ascontiguousarray(filled.reshape(-1, BLOCK, filled.shape[1]).transpose(0, 2, 1))
+@kernel
+def _blocks(rows: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """The `chosen` rows as (block, feature, row). The last block is filled with rows that are infinitely far away."""
+    blocks = np.zeros(((len(chosen) + BLOCK - 1) // BLOCK, (rows.shape[1] + 3) // 4 * 4, BLOCK), np.float32)
+    blocks[-1, 0] = np.inf
+    for i in range(len(chosen)):
+        for f in range(rows.shape[1]):
+            blocks[i // BLOCK, f, i % BLOCK] = rows[chosen[i], f]
+    return blocks
 
 
 @kernel

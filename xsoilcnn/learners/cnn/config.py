@@ -10,6 +10,7 @@ import numpy as np
 
 from xsoilcnn._checks import as_windows, number, require_choice, require_known, whole_number
 from xsoilcnn.learners.cnn.augmentation import turn_randomly
+from xsoilcnn.learners.costs import map_cost
 from xsoilcnn.learners.neural.settings import Loss, NeuralLearner, usable_batch_sizes
 from xsoilcnn.learners.protocol import Engine, Member, Patches
 
@@ -155,15 +156,17 @@ class CNN(NeuralLearner):
         }
 
     def fit(self, patches: Patches, targets: np.ndarray, groups: np.ndarray, seed: int) -> Member:
+        from xsoilcnn.learners.cnn.dense import work_per_cell
         from xsoilcnn.learners.cnn.network import Network, as_batch
         from xsoilcnn.learners.neural.training import train_network
 
         def inputs(rows: np.ndarray, rng: np.random.Generator | None) -> Any:
             batch = patches.take(rows, self.used_windows[-1])
-            return as_batch(turn_randomly(batch, rng) if rng and self.augment else batch)
+            return as_batch(turn_randomly(batch, rng) if rng and self.augment else batch, patches.device)
 
         network = partial(Network, self, patches.n_channels, targets.shape[1])
-        return train_network(self, network, inputs, targets, groups, seed)
+        member = train_network(self, network, inputs, targets, groups, seed, patches.device)
+        return replace(member, info=member.info | {"map_cost": map_cost(*work_per_cell(network()))})
 
     def engine(self, members: Sequence[Member], n_channels: int, n_targets: int) -> Engine:
         from xsoilcnn.learners.cnn.engine import NetworkEngine

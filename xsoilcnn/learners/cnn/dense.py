@@ -1,130 +1,111 @@
-"""Running networks over a tile, with each cell's result equal to that of its own patch.
+"""Running folded networks over a tile, in pieces that suit the cache. Each cell's result is that of its own patch."""
 
-Without padding, a feature does not depend on where it lies in the patch. Such a branch is convolved
-once over the tile, and each cell pools its own box of features. A padded branch goes patch by patch.
-"""
-
+import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from xsoilcnn._kernel import kernel
-from xsoilcnn.learners.cnn.network import Branch, Network, as_batch
-
-# Large enough that the halo adds little, and small enough that features stay in the processor's cache.
-PIECE_SHAPE = (128, 256)
-CELLS_PER_BATCH = 1024
-VALUES_PER_BATCH = 2**21
+from xsoilcnn.learners.cnn.network import Branch, Network
+from xsoilcnn.learners.cnn.shared_features import Boxes, Maps, feature_maps, links, pooled, pooling_weights
+from xsoilcnn.learners.neural.layers import linear_work
 
 
-def predict_cells(networks: Sequence[Network], channels: np.ndarray, valid: np.ndarray) -> np.ndarray:
+class Sizes(NamedTuple):
+    """Unpadded branches are convolved over a `piece`, and all else works on a `part` of it, in cells.
+
+    `boxes` limits the values that a flattening branch gathers at once.
+    """
+
+    piece: tuple[int, int]
+    part: tuple[int, int]
+    boxes: int
+
+
+ON_CPU = Sizes((128, 256), (32, 64), 2**22)
+ON_GPU = Sizes((512, 512), (128, 256), 2**27)
+
+Box = tuple[slice, slice]
+
+
+def predict_cells(networks: Sequence[Network], channels: Tensor, valid: np.ndarray) -> np.ndarray:
     """(network, cell, target) for the `valid` cells of (y, x, channel), which includes the halo."""
-    halo = networks[0].window // 2
+    sizes, window = ON_CPU if channels.is_cpu else ON_GPU, networks[0].window
     position = np.cumsum(valid).reshape(valid.shape) - 1
     positions, results = [], []
-    for rows, columns in _pieces(valid):
-        cells = np.argwhere(valid[rows, columns])
-        with_halo = channels[rows.start : rows.stop + 2 * halo, columns.start : columns.stop + 2 * halo]
-        piece = np.ascontiguousarray(with_halo)
-        weights = [_pooling_weights(branch, piece) for branch in networks[0].each_branch()]
-        results.append(torch.stack([_predict_piece(network, piece, weights, cells) for network in networks]))
-        positions.append(position[rows, columns][valid[rows, columns]])
-    return torch.cat(results, 1).numpy()[:, np.argsort(np.concatenate(positions))]
+    for piece in _split(valid, sizes.piece):
+        own, by_network = valid[piece], []
+        parts = list(_split(own, sizes.part))
+        corners = [torch.from_numpy(np.argwhere(own[part])).to(channels.device) for part in parts]
+        inputs = [
+            _Inputs.of(branch, _with_halo(channels, piece, window), window, parts, corners)
+            for branch in networks[0].each_branch()
+        ]
+        for network in networks:
+            embeddings = [_embed(*pair, sizes.boxes) for pair in zip(network.each_branch(), inputs, strict=True)]
+            by_network.append(torch.cat([network.fuse(both) for both in zip(*embeddings, strict=True)]))
+        results.append(torch.stack(by_network))
+        positions += [position[piece][part][own[part]] for part in parts]
+    return torch.cat(results, 1).cpu().numpy()[:, np.argsort(np.concatenate(positions))]
 
 
-def _pieces(valid: np.ndarray) -> Iterator[tuple[slice, slice]]:
-    """Split the tile evenly, and shrink each piece to the box round its valid cells."""
+def work_per_cell(network: Network) -> tuple[int, int]:
+    """The multiply-adds and the activations that mapping a cell takes, were there no halo."""
+    multiply_adds, activations = linear_work(network)
+    for branch in network.each_branch():
+        for depth, block in enumerate(branch.blocks, 1):
+            n_out, n_in = next(block.parameters()).shape[:2]
+            feeds = links(branch.window, depth).values() if branch.padded else [()] * 3
+            multiply_adds += len(feeds) ** 2 * n_in * n_out
+            activations += n_out * max(1, sum(map(len, feeds)) ** 2 // 2)
+        activations += n_out * (1 if branch.averages else branch.side**2)
+    return multiply_adds, activations
+
+
+class _Inputs(NamedTuple):
+    """Cells that a branch convolves at once, its pooling weights there, and each part's corners. Seeds share them."""
+
+    cells: Tensor
+    weights: tuple[Maps, Tensor] | None
+    corners: list[Tensor]
+
+    @classmethod
+    def of(cls, branch: Branch, piece: Tensor, window: int, parts: list[Box], corners: list[Tensor]) -> list["_Inputs"]:
+        margin, pairs = (window - branch.window) // 2, zip(parts, corners, strict=True)
+        cells = piece[margin : piece.shape[0] - margin, margin : piece.shape[1] - margin]
+        if branch.padded:
+            # Its many maps would not fit the cache for a whole piece.
+            shares = [(_with_halo(cells, part, branch.window), [own]) for part, own in pairs]
+        else:
+            shares = [(cells, [own + own.new_tensor([rows.start, columns.start]) for (rows, columns), own in pairs])]
+        pools = branch.averages and branch.side > 1
+        return [cls(some.contiguous(), pooling_weights(branch, some) if pools else None, own) for some, own in shares]
+
+
+def _embed(branch: Branch, inputs: list[_Inputs], most_values: int) -> Iterator[Tensor]:
+    """The embeddings of each part in turn."""
+    for cells, weights, corners in inputs:
+        maps = feature_maps(branch, cells)
+        boxes = Boxes(pooled(maps, *weights) if weights else maps)
+        for own in corners:
+            embedded = [branch.summarise(boxes.at(some)) for some in own.split(max(1, most_values // boxes.size))]
+            yield torch.cat(embedded) if len(embedded) > 1 else embedded[0]
+
+
+def _with_halo(cells: Tensor, box: Box, window: int) -> Tensor:
+    return cells[box[0].start : box[0].stop + window - 1, box[1].start : box[1].stop + window - 1]
+
+
+def _split(valid: np.ndarray, most: tuple[int, int]) -> Iterator[Box]:
+    """Split evenly, and shrink each share to the box round its valid cells."""
     down, across = (
-        np.array_split(np.arange(size), -(-size // most)) for size, most in zip(valid.shape, PIECE_SHAPE, strict=True)
+        np.array_split(np.arange(size), math.ceil(size / limit)) for size, limit in zip(valid.shape, most, strict=True)
     )
     for rows in down:
         for columns in across:
-            part = valid[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
-            if part.any():
-                used_rows, used_columns = rows[part.any(axis=1)], columns[part.any(axis=0)]
+            share = valid[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+            if share.any():
+                used_rows, used_columns = rows[share.any(axis=1)].tolist(), columns[share.any(axis=0)].tolist()
                 yield slice(used_rows[0], used_rows[-1] + 1), slice(used_columns[0], used_columns[-1] + 1)
-
-
-def _pooling_weights(branch: Branch, piece: np.ndarray) -> np.ndarray | None:
-    """The weights of a branch that averages over the piece's features. All seeds share them."""
-    if branch.padded or not branch.averages:
-        return None
-    return branch.pooling_weights(as_batch(piece[None]))[0, 0].contiguous().numpy()
-
-
-def _predict_piece(
-    network: Network, piece: np.ndarray, weights: Sequence[np.ndarray | None], cells: np.ndarray
-) -> Tensor:
-    branches = network.each_branch()
-    # Convolved over the whole piece; `cells + margin` is then the corner of a cell's box in either array.
-    sources = [piece if branch.padded else _convolve(branch, piece) for branch in branches]
-    results = []
-    for start in range(0, len(cells), CELLS_PER_BATCH):
-        batch = cells[start : start + CELLS_PER_BATCH]
-        embeddings = [
-            _embed(branch, source, weight, batch + (network.window - branch.window) // 2)
-            for branch, source, weight in zip(branches, sources, weights, strict=True)
-        ]
-        results.append(network.fuse(embeddings))
-    return torch.cat(results)
-
-
-def _convolve(branch: Branch, piece: np.ndarray) -> np.ndarray:
-    return branch.blocks(as_batch(piece[None]))[0].permute(1, 2, 0).contiguous().numpy()
-
-
-def _embed(branch: Branch, source: np.ndarray, weights: np.ndarray | None, corners: np.ndarray) -> Tensor:
-    if weights is not None:
-        return branch.summarise(torch.from_numpy(_box_means(source, weights, corners, branch.side))[:, :, None, None])
-    finish = branch if branch.padded else branch.summarise
-    step = max(1, VALUES_PER_BATCH // (branch.side**2 * max(source.shape[2], 64)))
-    boxes = (_boxes(source, corners[start : start + step], branch.side) for start in range(0, len(corners), step))
-    return torch.cat([finish(as_batch(batch)) for batch in boxes])
-
-
-@kernel
-def _boxes(source: np.ndarray, corners: np.ndarray, side: int) -> np.ndarray:
-    """The (n, y, x, channel) boxes of `source` that start at `corners`."""
-    depth = source.shape[2]
-    lines = source.reshape(source.shape[0], -1)
-    boxes = np.empty((len(corners), side, side * depth), np.float32)
-    for n in range(len(corners)):
-        for y in range(side):
-            line, box = lines[corners[n, 0] + y, corners[n, 1] * depth :], boxes[n, y]
-            for i in range(side * depth):
-                box[i] = line[i]
-    return boxes.reshape(len(corners), side, side, depth)
-
-
-@kernel
-def _box_means(source: np.ndarray, weights: np.ndarray, corners: np.ndarray, side: int) -> np.ndarray:
-    """The (n, channel) weighted means of the same boxes, for `corners` in row-major order.
-
-    Neighbours share column sums. A running sum would be cheaper still, but one extreme cell would
-    spoil its precision for the rest of the row, and the map would depend on its chunks.
-    """
-    depth = source.shape[2]
-    means = np.zeros((len(corners), depth), np.float32)
-    column_sums = np.empty((source.shape[1], depth), np.float32)
-    summed_for_row = np.full(source.shape[1], -1)
-    column_weights = np.empty(source.shape[1], np.float32)
-    for n in range(len(corners)):
-        top, mean, total = corners[n, 0], means[n], np.float32(0)
-        for x in range(corners[n, 1], corners[n, 1] + side):
-            column = column_sums[x]
-            if summed_for_row[x] != top:
-                summed_for_row[x] = top
-                column[:], column_weights[x] = 0, 0
-                for y in range(top, top + side):
-                    cell, weight = source[y, x], weights[y, x]
-                    column_weights[x] += weight
-                    for c in range(depth):
-                        column[c] += cell[c] * weight
-            total += column_weights[x]
-            for c in range(depth):
-                mean[c] += column[c]
-        for c in range(depth):
-            mean[c] /= total
-    return means

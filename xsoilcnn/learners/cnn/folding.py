@@ -1,20 +1,26 @@
 """A trained network with fewer, faster layers and the same outputs."""
 
 import copy
+from collections.abc import Callable, Iterable
 from itertools import pairwise
+from operator import methodcaller
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from xsoilcnn._tensors import convolve, linear
+from xsoilcnn.learners.cnn import winograd
 from xsoilcnn.learners.cnn.network import Block, Network
 from xsoilcnn.learners.neural.layers import Dropout
+
+Cast = Callable[[Tensor], Tensor]
 
 
 class FoldedBlock(nn.Module):
     """A block as one convolution: batch norm is in its weights, and the skip in its centre tap."""
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: Block, cast: Cast) -> None:
         super().__init__()
         weight, bias = _with_norm(*block.main)
         if block.skip is not None and len(block.skip):
@@ -22,45 +28,56 @@ class FoldedBlock(nn.Module):
             weight[:, :, 1, 1] += skip_weight[:, :, 0, 0]
             bias += skip_bias
         elif block.skip is not None:
-            weight[:, :, 1, 1] += torch.eye(len(weight))
-        self.weight = weight.float().contiguous(memory_format=torch.channels_last)
-        self.bias, self.padding = bias.float(), 1 - block.margin
+            weight[:, :, 1, 1] += torch.eye(len(weight), device=weight.device)
+        self.weight = cast(weight).contiguous(memory_format=torch.channels_last)
+        self.bias, self.padding = cast(bias), 1 - block.margin
+        # Each tap as a 1×1 kernel, by (row, column).
+        self.taps = self.weight.permute(2, 3, 0, 1).contiguous()[..., None, None]
+        worthwhile = not self.padding and weight.is_cpu and weight.numel() >= winograd.LEAST_WEIGHTS
+        self._row_kernels = (
+            winograd.row_kernels(self.weight) if worthwhile and self.weight.dtype == torch.float32 else []
+        )
+
+    def convolve(self, cells: Tensor) -> Tensor:
+        """The sums of an unpadded block over (y, x, channel)."""
+        if self._row_kernels and len(cells) > 3:
+            return winograd.convolve_row_pairs(cells, self._row_kernels, self.bias)
+        return convolve(cells, self.weight, self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.silu(F.conv2d(x, self.weight, self.bias, padding=self.padding), inplace=True)
 
 
 class FoldedLinear(nn.Module):
-    """A linear layer with its batch norm, run as a 1×1 convolution."""
+    """A linear layer with its batch norm."""
 
-    def __init__(self, linear: nn.Module, norm: nn.Module | None) -> None:
+    def __init__(self, layer: nn.Module, norm: nn.Module | None, cast: Cast) -> None:
         super().__init__()
-        weight, bias = _with_norm(linear, norm)
-        self.weight, self.bias = weight.float()[:, :, None, None], bias.float()
+        self.weight, self.bias = map(cast, _with_norm(layer, norm))
 
     def forward(self, x: Tensor) -> Tensor:
-        # Dilation cannot change a 1×1 kernel, but it makes torch use oneDNN instead of MKL's matrix
-        # product, which runs at under half the speed on AMD processors.
-        cells = x[None, :, None, :].permute(0, 3, 1, 2)
-        return F.conv2d(cells, self.weight, self.bias, dilation=2).permute(0, 2, 3, 1)[0, :, 0]
+        return linear(x.to(self.weight.dtype), self.weight, self.bias)
 
 
-def fold(network: Network) -> Network:
+def fold(network: Network, dtype: torch.dtype = torch.float32) -> Network:
     """A copy of `network` for prediction only."""
-    folded = copy.deepcopy(network)
+    folded, cast = copy.deepcopy(network), methodcaller("to", dtype)
     for branch in folded.each_branch():
-        branch.blocks = nn.Sequential(*(FoldedBlock(block) for block in branch.blocks if isinstance(block, Block)))
-        branch.embed = _fold_layers(branch.embed)
-    folded.head = _fold_layers(folded.head)
-    folded.gate = None if folded.gate is None else _fold_layers(folded.gate)
+        blocks = (FoldedBlock(block, cast) for block in branch.blocks if isinstance(block, Block))
+        branch.blocks, branch.embed = nn.Sequential(*blocks), _fold_layers(branch.embed, cast)
+        branch.excite = branch.excite and _fold_layers(branch.excite, cast)
+    folded.gate = folded.gate and _fold_layers(folded.gate, cast)
+    # The output holds the target's mean, which bfloat16 would round to three digits.
+    *hidden, output = folded.head
+    folded.head = _fold_layers(hidden, cast).append(FoldedLinear(output, None, Tensor.float))
     return folded
 
 
-def _fold_layers(layers: nn.Sequential) -> nn.Sequential:
+def _fold_layers(layers: Iterable[nn.Module], cast: Cast) -> nn.Sequential:
     folded: list[nn.Module] = []
     for layer, following in pairwise([*layers, nn.Identity()]):
         if isinstance(layer, nn.Linear):
-            folded.append(FoldedLinear(layer, following if isinstance(following, nn.BatchNorm1d) else None))
+            folded.append(FoldedLinear(layer, following if isinstance(following, nn.BatchNorm1d) else None, cast))
         elif isinstance(layer, nn.SiLU):
             folded.append(nn.SiLU(inplace=True))
         elif not isinstance(layer, nn.BatchNorm1d | Dropout):

@@ -23,6 +23,19 @@ def crop(x: Tensor, margin: int) -> Tensor:
     return x[..., margin:-margin, margin:-margin] if margin else x
 
 
+def filled_share(cells: Tensor, channel_axis: int) -> Tensor:
+    return (cells == 0).sum(channel_axis, keepdim=True, dtype=torch.int32) / cells.shape[channel_axis]
+
+
+def gap_discount(filled: Tensor) -> Tensor:
+    """1, falling steeply with the share of missing context that a feature saw.
+
+    The encoding fills gaps with 0, the training mean. A plain average would drag the map towards that
+    mean along every coast and border.
+    """
+    return torch.exp(-GAP_PENALTY * filled)
+
+
 def _hidden(n_in: int, n_out: int, dropout: float) -> list[nn.Module]:
     return [Linear(n_in, n_out), nn.BatchNorm1d(n_out), nn.SiLU(), Dropout(dropout)]
 
@@ -68,15 +81,10 @@ class Branch(nn.Module):
         return self.summarise(features)
 
     def pooling_weights(self, cells: Tensor) -> Tensor:
-        """How much each position counts in the average: 1, falling steeply with the missing context it saw.
-
-        The encoding fills gaps with 0, the training mean. A plain average would drag the map towards that
-        mean along every coast and border.
-        """
-        filled = (cells == 0).sum(1, keepdim=True) / cells.shape[1]
-        reach = len(self.blocks)
+        """How much each position counts in the average."""
+        filled, reach = filled_share(cells, 1), len(self.blocks)
         filled = F.pad(filled, [reach] * 4) if self.padded else filled
-        return torch.exp(-GAP_PENALTY * F.avg_pool2d(filled, 2 * reach + 1, 1))
+        return gap_discount(F.avg_pool2d(filled, 2 * reach + 1, 1))
 
     def summarise(self, features: Tensor) -> Tensor:
         """Embed (n, channel, y, x) features, or their means as (n, channel, 1, 1) if the branch averages."""
@@ -122,6 +130,6 @@ class Network(nn.Module):
         return self.head(torch.cat([torch.lerp(large, small, gate), difference], 1))
 
 
-def as_batch(patches: np.ndarray) -> Tensor:
+def as_batch(patches: np.ndarray, device: str = "cpu") -> Tensor:
     """View (n, y, x, channel) as torch's (n, channel, y, x), with the channels still last in memory."""
-    return torch.from_numpy(patches).permute(0, 3, 1, 2)
+    return torch.from_numpy(patches).to(device).permute(0, 3, 1, 2)

@@ -37,7 +37,7 @@ class Dropout(nn.Module):
         if not self.training or not self.rate:
             return x
         draws = torch.rand(*x.shape[:2], *[1] * (x.ndim - 2), generator=self.generator)
-        return x * ((draws >= self.rate) / (1 - self.rate))
+        return x * ((draws >= self.rate) / (1 - self.rate)).to(x.device)
 
 
 def initialise(network: nn.Module, generator: torch.Generator) -> None:
@@ -51,8 +51,14 @@ def initialise(network: nn.Module, generator: torch.Generator) -> None:
             module.generator = generator
 
 
+def linear_work(network: nn.Module) -> tuple[int, int]:
+    """The multiply-adds and the outputs of its linear layers, for one row."""
+    layers = [module for module in network.modules() if isinstance(module, nn.Linear)]
+    return sum(layer.weight.numel() for layer in layers), sum(layer.out_features for layer in layers)
+
+
 def to_arrays(network: nn.Module) -> dict[str, np.ndarray]:
-    return {name: np.array(values.numpy(), order="C") for name, values in network.state_dict().items()}
+    return {name: np.array(values.cpu().numpy(), order="C") for name, values in network.state_dict().items()}
 
 
 def restored(network: Module, arrays: Mapping[str, np.ndarray]) -> Module:

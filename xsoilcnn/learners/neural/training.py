@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
+from xsoilcnn._tensors import torch_task
 from xsoilcnn.learners.neural.layers import initialise, to_arrays
 from xsoilcnn.learners.neural.schedule import stopping_rows
 from xsoilcnn.learners.neural.settings import MIN_STEPS, NeuralLearner
-from xsoilcnn.learners.neural.threads import single_threaded
 from xsoilcnn.learners.protocol import Member
 
 LOSSES = {"smooth_l1": F.smooth_l1_loss, "mse": F.mse_loss, "mae": F.l1_loss}
@@ -28,6 +28,7 @@ def train_network(
     targets: np.ndarray,
     groups: np.ndarray,
     seed: int,
+    device: str,
 ) -> Member:
     """Train the network that `build` returns, whose last module is its linear output layer."""
     stops = stopping_rows(groups, seed)
@@ -39,22 +40,25 @@ def train_network(
         )
     mean, scale = np.nanmean(targets, axis=0), np.nanstd(targets, axis=0)
     scale[scale == 0] = 1
-    standard = torch.tensor((targets - mean) / scale, dtype=torch.float32)
+    standard = ((targets - mean) / scale).astype(np.float32)
     batch_size = max(2, min(settings.batch_size, len(learning) // MIN_STEPS))
     steps = len(learning) // batch_size
     schedule, rng = settings.schedule(steps), np.random.default_rng(seed)
 
     def loss_of(predicted: Tensor, rows: np.ndarray) -> Tensor:
-        observed = standard[rows]
-        measured = ~observed.isnan()
-        return LOSSES[settings.loss_fn](predicted[measured], observed[measured])
+        observed = torch.from_numpy(standard[rows].ravel()).to(device)
+        if np.isnan(standard[rows]).any():
+            measured = torch.from_numpy(np.flatnonzero(~np.isnan(standard[rows]))).to(device)
+            predicted, observed = predicted.flatten()[measured], observed[measured]
+        return LOSSES[settings.loss_fn](predicted.flatten(), observed)
 
-    with single_threaded(), torch.enable_grad():
+    with torch_task(device), torch.enable_grad():
         network = build()
+        initialise(network, torch.Generator().manual_seed(seed))
+        network.to(device)
         # Its weights trail the network's, which evens out the last few steps' noise before an epoch is judged.
         decay = 1 - 1 / max(1, settings.averaged_epochs * steps)
         average = AveragedModel(network, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=True).eval()
-        initialise(network, torch.Generator().manual_seed(seed))
         weights = list(network.parameters())
         optimiser = torch.optim.Adam(weights, weight_decay=settings.weight_decay, fused=True)
         best, history = None, []

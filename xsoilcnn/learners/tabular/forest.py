@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from xsoilcnn._checks import number, whole_number
+from xsoilcnn.learners.costs import map_cost
 from xsoilcnn.learners.protocol import Member, Patches
 from xsoilcnn.learners.tabular.features import TablePredictor, TabularLearner, measured_rows
 from xsoilcnn.learners.tabular.trees import Trees, grow_trees
@@ -46,14 +47,14 @@ class RandomForest(TabularLearner):
         return {"max_features": [1 / 3, 0.1, 0.5, 0.05, 0.75, 0.2, 1.0], "min_samples_leaf": [5, 20, 1, 10]}
 
     def fit(self, patches: Patches, targets: np.ndarray, groups: np.ndarray, seed: int) -> Member:
-        rng, arrays, nodes = np.random.default_rng(seed), {}, 0
+        rng, arrays, nodes, steps = np.random.default_rng(seed), {}, 0, 0.0
         for target, (table, values) in enumerate(measured_rows(self.table(patches), targets)):
             n, tried = len(values), max(1, int(self.max_features * table.shape[1]))
             bootstraps = (np.bincount(rng.integers(n, size=n), minlength=n) for _ in range(self.n_estimators))
             trees = grow_trees(table, values, bootstraps, tried, self.min_samples_leaf, rng)
             arrays.update({f"{target}.{name}": part for name, part in trees._asdict().items()})
-            nodes += len(trees.value)
-        return Member(seed, arrays, {"complexity": nodes})
+            nodes, steps = nodes + len(trees.value), steps + trees.steps
+        return Member(seed, arrays, {"complexity": nodes, "map_cost": map_cost(tree_steps=steps)})
 
     def predictor(self, members: Sequence[Member], n_features: int, n_targets: int) -> TablePredictor:
         def forest(member: Member, target: int) -> Trees:

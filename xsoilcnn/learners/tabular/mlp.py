@@ -1,7 +1,7 @@
 """The multilayer perceptron."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from xsoilcnn._checks import number, whole_number
+from xsoilcnn.learners.costs import map_cost
 from xsoilcnn.learners.neural.settings import NeuralLearner, usable_batch_sizes
 from xsoilcnn.learners.protocol import Member, Patches
 from xsoilcnn.learners.tabular.features import TablePredictor, TabularLearner
@@ -53,23 +54,28 @@ class MLP(TabularLearner, NeuralLearner):
     def fit(self, patches: Patches, targets: np.ndarray, groups: np.ndarray, seed: int) -> Member:
         import torch
 
+        from xsoilcnn.learners.neural.layers import linear_work
         from xsoilcnn.learners.neural.training import train_network
+
+        def inputs(rows: np.ndarray, _: object) -> torch.Tensor:
+            return torch.from_numpy(table[rows]).to(patches.device)
 
         table = self.table(patches)
         build = partial(self._network, table.shape[1], targets.shape[1])
-        return train_network(self, build, lambda rows, _: torch.from_numpy(table[rows]), targets, groups, seed)
+        member = train_network(self, build, inputs, targets, groups, seed, patches.device)
+        return replace(member, info=member.info | {"map_cost": map_cost(*linear_work(build()))})
 
     def predictor(self, members: Sequence[Member], n_features: int, n_targets: int) -> TablePredictor:
         import torch
 
+        from xsoilcnn._tensors import torch_task
         from xsoilcnn.learners.neural.layers import restored
-        from xsoilcnn.learners.neural.threads import single_threaded
 
-        with single_threaded():
+        with torch_task():
             networks = [restored(self._network(n_features, n_targets), member.arrays) for member in members]
 
         def predict(table: np.ndarray) -> np.ndarray:
-            with single_threaded(), torch.inference_mode():
+            with torch_task(), torch.inference_mode():
                 batches = torch.from_numpy(table).split(2048)
                 return torch.stack([torch.cat(list(map(network, batches))) for network in networks]).numpy()
 

@@ -40,6 +40,11 @@ class Trees(NamedTuple):
         if not sound:
             raise ValueError("The forest's arrays do not fit together. Save the model again.")
 
+    @property
+    def steps(self) -> float:
+        """About how many nodes a row passes, over all trees."""
+        return len(self.roots) * float(np.log2(len(self.value) / len(self.roots) + 1))
+
     def predict(self, table: np.ndarray) -> np.ndarray:
         """The mean over the trees, for float32 (row, feature)."""
         return _average(table, *self)
