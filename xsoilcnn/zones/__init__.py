@@ -1,0 +1,1 @@
+"""Soil zones: Gaussian mixtures chosen by BIC, for tables and cubes."""

@@ -1,0 +1,148 @@
+"""The search over numbers of components and covariance families, and the choice by BIC."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import dask
+import numpy as np
+import pandas as pd
+
+from xsoilcnn._checks import listing, number, whole_number
+from xsoilcnn.zones.families import choose_families, count_parameters, same_model
+from xsoilcnn.zones.hierarchy import starting_partitions
+from xsoilcnn.zones.mixture import Data, Fit, Mixture, Moments, run_em
+from xsoilcnn.zones.rounding import fits_rounding, rounding_covariance
+
+Key = tuple[int, str]
+
+HIERARCHY_ROWS = 2000
+# mclust's start, and a fully sphered one. The first alone often cuts across parallel, elongated clusters.
+SPHERING = (0.5, 1.0)
+REFINED, REFINED_TOLERANCE = 5, 1e-8
+VALUES_PER_PARAMETER = 2
+GRADES = {2: "weak", 6: "positive", 10: "strong", np.inf: "very strong"}
+
+
+def search_mixtures(
+    rows: np.ndarray,
+    n_components: int | Iterable[int],
+    families: str | Iterable[str] | None,
+    tolerance: float = 1e-5,
+    random_state: int = 0,
+    rounding: np.ndarray | None = None,
+    least_rows: int = 0,
+) -> tuple[Mixture, pd.DataFrame]:
+    """The best mixture of finite (row, feature) values, and the BIC of each (count, family); NaN if it has no fit.
+
+    `rounding` is the least covariance that the data resolve. By default their ties tell. Where there is a choice of
+    counts, a positive `least_rows` is what a component with a covariance of its own must win; any other must win one.
+    """
+    counts, names = as_counts(n_components), choose_families(families, *rows.shape)
+    tolerance = number("tol", tolerance, below=1, zero=False)
+    data = Data(rows)
+    # In sorted order, so that the order of the rows makes no difference.
+    chosen = np.lexsort(data.columns)
+    if len(chosen) > HIERARCHY_ROWS:
+        chosen = np.random.default_rng(random_state).choice(chosen, HIERARCHY_ROWS, replace=False)
+    starts = [dask.delayed(_starts)(data.columns[:, chosen], counts, power) for power in SPHERING[: rows.shape[1]]]
+    rounding = rounding_covariance(rows.T) if rounding is None else rounding
+    fitter = dask.delayed(_Fitter(data, rounding, counts[0], least_rows), traverse=False)
+    by_family = dask.compute(*(fitter.fit_family(name, starts, tolerance) for name in names))
+    fits = {key: fit for own in by_family for key, fit in own.items()}
+
+    # EM can stall several units of BIC short of its optimum, which is enough to decide between the leaders.
+    refined: set[Key] = set()
+    while True:
+        bic = pd.DataFrame(
+            [
+                [fits[count, name].mixture.bic if fits.get((count, name)) else np.nan for name in names]
+                for count in counts
+            ],
+            pd.Index(counts, name="n_components"),
+            pd.Index(names, name="family"),
+        )
+        leaders = list(ranking(bic).index[:REFINED])
+        if not leaders:
+            raise ValueError(_why_none(rows, counts, names))
+        if refined.issuperset(leaders[:2]):
+            return fits[leaders[0]].mixture, bic
+        due, tight = [key for key in leaders if key not in refined], min(tolerance, REFINED_TOLERANCE)
+        fits.update(zip(due, dask.compute(*(fitter.fit(key[1], fits[key].moments, tight) for key in due)), strict=True))
+        refined.update(due)
+
+
+def as_counts(n_components: int | Iterable[int]) -> list[int]:
+    given = n_components if isinstance(n_components, Iterable) else [n_components]
+    counts = sorted({whole_number("A number of components", count) for count in given})
+    if not counts:
+        raise ValueError("No number of components is given. Give one, or several such as range(1, 10).")
+    return counts
+
+
+def ranking(bic: pd.DataFrame) -> pd.Series:
+    """The distinct models' BIC by (count, family), best first."""
+    entries = pd.Series(bic.to_numpy().ravel(), pd.MultiIndex.from_product([bic.index, bic.columns])).dropna()
+    repeats = pd.Series([(count, same_model(family, count)) for count, family in entries.index]).duplicated()
+    return entries[~repeats.to_numpy(bool)].sort_values(ascending=False, kind="stable")
+
+
+def grade(gap: float) -> str:
+    """The usual word for a difference in BIC (Kass and Raftery 1995).
+
+    >>> grade(1.9), grade(2), grade(7), grade(25)
+    ('weak', 'positive', 'strong', 'very strong')
+    """
+    return next(word for limit, word in GRADES.items() if gap < limit)
+
+
+def _starts(subset: np.ndarray, counts: Sequence[int], sphering: float) -> list[Moments]:
+    return [Moments.of(subset, labels) for labels in starting_partitions(subset.T, counts, sphering).values()]
+
+
+@dataclass(frozen=True, eq=False)
+class _Fitter:
+    """With few rows, BIC would give each a component of its own. So counts above the `fewest` must earn their place."""
+
+    data: Data
+    rounding: np.ndarray
+    fewest: int
+    least_rows: int
+
+    def fit(self, family: str, start: Moments, tolerance: float) -> Fit | None:
+        """None if the fit is singular, or as good as."""
+        fit = run_em(self.data, family, start, tolerance)
+        if np.isnan(fit.mixture.loglik) or fits_rounding(fit.mixture, self.rounding):
+            return None
+        if not self.least_rows or len(start.counts) == self.fewest:
+            return fit
+        won = fit.mixture.membership(self.data.columns + self.data.centre[:, None]).component.astype(int)
+        is_thin = np.bincount(won, minlength=len(start.counts)).min() < (self.least_rows if "V" in family else 1)
+        return None if is_thin else fit
+
+    def fit_family(self, family: str, starts: Sequence[list[Moments]], tolerance: float) -> dict[Key, Fit]:
+        """For each count, the better of its fits."""
+        best: dict[Key, Fit] = {}
+        for start in chain.from_iterable(starts):
+            key = count, _ = len(start.counts), family
+            parameters = count_parameters(family, *start.means.shape)
+            if count > self.fewest and parameters * VALUES_PER_PARAMETER > self.data.columns.size:
+                continue
+            fit = self.fit(family, start, tolerance)
+            if fit and (key not in best or fit.mixture.loglik > best[key].mixture.loglik):
+                best[key] = fit
+        return best
+
+
+def _why_none(rows: np.ndarray, counts: Sequence[int], families: Sequence[str]) -> str:
+    distinct = len(np.unique(rows, axis=0))
+    if distinct <= counts[0]:
+        return (
+            f"{counts[0]} component(s) need more than {counts[0]} distinct rows, and the data have {distinct}. "
+            "Ask for fewer, or give more rows."
+        )
+    return (
+        f"Every fit of {listing(counts)} component(s) in {listing(families)} is singular, on {len(rows)} rows of "
+        f"{rows.shape[1]} features. Allow fewer components or simpler families such as 'EII', and leave out features "
+        "that are constant, take few values or follow from others."
+    )
