@@ -1,0 +1,110 @@
+"""The variable and depth that a column's or a layer's name stands for, and the choice among them."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from xsoilcnn._checks import listing, require_known, require_unique
+from xsoilcnn.soilgrids.catalogue import PROPERTIES, depth_label
+
+TEXTURE = ("clay", "sand", "silt")
+_WITH_DEPTH = re.compile(
+    r"(.+?)\s*[|_ ]\s*(\d+\s*[-_–]\s*\d+\s*(?:cm)?)(?:_mean|(_q_\d+|_Q0\.\d+|_uncertainty))?", re.DOTALL
+)
+
+
+class Column(NamedTuple):
+    """`depth` is empty for a plain name, and `statistic` for a mean.
+
+    >>> Column.of("clay|0-5cm_mean").key, Column.of("Soil_carbon_5_15").key, Column.of("zinc").key
+    ('clay|0_5cm', 'Soil_carbon|5_15cm', 'zinc')
+    """
+
+    name: str
+    variable: str
+    depth: str = ""
+    statistic: str = ""
+
+    @classmethod
+    @lru_cache(4096)
+    def of(cls, name: str) -> "Column":
+        if match := _WITH_DEPTH.fullmatch(name):
+            return cls(name, match[1], depth_label(match[2]), match[3] or "")
+        variable, _, depth = name.partition("|")
+        return cls(name, variable.strip(), depth.strip())
+
+    @property
+    def key(self) -> str:
+        """The same for every spelling."""
+        return f"{self.variable}|{self.depth}{self.statistic}" if self.depth else self.variable
+
+    @property
+    def divisor(self) -> int:
+        """What SoilGrids' integers are divided by; 1 for a column that is not named as one of its layers."""
+        if not self.depth or self.variable not in PROPERTIES:
+            return 1
+        return 10 if self.statistic == "_uncertainty" else PROPERTIES[self.variable].divisor
+
+
+def choose_columns(
+    names: Sequence[str], default: Sequence[str], variables: Sequence[str] | None, depths: Sequence[str] | None
+) -> list[str]:
+    """Those of `names` that hold `variables`, or else the `default` ones, at `depths`.
+
+    A variable stands for its means, at every depth. A column's full name stands for that column.
+    """
+    if variables is None:
+        chosen = _means(map(Column.of, default))
+    else:
+        chosen = [Column.of(name) for name in named_columns(names, variables, "variable")]
+    if depths is not None:
+        wanted, present = list(map(depth_label, depths)), dict.fromkeys(own.depth for own in chosen if own.depth)
+        if not present:
+            raise ValueError("depths= was given, but no column is named with a depth, as 'clay|0_5cm' is.")
+        require_known(wanted, present, "depth")
+        chosen = [own for own in chosen if not own.depth or own.depth in wanted]
+        left = {label for own in chosen for label in (own.name, own.variable)}
+        if lost := [variable for variable in variables or () if variable not in left]:
+            raise ValueError(f"There is no {listing(lost)} at {listing(wanted)}. Add a depth, or leave it out.")
+    if not chosen:
+        raise ValueError(f"None of {listing(names)} is a soil property. Name those to zone with variables=.")
+    require_unique((own.key for own in chosen), "variable and depth", "Keep one column for each.")
+    return [own.name for own in chosen]
+
+
+def named_columns(names: Sequence[str], wanted: Sequence[str], what: str) -> list[str]:
+    """The columns that the `wanted` variables or full names stand for."""
+    columns = list(map(Column.of, names))
+    require_known(
+        (label for label in wanted if label not in names), dict.fromkeys(own.variable for own in columns), what
+    )
+    found = (_means(own for own in columns if label in (own.name, own.variable)) for label in wanted)
+    return list(dict.fromkeys(own.name for group in found for own in group))
+
+
+def match_columns(fitted: Sequence[str], names: Iterable[str], subject: str) -> list[str]:
+    """The spelling in `names` of each `fitted` column."""
+    names = list(names)
+    by_key = {Column.of(name).key: name for name in names}
+    found = [name if name in names else by_key.get(Column.of(name).key) for name in fitted]
+    if absent := [name for name, own in zip(fitted, found, strict=True) if own is None]:
+        raise ValueError(
+            f"{subject} lacks {listing(absent)}, which the zones were fitted on. It has {listing(names, 30)}. "
+            "Add or rename them."
+        )
+    return list(map(str, found))
+
+
+def textures(names: Sequence[str]) -> dict[str, list[int]]:
+    """The positions of clay, sand and silt, by depth, wherever all three are there. Quantiles have no fixed sum."""
+    columns = list(map(Column.of, names))
+    at = {(own.variable.casefold(), own.depth): i for i, own in enumerate(columns) if not own.statistic}
+    depths = dict.fromkeys(own.depth for own in columns if all((part, own.depth) in at for part in TEXTURE))
+    return {depth: [at[part, depth] for part in TEXTURE] for depth in depths}
+
+
+def _means(columns: Iterable[Column]) -> list[Column]:
+    """Without the quantiles, unless there is nothing else."""
+    columns = list(columns)
+    return [own for own in columns if not own.statistic] or columns

@@ -1,0 +1,113 @@
+"""Cubes and predicted maps as input to a zoning, and its lazy map."""
+
+import re
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+import xarray as xr
+
+from xsoilcnn._checks import listing
+from xsoilcnn.cube.layers import Layers
+from xsoilcnn.cube.predictors import is_categorical
+from xsoilcnn.cube.tiles import choose_tile, map_tiles
+from xsoilcnn.soilgrids.catalogue import PROPERTIES
+from xsoilcnn.zones.classifier import Classifier
+from xsoilcnn.zones.columns import Column, match_columns
+
+# A cell is so little work that smaller tiles would spend their time in the scheduler.
+TILE = (512, 1024)
+ESTIMATES = ("ensemble_median", "ensemble_mean", "smeared_mean")
+MAP_BANDS = re.compile(
+    r"(ensemble|smeared|pi\d\w*|di|aoa)(_.+)?|lpd|valid_mask|unseen_classes|expected_error|finished", re.DOTALL
+)
+
+
+class SoilLayers:
+    """A cube with one layer per variable and depth.
+
+    A `depth` dimension is split into ``name|depth``. A map's estimate is split into layers named after its targets,
+    and its other bands into ``band_target``.
+
+    Attributes
+    ----------
+    properties
+        The layers that are zoned by default: not classes, nor a map's intervals and diagnostics.
+    """
+
+    def __init__(self, cube: xr.Dataset) -> None:
+        estimate = next((name for name in ESTIMATES if name in cube), None)
+        self._parts: dict[str, list[str]] = {}
+        self.properties: list[str] = []
+        flat = cube
+        for name in Layers(cube).on_grid:
+            own = _split(cube[name], name == estimate)
+            if name not in own:
+                if taken := [part for part in own if part in flat.variables]:
+                    raise ValueError(
+                        f"{name!r} splits into {listing(taken)}, which the cube has already. Rename those."
+                    )
+                flat, self._parts[name] = flat.drop_vars(name).assign(own), [Column.of(part).variable for part in own]
+            if name == estimate or not ((estimate and MAP_BANDS.fullmatch(name)) or is_categorical(cube[name].attrs)):
+                self.properties += own
+        self.layers = Layers(flat)
+        self.names = self.layers.on_grid
+
+    def expand(self, variables: Sequence[str] | None) -> list[str] | None:
+        """Replace each band that was split by the variables that it became."""
+        return None if variables is None else [own for name in variables for own in self._parts.get(name, [name])]
+
+    def stack(self, names: Sequence[str]) -> da.Array:
+        """The lazy, north-up (1, layer, row, column) values."""
+        layers = self.layers
+        if classes := [name for name in names if is_categorical(layers.attrs(name))]:
+            raise ValueError(f"{listing(classes)} holds classes, whose codes are no distances. Leave it out.")
+        if layers.steps(names) > 1:
+            raise ValueError(
+                f"The cube has {layers.steps(names)} steps along {layers.time!r}, and zones are made for one. "
+                "Select one, or average over them."
+            )
+        own = layers.only(names)
+        tile = choose_tile(own.grid.shape, len(names), TILE) if own.is_in_memory(names) else own.tile(len(names))
+        return own.stack(names, own.frame.chunks(tile))
+
+    def are_converted(self, names: Sequence[str]) -> bool:
+        """Whether every layer of SoilGrids among `names` says that it is in conventional units."""
+        columns = [own for own in map(Column.of, names) if own.divisor != 1]
+        return all(self.layers.attrs(own.name).get("units") == PROPERTIES[own.variable].units for own in columns)
+
+
+def map_zones(cube: xr.Dataset, classifier: Classifier, convert: bool | None) -> xr.Dataset:
+    soil, mixture = SoilLayers(cube), classifier.mixture
+    names, frame = match_columns(classifier.columns, soil.names, "The cube"), soil.layers.frame
+    convert = False if convert is None and soil.are_converted(names) else convert
+    # One key that every tile depends on. As a plain argument, the mixture would be copied into each task.
+    shared = dask.delayed(classifier, name=f"zones-{uuid.uuid4().hex}", traverse=False)
+    planes = map_tiles(_tile, soil.stack(names), frame.grid, 0, 2 + mixture.n_components, zones=shared, convert=convert)
+    planes, numbers = frame.flip(planes[0]), list(range(1, mixture.n_components + 1))
+    flags = {"flag_values": numbers, "flag_meanings": " ".join(f"zone_{number}" for number in numbers)}
+    variables = {
+        "zone": xr.Variable(frame.dims, planes[0], {"long_name": "Soil zone"} | flags),
+        "posterior": xr.Variable(("zone_number", *frame.dims), planes[2:], {"long_name": "Probability of the zone"}),
+        "uncertainty": xr.Variable(frame.dims, planes[1], {"long_name": "1 − the largest posterior"}),
+    }
+    source = f"xsoilcnn Gaussian mixture, {mixture.family}, of {', '.join(classifier.columns)}"
+    return frame.dataset(variables).assign_coords(zone_number=numbers).assign_attrs(title="Soil zones", source=source)
+
+
+def _tile(block: np.ndarray, transform: Any, zones: Classifier, convert: bool | None) -> np.ndarray:
+    return zones.planes(block, convert)
+
+
+def _split(band: xr.DataArray, is_estimate: bool) -> dict[str, xr.Variable]:
+    layers = {str(band.name): band}
+    if "target" in band.dims:
+        prefix = "" if is_estimate else f"{band.name}_"
+        layers = {f"{prefix}{target}": band.isel(target=i) for i, target in enumerate(band["target"].values)}
+    if "depth" in band.dims:
+        depths = list(enumerate(band["depth"].values))
+        layers = {f"{name}|{depth}": own.isel(depth=i) for name, own in layers.items() for i, depth in depths}
+    return {name: own.variable for name, own in layers.items()}

@@ -1,0 +1,106 @@
+"""Zones in one zip file, of JSON and Parquet. Neither can carry code, and the zip has checksums."""
+
+import io
+import json
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from xsoilcnn._checks import require_readable
+from xsoilcnn._storage import Location
+from xsoilcnn.zones.classifier import Classifier
+from xsoilcnn.zones.features import Features
+from xsoilcnn.zones.gaps import Gaps
+from xsoilcnn.zones.mixture import Mixture
+from xsoilcnn.zones.settings import Settings
+from xsoilcnn.zones.units import Units
+
+FORMAT_VERSION = 1
+MANIFEST = "zones.json"
+TABLES = ("ids", "places", "values")
+ARRAYS = {"centre", "scale", "axes", "shares", "weights", "means", "covariances"}
+DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, KeyError, ValueError, TypeError)
+
+
+def save(
+    file: Location,
+    classifier: Classifier,
+    bic: pd.DataFrame,
+    settings: Settings,
+    tables: Mapping[str, pd.DataFrame],
+    overwrite: bool,
+) -> None:
+    if present := file.names():
+        if present != [str(file).rpartition("/")[2]] or MANIFEST.encode() not in (file.read() or b"")[:64]:
+            raise FileExistsError(f"{file} holds something other than zones. Save to a new file.")
+        if not overwrite:
+            raise FileExistsError(f"{file} already holds zones. Pass overwrite=True to replace them.")
+    manifest = {
+        "format": "xsoilcnn zones",
+        "format_version": FORMAT_VERSION,
+        "written_by": f"xsoilcnn {version('xsoilcnn')}",
+        "settings": asdict(settings),
+        **asdict(classifier),
+    }
+    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(MANIFEST, json.dumps(manifest, indent=1, default=np.ndarray.tolist))
+        for name, table in {**tables, "bic": bic}.items():
+            # The values carry the sites' index, since Parquet loses that of a table without columns.
+            plain = table.reset_index(drop=True) if name in {"ids", "places"} else table
+            archive.writestr(f"{name}.parquet", _storable(plain).to_parquet())
+    file.write(content.getvalue())
+
+
+def load(file: Location) -> dict[str, Any]:
+    """The fields of `SoilZones`."""
+    if not file.filesystem[0].isfile(file.filesystem[1]):
+        raise FileNotFoundError(f"No zones at {file}. Give the file that zones.save wrote.")
+    damaged = f"{file} is not a file of zones, or is cut short or altered. Copy or save the zones again."
+    try:
+        with zipfile.ZipFile(io.BytesIO(file.read() or b"")) as archive:
+            members = {name: archive.read(name) for name in archive.namelist()}
+        manifest = json.loads(members[MANIFEST], object_hook=_with_arrays)
+        written = int(manifest["format_version"])
+    except DAMAGE:
+        raise ValueError(damaged) from None
+    require_readable(f"The file {file}", written, FORMAT_VERSION)
+    try:
+        parts = {"gaps": Gaps, "units": Units, "features": Features, "mixture": Mixture}
+        classifier = Classifier(**{name: part(**manifest[name]) for name, part in parts.items()})
+        _require_shapes(classifier)
+        tables = {name: pd.read_parquet(io.BytesIO(members[f"{name}.parquet"])) for name in (*TABLES, "bic")}
+        for name in ("ids", "places"):
+            tables[name] = tables[name].reindex(range(len(tables["values"]))).set_axis(tables["values"].index)
+        return tables | {"classifier": classifier, "settings": Settings.of(**manifest["settings"])}
+    except DAMAGE:
+        raise ValueError(damaged) from None
+
+
+def _storable(table: pd.DataFrame) -> pd.DataFrame:
+    """Ids that mix numbers and text become text, since a Parquet column has one type."""
+
+    def is_mixed(labels: Any) -> bool:
+        return labels.dtype == object and pd.api.types.infer_dtype(labels).startswith("mixed")
+
+    table = table.astype({name: "string" for name, column in table.items() if is_mixed(column)})
+    return table.set_axis(table.index.astype(str)) if table.index.nlevels == 1 and is_mixed(table.index) else table
+
+
+def _with_arrays(fields: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: np.array(value, np.float64) if name in ARRAYS and isinstance(value, list) else value
+        for name, value in fields.items()
+    }
+
+
+def _require_shapes(classifier: Classifier) -> None:
+    """The kernels check no bounds."""
+    mixture, d = classifier.mixture, len(classifier.features.names)
+    if (mixture.means.shape, mixture.covariances.shape) != ((*mixture.weights.shape, d), (len(mixture.weights), d, d)):
+        raise ValueError

@@ -1,0 +1,138 @@
+"""From a table or a cube to ordered zones."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from xsoilcnn._checks import listing
+from xsoilcnn.samples.points import PointSource
+from xsoilcnn.zones.classifier import Classifier
+from xsoilcnn.zones.columns import Column, choose_columns, named_columns
+from xsoilcnn.zones.cubes import SoilLayers
+from xsoilcnn.zones.features import Features
+from xsoilcnn.zones.gaps import Gaps
+from xsoilcnn.zones.mixture import Mixture
+from xsoilcnn.zones.result import SoilZones, zone_means
+from xsoilcnn.zones.sampling import even_sample
+from xsoilcnn.zones.search import search_mixtures
+from xsoilcnn.zones.settings import Settings
+from xsoilcnn.zones.sites import Sites
+from xsoilcnn.zones.units import Units
+
+ROWS_PER_FEATURE = 10
+# Of a zone with its own covariance. A few sites that happen to lie close would otherwise be one.
+LEAST_SITES = 6
+# Of a cube's sample. If more turn out to be undeclared nodata, it is drawn again without them.
+TOLERATED_LOSS = 0.1
+
+
+def fit_table(source: PointSource, settings: Settings) -> SoilZones:
+    sites = Sites.read(source, settings.id)
+    available = list(sites.table.columns)
+    names = choose_columns(available, sites.properties, settings.variables, settings.depths)
+    order = _ordering_columns(names, available, settings.order_by)
+    values = sites.values(names)
+    if (
+        values.shape[1] > 4
+        and values[:, -1].all()
+        and np.allclose(values[:, -1], np.nansum(values[:, :-1], axis=1), 1e-4, 0)
+    ):
+        raise ValueError("The table's last row is the total of the others, and no site. Remove it.")
+    gaps = Gaps.fit(names, values, settings.nodata)
+    gaps.warn(values, "rows")
+    return _fit(sites, gaps, order, settings)
+
+
+def fit_cube(cube: xr.Dataset, settings: Settings) -> SoilZones:
+    if settings.id is not None:
+        raise ValueError("id= names a column of a table, and a cube has none. Leave it out.")
+    soil = SoilLayers(cube)
+    names = choose_columns(soil.names, soil.properties, soil.expand(settings.variables), settings.depths)
+    order = _ordering_columns(names, soil.names, soil.expand(settings.order_by))
+    read, grid = list(dict.fromkeys([*names, *order])), soil.layers.grid
+    stack, size, seed = soil.stack(read), settings.sample_size, settings.random_state
+    sample = even_sample(stack, grid, size, seed, lambda cells: cells[: len(names)])
+    if not sample.size:
+        raise ValueError(f"No cell of the cube has all of {listing(names)}. Leave out the empty ones with variables=.")
+    values = sample[2 : 2 + len(names)]
+    gaps = Gaps.fit(names, values, settings.nodata)
+    gaps.warn(values, "sampled cells")
+    if np.isnan(gaps.masked(values)).any(axis=0).mean() > TOLERATED_LOSS:
+        again = even_sample(stack, grid, size, seed, lambda cells: gaps.masked(cells[: len(names)]))
+        sample = again if again.size else sample
+    places = pd.DataFrame(sample[:2].T, columns=["lon", "lat"] if grid.crs.is_geographic else ["x", "y"])
+    sites = Sites(pd.DataFrame(sample[2:].T, columns=read), places[[]], places)
+    is_marked = soil.are_converted(read)
+    return _fit(sites, gaps, order, settings, is_marked, soil.expand(settings.log))
+
+
+def _ordering_columns(names: list[str], available: Sequence[str], order_by: Sequence[str] | None) -> list[str]:
+    """A zoned variable orders by its zoned depths. Any other column may order too."""
+    zoned = {label for own in map(Column.of, names) for label in (own.name, own.variable)}
+    pools = ((names if label in zoned else available, [label]) for label in order_by or ())
+    return list(dict.fromkeys(name for pool in pools for name in named_columns(*pool, "variable in order_by:")))
+
+
+def _fit(
+    sites: Sites,
+    gaps: Gaps,
+    order: list[str],
+    settings: Settings,
+    is_marked: bool = False,
+    log: Sequence[str] | None = None,
+) -> SoilZones:
+    names, convert = gaps.names, settings.convert_units and not is_marked
+    values = gaps.masked(sites.values(names))
+    units = Units.fit(names, values, convert)
+    values /= units.at_fitting
+    features = Features.fit(names, values, replace(settings, log=tuple(log or settings.log)))
+    clustered = features(values)
+    complete = np.isfinite(clustered).all(axis=0)
+    mixture, bic = _search(clustered[:, complete].T, features.rounding(values[:, complete]), settings)
+
+    table = pd.DataFrame(values.T, sites.table.index, list(names))
+    if extra := [name for name in order if name not in names]:
+        others = Gaps(extra, settings.nodata, False).masked(sites.values(extra))
+        table[extra] = (others / Units.fit(extra, others, convert).at_fitting).T
+    keys = (table[order].to_numpy() if order else features.scaled(values).T)[complete]
+    mixture = _ordered(mixture, clustered[:, complete], pd.DataFrame(keys), settings)
+    return SoilZones(Classifier(gaps, units, features, mixture), bic, settings, sites.ids, sites.places, table)
+
+
+def _search(rows: np.ndarray, rounding: np.ndarray, settings: Settings) -> tuple[Mixture, pd.DataFrame]:
+    search = partial(
+        search_mixtures,
+        rows,
+        settings.n_components,
+        random_state=settings.random_state,
+        rounding=rounding,
+        least_rows=LEAST_SITES,
+    )
+    mixture, bic = search(settings.families)
+    if rows.shape[1] == 1 and settings.families is None:
+        # With unequal variances a wide zone can take both tails, which would put clean soil in the highest zone.
+        zones = mixture.membership(np.sort(rows.T)).component
+        if np.count_nonzero(np.diff(zones)) >= len(np.unique(zones)):
+            mixture, bic = search("E")
+    if len(rows) < ROWS_PER_FEATURE * rows.shape[1]:
+        warnings.warn(
+            f"{len(rows)} complete rows are few for {rows.shape[1]} features (n < {ROWS_PER_FEATURE}p), so the zones "
+            "and their certainty may mean little. Give more sites, choose fewer variables or depths, or pass pca=0.95.",
+            stacklevel=5,
+        )
+    return mixture, bic
+
+
+def _ordered(mixture: Mixture, clustered: np.ndarray, keys: pd.DataFrame, settings: Settings) -> Mixture:
+    """Number the components by the mean of their standardised (row, key) values."""
+    keys = keys.loc[:, keys.nunique() > 1]
+    if keys.empty:
+        raise ValueError(f"{listing(settings.order_by or ())} never varies, so it cannot order the zones.")
+    scores = zone_means((keys - keys.mean()) / keys.std(), mixture.membership(clustered)).mean(axis=1).to_numpy()
+    order = np.argsort(scores, kind="stable")
+    return mixture.reordered(order if settings.direction == "high" else order[::-1])
