@@ -1,7 +1,9 @@
 """Digital soil mapping, native to xarray and Dask. Importing it registers ``Dataset.dsm``."""
 
 from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
 
+from xsoilcnn import soilgrids
 from xsoilcnn.accessor import DSMAccessor
 from xsoilcnn.cube.sources import open_predictors
 from xsoilcnn.evaluation import metrics
@@ -32,6 +34,11 @@ from xsoilcnn.uncertainty.conformal import Conformal
 from xsoilcnn.uncertainty.coverage import coverage
 from xsoilcnn.uncertainty.error_profile import ErrorProfile
 from xsoilcnn.uncertainty.smearing import Smearing
+from xsoilcnn.zones.result import SoilZones
+from xsoilcnn.zoning import load_zones, soil_zones
+
+if TYPE_CHECKING:
+    from xsoilcnn.zones.estimator import MixtureSearch
 
 __version__ = version("xsoilcnn")
 
@@ -49,6 +56,7 @@ __all__ = [
     "FoldPlan",
     "HoldoutCV",
     "Learner",
+    "MixtureSearch",
     "Model",
     "RandomCV",
     "RandomForest",
@@ -56,6 +64,7 @@ __all__ = [
     "Regressor",
     "Run",
     "Smearing",
+    "SoilZones",
     "SpaceTimeCV",
     "SpatialCV",
     "Subsample",
@@ -70,8 +79,20 @@ __all__ = [
     "geodist",
     "list_models",
     "load_model",
+    "load_zones",
     "metrics",
     "open_map",
     "open_predictors",
     "register_model",
+    "soil_zones",
+    "soilgrids",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # Its base class would make every import wait for scikit-learn.
+    if name == "MixtureSearch":
+        from xsoilcnn.zones.estimator import MixtureSearch
+
+        return MixtureSearch
+    raise AttributeError(f"module 'xsoilcnn' has no attribute {name!r}")

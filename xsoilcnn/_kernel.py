@@ -13,5 +13,14 @@ def kernel(function: Function) -> Function:
 
     Of the fast-math flags only fused multiply-add is on: the others would hide NaN.
     """
-    compile_ = numba.njit(nogil=True, cache=True, fastmath={"contract"}, error_model="numpy")
+    return _compiled(function, {"contract"})
+
+
+def summing_kernel(function: Function) -> Function:
+    """A `kernel` that may add in any order, so that its sums use vector instructions."""
+    return _compiled(function, {"contract", "reassoc"})
+
+
+def _compiled(function: Function, flags: set[str]) -> Function:
+    compile_ = numba.njit(nogil=True, cache=True, fastmath=flags, error_model="numpy")
     return cast(Function, compile_(function))

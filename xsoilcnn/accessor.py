@@ -17,6 +17,7 @@ from xsoilcnn.samples.dataset import Samples
 from xsoilcnn.samples.prepare import prepare
 from xsoilcnn.samples.recipe import Recipe
 from xsoilcnn.workflow import fit
+from xsoilcnn.zoning import zones
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -45,6 +46,7 @@ class DSMAccessor:
     aoa = _method(aoa)
     estimate = _method(estimate)
     convert = _method(convert)
+    zones = _method(zones)
     smear = _method(smear)
     to_cog = _method(to_cog)
     train = _method(train)

@@ -77,7 +77,7 @@ def open_predictors(
     require_known(overrides, names, "layer in nodata:")
 
     first_label, first = opened[0]
-    frame = _frame_of(first if like is None else like, storage_options)
+    frame = frame_of(first if like is None else like, storage_options)
     taken = [*map(str, frame.dims), "spatial_ref", "time"]
     require_unique([*names, *taken], "name", "It belongs to a coordinate of the cube: rename that layer.")
     if chunks != "auto":
@@ -223,14 +223,14 @@ def _open(item: str | xr.Dataset, options: StorageOptions) -> RasterFile | Layer
         raise ValueError(f"{_label(item)}: {error}") from None
 
 
-def _frame_of(item: Source | RasterFile | Layers, options: StorageOptions) -> Frame:
+def frame_of(item: Source | RasterFile | Layers, options: StorageOptions) -> Frame:
     if isinstance(item, Layers):
         return item.frame
     if isinstance(item, RasterFile):
         return Frame.of(item.to_dataset((-1, -1)))
     if isinstance(item, xr.Dataset | xr.DataArray):
         return Frame.of(item)
-    return _frame_of(_open(_expand(item, options)[0], options), options)
+    return frame_of(_open(_expand(item, options)[0], options), options)
 
 
 def _explicit_tile(chunks: object, frame: Frame) -> tuple[int, int]:

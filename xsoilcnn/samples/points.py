@@ -65,9 +65,9 @@ def read_points(source: PointSource, x: str | None, y: str | None, crs: Any) -> 
                 "for example with points.set_geometry(points.representative_point())."
             )
         east, north = geometry.x.to_numpy(), geometry.y.to_numpy()
-        if crs is not None and geometry.crs and not geometry.crs.equals(_as_crs(crs), ignore_axis_order=True):
+        if crs is not None and geometry.crs and not geometry.crs.equals(as_crs(crs), ignore_axis_order=True):
             raise ValueError(
-                f"The points carry the CRS {geometry.crs.name}, but crs= says {_as_crs(crs).name}. Leave crs= "
+                f"The points carry the CRS {geometry.crs.name}, but crs= says {as_crs(crs).name}. Leave crs= "
                 "out or, if theirs is wrong, use points.set_crs(..., allow_override=True)."
             )
         crs = geometry.crs or crs
@@ -79,7 +79,7 @@ def read_points(source: PointSource, x: str | None, y: str | None, crs: Any) -> 
             "The points have no CRS. Say which one their coordinates are in, "
             "for example crs='EPSG:4326' for longitude and latitude."
         )
-    return Points(table, east, north, _as_crs(crs))
+    return Points(table, east, north, as_crs(crs))
 
 
 def numeric_column(table: pd.DataFrame, name: str, what: str) -> np.ndarray:
@@ -178,7 +178,7 @@ def _coordinate_columns(table: pd.DataFrame) -> tuple[str, str]:
     return pairs[0]
 
 
-def _as_crs(crs: Any) -> CRS:
+def as_crs(crs: Any) -> CRS:
     try:
         return CRS.from_user_input(crs)
     except CRSError:
