@@ -21,7 +21,8 @@ from xsoilcnn.folds.spacetime import SpaceTimeCV
 from xsoilcnn.learners.cnn.config import CNN
 from xsoilcnn.learners.families import list_models, register_model
 from xsoilcnn.learners.protocol import Learner
-from xsoilcnn.learners.tabular.forest import RandomForest
+from xsoilcnn.learners.stack.config import Stack
+from xsoilcnn.learners.tabular.forest import ContextForest, RandomForest
 from xsoilcnn.learners.tabular.mlp import MLP
 from xsoilcnn.learners.tabular.regressor import Regressor
 from xsoilcnn.maps import open_map
@@ -49,6 +50,7 @@ __all__ = [
     "NNDM",
     "Applicability",
     "Conformal",
+    "ContextForest",
     "DSMAccessor",
     "Design",
     "ErrorProfile",
@@ -67,6 +69,7 @@ __all__ = [
     "SoilZones",
     "SpaceTimeCV",
     "SpatialCV",
+    "Stack",
     "Subsample",
     "block_bootstrap",
     "block_bootstrap_by_size",

@@ -1,6 +1,7 @@
 """`fit`: prepare, train and finalize in one call."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from inspect import signature
 from typing import Any
 
@@ -15,11 +16,13 @@ from xsoilcnn.learners.grids import windows_for
 from xsoilcnn.model import Model
 from xsoilcnn.run import train
 from xsoilcnn.samples.declarations import Names
-from xsoilcnn.samples.points import PointSource
+from xsoilcnn.samples.points import PointSource, read_points
 from xsoilcnn.samples.prepare import prepare
 from xsoilcnn.training.final import as_seeds
 
 EVERY_ROW = SpatialCV(test_frac=0)
+MOST_PATCH_VALUES = 2**28
+STRICT_WINDOW, LEAST_WINDOW = 9, 5
 
 
 def fit(
@@ -27,7 +30,7 @@ def fit(
     points: PointSource,
     target: Names,
     *,
-    model: ModelChoice = "cnn",
+    model: ModelChoice = "auto",
     windows: int | Iterable[int] | None = None,
     resampling: Design | FoldPlan = EVERY_ROW,
     tune_length: int = 1,
@@ -38,7 +41,7 @@ def fit(
 ) -> Model:
     """Train a model for the best map: `prepare`, `train` and `finalize`, with their keywords.
 
-    By default it trains one small CNN configuration and holds out no test set. Spatial folds give the
+    By default it trains the `Stack` of a CNN, a forest and kriging, and holds out no test set. Spatial folds give the
     scores and calibrate the intervals, and the final ensemble learns from every row.
 
     Parameters
@@ -46,7 +49,7 @@ def fit(
     points, target
         As in ``cube.dsm.prepare``.
     windows
-        By default those of `model`, or 1 and 9: the cell itself and its surroundings.
+        By default those of `model`. The stack takes 3, 9 and 31, or less where patches would exceed a gigabyte.
     **options
         Any other keyword of ``prepare`` (`transform`, `crs`, ...) or ``train`` (`n_seeds`, `clamp`, ...).
 
@@ -63,7 +66,17 @@ def fit(
     seeds = as_seeds(seeds, options.get("random_state", for_train["random_state"].default))
     training = {name: options.pop(name) for name in list(options) if name in for_train}
     options["storage_options"] = training.get("storage_options")
-    needed = windows_for(model, training.get("param_grid"), training.get("fixed"))
-    samples = prepare(cube, points, target, windows=needed if windows is None else windows, **options)
+    if windows is None:
+        widest = _widest_window(cube, points, options)
+        windows = windows_for(model, training.get("param_grid"), training.get("fixed"), widest)
+    samples = prepare(cube, points, target, windows=windows, **options)
     run = train(samples, model, resampling=resampling, tune_length=tune_length, progress=progress, **training)
     return run.finalize(seeds, cv_plus=cv_plus, progress=progress)
+
+
+def _widest_window(cube: xr.Dataset, points: PointSource, options: Mapping[str, Any]) -> int:
+    """A limit for default windows: wide ones take memory and, with strict edges, a wide border off the map."""
+    if options.get("edge") == "strict":
+        return STRICT_WINDOW
+    rows = len(read_points(points, options.get("x"), options.get("y"), options.get("crs")).table)
+    return max(LEAST_WINDOW, math.isqrt(MOST_PATCH_VALUES // max(1, rows * len(cube.data_vars))))

@@ -25,6 +25,10 @@ class Space:
     def embed(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         if not self.is_sphere:
             return np.column_stack([x, y]) * (1.0 if self.crs is None else metres_per_unit(self.crs))
+        return self.on_sphere(x, y)
+
+    @staticmethod
+    def on_sphere(x: np.ndarray, y: np.ndarray) -> np.ndarray:
         lon, lat = np.radians(x), np.radians(y)
         return EARTH_RADIUS * np.column_stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)])
 

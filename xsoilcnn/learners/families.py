@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from xsoilcnn._checks import require_known
-from xsoilcnn.learners.cnn.config import CNN
+from xsoilcnn.learners.cnn.config import CNN, CONTEXT_CNN
 from xsoilcnn.learners.protocol import Learner
-from xsoilcnn.learners.tabular.forest import RandomForest
+from xsoilcnn.learners.stack.config import Stack
+from xsoilcnn.learners.tabular.forest import ContextForest, RandomForest
 from xsoilcnn.learners.tabular.mlp import MLP
 from xsoilcnn.learners.tabular.regressor import Regressor
 
@@ -24,7 +25,10 @@ class Entry:
     space: Space | None = None
 
 
-_BUILT_IN = {learner.family: Entry(learner) for learner in (CNN(), MLP(), RandomForest())}
+_BUILT_IN = {
+    learner.family: Entry(learner) for learner in (Stack(), CONTEXT_CNN, MLP(), RandomForest(), ContextForest())
+}
+_BUILT_IN["soilcnn"] = Entry(CNN())
 _registry = dict(_BUILT_IN)
 
 

@@ -11,7 +11,6 @@ from xsoilcnn.learners.protocol import Learner
 
 ParamGrid = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
-DEFAULT_WINDOWS = (1, 9)
 DRAWS_PER_CONFIGURATION = 100
 
 
@@ -41,10 +40,12 @@ def configurations(
     return list(grid.values())
 
 
-def windows_for(model: ModelChoice, param_grid: ParamGrid | None, fixed: Mapping[str, Any] | None) -> list[int]:
+def windows_for(
+    model: ModelChoice, param_grid: ParamGrid | None, fixed: Mapping[str, Any] | None, widest: int
+) -> list[int]:
     """The windows to prepare samples with, when the user names none."""
     learners = [learner for one in _listed(model) for learner in _exhaustive(as_learner(one), param_grid, fixed)]
-    return [size for learner in learners for size in learner.used_windows or DEFAULT_WINDOWS]
+    return [size for learner in learners for size in learner.wanted_windows(widest)]
 
 
 def _listed(model: ModelChoice) -> list[Any]:
@@ -76,7 +77,7 @@ def _random(
             first.changed({name: value})
     yield first
     rng = np.random.default_rng(seed)
-    for _ in range(DRAWS_PER_CONFIGURATION * length):
+    for _ in range(DRAWS_PER_CONFIGURATION * length if space else 0):
         try:
             yield entry.default.changed({name: own[int(rng.integers(len(own)))] for name, own in space.items()})
         except ValueError:

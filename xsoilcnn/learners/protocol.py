@@ -9,12 +9,15 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from affine import Affine
+from pyproj import Transformer
 
 from xsoilcnn._checks import require_known
 from xsoilcnn._hardware import CPU, Hardware
 from xsoilcnn.cube.encoding import Encoding
+from xsoilcnn.learners.means import patch_means
 
 CELLS_PER_BATCH = 2**15
+DEFAULT_WINDOWS = (1, 9)
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +25,7 @@ class Patches:
     """Some `rows` of raw (sample, predictor, y, x) patches, encoded on demand.
 
     All folds and seeds share one raw array, and none holds an encoded copy of it. A network computes on `device`.
+    Coordinates are in the model's CRS, and `on_sphere` says if those are degrees.
     """
 
     raw: np.ndarray
@@ -29,6 +33,8 @@ class Patches:
     rows: np.ndarray
     encoding: Encoding
     device: str = "cpu"
+    on_sphere: bool = False
+    known_means: tuple[tuple[int, ...], np.ndarray] | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -46,20 +52,53 @@ class Patches:
         """Encode some rows as (row, y, x, channel), cropped to `window`."""
         return self.encoding.encode(self.raw, self.rows[positions], (self.raw.shape[-1] - window) // 2)
 
+    @staticmethod
+    def rows_per_batch(window: int) -> int:
+        return max(1, CELLS_PER_BATCH // window**2)
+
     def batches(self, window: int) -> Iterator[np.ndarray]:
         """Encode all rows, a few at a time."""
-        step = max(1, CELLS_PER_BATCH // window**2)
+        step = self.rows_per_batch(window)
         return (self.take(slice(start, start + step), window) for start in range(0, len(self), step))
+
+    def means(self, windows: tuple[int, ...]) -> np.ndarray:
+        """(row, feature): every channel's mean over the first window, then over the second, and so on."""
+        if self.known_means and self.known_means[0] == windows:
+            return self.known_means[1]
+        return np.concatenate([patch_means(batch, windows) for batch in self.batches(windows[-1])])
+
+    def with_means(self, windows: tuple[int, ...]) -> Self:
+        """The same patches, which remember their `means`."""
+        return replace(self, known_means=(windows, self.means(windows)))
+
+    def subset(self, positions: np.ndarray) -> Self:
+        known = self.known_means and (self.known_means[0], self.known_means[1][positions])
+        return replace(self, rows=self.rows[positions], known_means=known)
 
 
 @dataclass(frozen=True, eq=False)
 class Tile:
-    """Encoded (y, x, channel) cells with their halo. `valid` and `transform` cover the inside only."""
+    """Encoded (y, x, channel) cells with their halo. `valid` and `transform` cover the inside only.
+
+    `to_model` leads from the cube's CRS to the model's, if they differ.
+    """
 
     channels: np.ndarray
     valid: np.ndarray
     transform: Affine
     hardware: Hardware = CPU
+    to_model: Transformer | None = None
+
+    @property
+    def halo(self) -> int:
+        return (len(self.channels) - len(self.valid)) // 2
+
+    @property
+    def coordinates(self) -> np.ndarray:
+        """(cell, 2): the centres of the valid cells, in the model's CRS."""
+        (rows, columns), place = np.nonzero(self.valid), self.transform
+        centres = np.column_stack([place.c + (columns + 0.5) * place.a, place.f + (rows + 0.5) * place.e])
+        return centres if self.to_model is None else np.column_stack(self.to_model.transform(*centres.T))
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +113,11 @@ class Member:
     info: dict[str, Any] = field(default_factory=dict)
     estimators: tuple[Any, ...] = ()
 
+    def part(self, name: str) -> "Member":
+        """The arrays whose names start with `name` and a dot, without that."""
+        own = {key.removeprefix(f"{name}."): one for key, one in self.arrays.items() if key.startswith(f"{name}.")}
+        return Member(self.seed, own)
+
 
 class Engine(ABC):
     """Members made ready to predict. Results are (member, row, target), on the modelled scale."""
@@ -84,6 +128,10 @@ class Engine(ABC):
     @abstractmethod
     def predict_tile(self, tile: Tile) -> np.ndarray:
         """Predict the valid cells in row-major order, each as `predict_patches` would."""
+
+    def predict_with_parts(self, patches: Patches) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Predictions, and by name those of the models that they combine."""
+        return self.predict_patches(patches), {}
 
 
 @dataclass(frozen=True)
@@ -102,9 +150,21 @@ class Learner(ABC):
         """Whether seeds differ. If not, only one is trained."""
         return True
 
+    @property
+    def reads_coordinates(self) -> bool:
+        return False
+
     @abstractmethod
     def adapted(self, windows: tuple[int, ...]) -> Self:
         """This configuration with whatever it left open settled for samples that hold `windows`."""
+
+    def wanted_windows(self, widest: int) -> tuple[int, ...]:
+        """The windows that `fit` prepares for it. Those that are left open should not exceed `widest`."""
+        return self.used_windows or DEFAULT_WINDOWS
+
+    def rivals(self) -> dict[str, "Learner"]:
+        """By name, simpler models that its report scores on the same folds."""
+        return {}
 
     def search_space(self, windows: tuple[int, ...], n_train: int) -> dict[str, list[Any]]:
         """The options of each hyperparameter that a random search draws from."""
@@ -124,6 +184,10 @@ class Learner(ABC):
     def parameters(self) -> dict[str, Any]:
         """The hyperparameters by name."""
         return asdict(self)
+
+    @classmethod
+    def from_parameters(cls, parameters: Mapping[str, Any]) -> Self:
+        return cls(**parameters)
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
         """A copy with other values for some of its `parameters`."""

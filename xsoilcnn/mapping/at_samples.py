@@ -2,9 +2,11 @@
 
 import numpy as np
 import xarray as xr
+from pyproj import CRS
 
 from xsoilcnn.cube.predictors import find_complete
 from xsoilcnn.learners.protocol import Patches
+from xsoilcnn.mapping.request import way_to_model
 from xsoilcnn.samples.dataset import Samples
 from xsoilcnn.training.bands import BandSet
 from xsoilcnn.training.catalogue import describe
@@ -19,7 +21,8 @@ def predict_samples(dataset: xr.Dataset, ensemble: Ensemble, bands: BandSet) -> 
     valid = np.asarray(find_complete(needed, predictors).all(axis=(1, 2)))
 
     def predict(committee: Committee) -> np.ndarray:
-        coordinates = np.column_stack([samples.x, samples.y])
+        to_model = way_to_model(ensemble, CRS.from_wkt(samples.recipe.crs))
+        coordinates = np.column_stack(to_model.transform(*samples.places.T)) if to_model else samples.places
         patches = Patches(raw, coordinates, np.flatnonzero(valid), committee.encoding, bands.hardware.device)
         return committee.engine.predict_patches(patches)
 

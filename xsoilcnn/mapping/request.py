@@ -5,10 +5,11 @@ from functools import cached_property
 from typing import Any
 
 import xarray as xr
+from pyproj import CRS, Transformer
 
 from xsoilcnn._checks import listing, require_choice, whole_number
 from xsoilcnn.cube.frame import Frame
-from xsoilcnn.cube.grid import Span
+from xsoilcnn.cube.grid import Span, transformer
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.parts import resolve_extent
 from xsoilcnn.mapping.tile import halo_for
@@ -56,7 +57,8 @@ class Request:
         rows, columns = tile_size if isinstance(tile_size, tuple | list) else (tile_size, tile_size)
         tile = None if tile_size is None else (whole_number("tile_size", rows), whole_number("tile_size", columns))
         span, area = resolve_extent(layers.grid, extent)
-        return cls(layers, replace(bands, area=area), span, tile, edge)
+        to_model = way_to_model(ensemble, layers.grid.crs) if ensemble else None
+        return cls(layers, replace(bands, area=area, to_model=to_model), span, tile, edge)
 
     @property
     def names(self) -> list[str]:
@@ -84,3 +86,9 @@ class Request:
         return self.frame.dataset(self.bands.variables(planes, (layers.time, *dims))).assign_coords(
             {layers.time: layers.times}
         )
+
+
+def way_to_model(ensemble: Ensemble, crs: CRS) -> Transformer | None:
+    """From `crs` to that of the training points, if the model reads coordinates and the two differ."""
+    own = CRS.from_wkt(ensemble.recipe.crs)
+    return transformer(crs, own) if ensemble.final.learner.reads_coordinates and not own.equals(crs) else None

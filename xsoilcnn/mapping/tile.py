@@ -32,6 +32,6 @@ def predict_tile(block: np.ndarray, transform: Affine, *, bands: BandSet, edge: 
 
     def predict(committee: Committee) -> np.ndarray:
         channels = committee.encoding.encode(block[None])[0]
-        return committee.engine.predict_tile(Tile(channels, valid, transform, bands.hardware))
+        return committee.engine.predict_tile(Tile(channels, valid, transform, bands.hardware, bands.to_model))
 
     return bands.compute(valid, predict, centres=lambda: block[inside][:, valid].T)

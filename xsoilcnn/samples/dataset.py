@@ -136,6 +136,12 @@ class Samples:
         )
 
     @property
+    def places(self) -> np.ndarray:
+        """(sample, 2): where a model sees the samples. That is their cell's centre, so that they agree with the map."""
+        centres = self.cell_centres
+        return centres[["x", "y"]].to_numpy() if "x" in centres else np.column_stack([self.x, self.y])
+
+    @property
     def centres(self) -> np.ndarray:
         """Load the raw (sample, predictor) values of the centre cells."""
         return self.patches(self.predictors, 1)[:, :, 0, 0]

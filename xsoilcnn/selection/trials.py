@@ -102,7 +102,7 @@ def _predict_and_shuffle(unit: Unit, data: TrainingData) -> tuple[Outcome, np.nd
     engine = unit.learner.engine([member], len(encoding.channels), data.observed.shape[1])
     raw, truth = data.raw[unit.scored], data.transform.forward(data.observed[unit.scored])
     variance = np.nanvar(data.transform.forward(data.observed[unit.train]), axis=0)
-    patches = Patches(raw, data.coordinates[unit.scored], np.arange(len(raw)), encoding)
+    patches = Patches(raw, data.places[unit.scored], np.arange(len(raw)), encoding)
     # Donors are training rows, since a fold may be one place, where shuffling its own rows changes nothing.
     donors = np.random.default_rng(unit.seed).choice(unit.train, len(raw))
     losses = []

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from pyproj import Transformer
 
 from xsoilcnn._hardware import CPU, Hardware
 from xsoilcnn.cube.parts import Area
@@ -66,6 +67,7 @@ class BandSet:
     transform: Transform = Transform()  # noqa: RUF009
     area: Area | None = None
     hardware: Hardware = CPU
+    to_model: Transformer | None = None
 
     @property
     def n_planes(self) -> int:

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 import xarray as xr
+from pyproj import CRS
 
 from xsoilcnn._caching import Caching
 from xsoilcnn._checks import listing
@@ -40,6 +41,8 @@ class TrainingData(Caching):
         (sample, predictor, y, x) patches.
     observed
         (sample, target) in native units.
+    coordinates, places
+        Each point's x and y, and those that a model is given.
     groups
         Rows that stay together when a learner splits its training rows.
     clamp
@@ -51,6 +54,7 @@ class TrainingData(Caching):
     observed: np.ndarray
     ids: np.ndarray
     coordinates: np.ndarray
+    places: np.ndarray
     groups: np.ndarray
     clamp: Clamp | None
     dropped: pd.DataFrame
@@ -88,6 +92,7 @@ class TrainingData(Caching):
             observed,
             samples.ids,
             coordinates,
+            samples.places,
             _inner_groups(plan),
             clamp,
             samples.dropped,
@@ -104,11 +109,15 @@ class TrainingData(Caching):
         middle = self.raw.shape[-1] // 2
         return np.ascontiguousarray(self.raw[:, :, middle, middle])
 
+    @cached_property
+    def on_sphere(self) -> bool:
+        return CRS.from_wkt(self.recipe.crs).is_geographic
+
     def encoding(self, rows: np.ndarray, only: tuple[int, ...] | None = None) -> Encoding:
         return Encoding.fit(self.recipe.predictors, self.centres[rows], only)
 
     def patches(self, rows: np.ndarray, encoding: Encoding) -> Patches:
-        return Patches(self.raw, self.coordinates, rows, encoding, self.device)
+        return Patches(self.raw, self.places, rows, encoding, self.device, self.on_sphere)
 
     def clamps(self, rows: np.ndarray) -> tuple[Clamp, ...]:
         """Per target, the user's range; or else from zero up, if `rows` hold no negative value."""

@@ -20,6 +20,7 @@ from xsoilcnn.training.units import Outcome, Unit
 
 FORMAT_VERSION = 1
 RECORD, SELECTION = "run.json", "selection.json"
+PART = "part."
 
 
 class RunFolder:
@@ -28,7 +29,7 @@ class RunFolder:
     def __init__(self, path: Location, data: TrainingData, plan: FoldPlan) -> None:
         self.path = path
         inputs = {
-            "predictors": _digest(data.raw, repr(data.recipe.predictors)),
+            "predictors": _digest(data.raw, data.places, repr(data.recipe.predictors)),
             "targets": _digest(data.observed, repr((data.recipe.targets, data.recipe.transform))),
             "folds": _digest(plan.test, plan.calibration, plan.final, data.groups, *(r for f in plan.folds for r in f)),
             "clamp": repr(data.clamp),
@@ -63,6 +64,7 @@ class RunFolder:
             self.write(_name("weights", unit, part), safetensors.numpy.save(weights))
         info = np.frombuffer(json.dumps(outcome.info).encode(), np.uint8)
         result = {"predicted": np.asarray(outcome.predicted, order="C"), "info": info}
+        result |= {PART + name: np.asarray(values, order="C") for name, values in outcome.parts.items()}
         self.write(_name("units", unit, part), safetensors.numpy.save(result))
 
     def load(self, unit: Unit, part: str) -> Outcome | None:
@@ -70,6 +72,7 @@ class RunFolder:
         try:
             result = safetensors.numpy.load((self.path / _name("units", unit, part)).read() or b"")
             outcome = Outcome(result["predicted"], json.loads(result["info"].tobytes()))
+            outcome.parts = {name.removeprefix(PART): one for name, one in result.items() if name.startswith(PART)}
             if unit.keeps_member:
                 weights = safetensors.numpy.load((self.path / _name("weights", unit, part)).read() or b"")
                 outcome.member = Member(unit.seed, weights, outcome.info)

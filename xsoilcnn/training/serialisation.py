@@ -80,7 +80,7 @@ def deserialise(files: Mapping[str, bytes], trusted: Collection[str]) -> Ensembl
     if settings["family"] == Regressor.family:
         learner: Learner = Regressor(estimators["unfitted"], **settings["parameters"])
     else:
-        learner = family_named(settings["family"])(**settings["parameters"])
+        learner = family_named(settings["family"]).from_parameters(settings["parameters"])
 
     def committee(stored: Mapping[str, Any], label: str) -> Committee:
         labelled = [(f"{label}.seed{member['seed']}", member) for member in stored["members"]]

@@ -14,12 +14,16 @@ from xsoilcnn.uncertainty.ensemble import ensemble_statistics
 
 @dataclass(eq=False)
 class Outcome:
-    """A unit's (row, target) predictions on the modelled scale and its member's `info`, or its `error`."""
+    """A unit's (row, target) predictions on the modelled scale and its member's `info`, or its `error`.
+
+    `parts` are the predictions of the models that it combines.
+    """
 
     predicted: np.ndarray
     info: dict[str, Any] = field(default_factory=dict)
     member: Member | None = None
     error: Exception | None = None
+    parts: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,17 +50,18 @@ class Unit:
 
     def __call__(self, data: TrainingData) -> Outcome:
         predicted = np.full((len(self.scored), data.observed.shape[1]), np.nan, np.float32)
+        parts: dict[str, np.ndarray] = {}
         try:
             encoding, member = self._fit(data)
             if len(self.scored):
                 engine = self.learner.engine([member], len(encoding.channels), predicted.shape[1])
-                result = engine.predict_patches(data.patches(self.scored, encoding))[0]
+                (result,), each = engine.predict_with_parts(data.patches(self.scored, encoding))
                 if not np.isfinite(result).all():
                     raise FloatingPointError("The model predicted values that are not finite.")
-                predicted = result
+                predicted, parts = result, {name: own for name, (own,) in each.items()}
         except Exception as error:  # one configuration's failure must not cost the others' results
             return Outcome(predicted, error=error)
-        return Outcome(predicted, member.info, member if self.keeps_member else None)
+        return Outcome(predicted, member.info, member if self.keeps_member else None, parts=parts)
 
     def _fit(self, data: TrainingData) -> tuple[Encoding, Member]:
         encoding = data.encoding(self.train, self.only)

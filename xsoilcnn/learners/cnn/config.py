@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import combinations
 from typing import Any, ClassVar, Literal, Self, get_args
 
 import numpy as np
 
 from xsoilcnn._checks import as_windows, number, require_choice, require_known, whole_number
-from xsoilcnn.learners.cnn.augmentation import turn_randomly
 from xsoilcnn.learners.costs import map_cost
+from xsoilcnn.learners.means import context_windows
 from xsoilcnn.learners.neural.settings import Loss, NeuralLearner, usable_batch_sizes
 from xsoilcnn.learners.protocol import Engine, Member, Patches
 
@@ -20,6 +19,7 @@ Pool = Literal["flatten", "gap"]
 
 # Each site's share of a single `dropout` rate.
 DROPOUT_SITES = {"channel": 0.25, "embedding": 0.0, "gate": 0.5, "head_1": 1.0, "head_2": 0.5}
+TEXTURE_WINDOW = 7
 
 SEARCH_SPACE: dict[str, Sequence[Any]] = {
     "conv_channels": [(32, 64), (64, 128), (64, 128, 128), (128, 256), (128, 256, 256)],
@@ -63,6 +63,13 @@ class CNN(NeuralLearner):
         One rate, or a rate for each of "channel", "embedding", "gate", "head_1" and "head_2".
     augment
         Turn and mirror each patch at random. Switch it off if a predictor's direction matters.
+    context
+        Windows whose means, with the cell's own values, reach the head directly; True for all that the samples
+        hold. The default branch is then a single one of up to 7 cells.
+    context_bins, context_dropout
+        Into how many ramps, between training quantiles, each continuous mean is split; and their dropout rate.
+    zero_sum_kernels
+        Make a branch's first kernels sum to zero, so that it learns texture and leaves levels to the `context`.
     **training
         `max_epochs`, `base_lr`, `loss_fn` and the other keywords of `NeuralLearner`.
 
@@ -85,10 +92,14 @@ class CNN(NeuralLearner):
     se_reduction: int = field(default=16, kw_only=True)
     dropout: float | Mapping[str, float] = field(default=0.1, kw_only=True)
     augment: bool = field(default=True, kw_only=True)
+    context: bool | tuple[int, ...] = field(default=False, kw_only=True)
+    context_bins: int = field(default=8, kw_only=True)
+    context_dropout: float = field(default=0.4, kw_only=True)
+    zero_sum_kernels: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ["use_residual", "use_se_block", "augment"]:
+        for name in ["use_residual", "use_se_block", "augment", "zero_sum_kernels"]:
             require_choice(name, getattr(self, name), [True, False])
             self._settle(**{name: bool(getattr(self, name))})
         for name, kind in {"conv_padding": Padding, "gate_type": Gate, "embed_pool": Pool}.items():
@@ -103,6 +114,9 @@ class CNN(NeuralLearner):
             windows=None if self.windows is None else as_windows(self.windows),
             conv_channels=tuple(whole_number("conv_channels", width) for width in np.ravel(self.conv_channels)),
             embedding_dim=whole_number("embedding_dim", self.embedding_dim),
+            context=self.context if isinstance(self.context, bool) else as_windows(self.context),
+            context_bins=whole_number("context_bins", self.context_bins),
+            context_dropout=number("context_dropout", self.context_dropout, below=1),
             se_reduction=whole_number("se_reduction", self.se_reduction),
         )
         self._check_shape()
@@ -111,7 +125,7 @@ class CNN(NeuralLearner):
         blocks = len(self.conv_channels)
         if not blocks:
             raise ValueError("conv_channels is empty. Give one width per block, such as (32, 64).")
-        if len(self.used_windows) > 2:
+        if len(self.windows or ()) > 2:
             raise ValueError(f"A CNN has one or two windows, not {self.windows}. Try pairs as separate CNNs.")
         if self.conv_padding == "valid" and self.windows and self.windows[0] <= 2 * blocks:
             raise ValueError(
@@ -121,31 +135,50 @@ class CNN(NeuralLearner):
 
     @property
     def used_windows(self) -> tuple[int, ...]:
-        return self.windows or ()
+        if self.windows is None or self.context is True:
+            return ()
+        return tuple(sorted({*self.windows, *self.context_windows}))
+
+    @property
+    def context_windows(self) -> tuple[int, ...]:
+        """Those of the direct path, if there is one. Window 1 stands for the cell."""
+        return () if isinstance(self.context, bool) else tuple(sorted({1, *self.context}))
+
+    @property
+    def widest_branch(self) -> int:
+        return max(self.windows or ())
+
+    def wanted_windows(self, widest: int) -> tuple[int, ...]:
+        if self.context is False:
+            return super().wanted_windows(widest)
+        return *(self.windows or ()), *(self.context_windows or context_windows(widest))
 
     def is_padded(self, window: int) -> bool:
         """Whether the branch on `window` pads with zeros."""
         if self.conv_padding == "valid_large":
-            return window < self.used_windows[-1] or window <= 2 * len(self.conv_channels)
+            return window < self.widest_branch or window <= 2 * len(self.conv_channels)
         return self.conv_padding == "same"
 
     def dropout_at(self, site: str) -> float:
         return self.dropout[site] if isinstance(self.dropout, Mapping) else self.dropout * DROPOUT_SITES[site]
 
     def n_parameters(self, n_channels: int, n_targets: int = 1) -> int:
-        """The number of weights in the network for `n_channels` encoded predictors."""
+        """The number of weights in the network for `n_channels` continuous predictors."""
         from xsoilcnn.learners.cnn.network import Network
 
-        if self.windows is None:
-            raise ValueError("The size of a CNN depends on its windows. Give windows=.")
+        if not self.used_windows:
+            raise ValueError("The size of a CNN depends on its windows. Give windows=, and context= as windows.")
         return sum(weights.numel() for weights in Network(self, n_channels, n_targets).parameters())
 
     def adapted(self, windows: tuple[int, ...]) -> Self:
-        settled = replace(self, windows=self.windows or (windows[0], windows[-1]))
+        branches = (min(TEXTURE_WINDOW, windows[-1]),) if self.context else (windows[0], windows[-1])
+        context = windows if self.context is True else self.context
+        settled = replace(self, windows=self.windows or branches, context=context)
+        assert settled.windows
         # Choices without effect take one spelling, so that equal networks compare equal.
-        if len(settled.used_windows) == 1:
+        if len(settled.windows) == 1:
             settled = replace(settled, gate_type="no_gate_concat")
-        if all(map(settled.is_padded, settled.used_windows)):
+        if all(map(settled.is_padded, settled.windows or ())):
             settled = replace(settled, conv_padding="same")
         return settled
 
@@ -157,18 +190,25 @@ class CNN(NeuralLearner):
 
     def fit(self, patches: Patches, targets: np.ndarray, groups: np.ndarray, seed: int) -> Member:
         from xsoilcnn.learners.cnn.dense import work_per_cell
-        from xsoilcnn.learners.cnn.network import Network, as_batch
+        from xsoilcnn.learners.cnn.engine import inputs_from
+        from xsoilcnn.learners.cnn.network import Network
         from xsoilcnn.learners.neural.training import train_network
 
-        def inputs(rows: np.ndarray, rng: np.random.Generator | None) -> Any:
-            batch = patches.take(rows, self.used_windows[-1])
-            return as_batch(turn_randomly(batch, rng) if rng and self.augment else batch, patches.device)
-
-        network = partial(Network, self, patches.n_channels, targets.shape[1])
-        member = train_network(self, network, inputs, targets, groups, seed, patches.device)
-        return replace(member, info=member.info | {"map_cost": map_cost(*work_per_cell(network()))})
+        is_continuous = np.array([channel.code is None for channel in patches.encoding.channels])
+        network = Network(self, patches.n_channels, targets.shape[1], int(is_continuous.sum()))
+        if network.context is not None:
+            patches = patches.with_means(self.context_windows)
+            network.context.adapt(patches.means(self.context_windows), is_continuous)
+        member = train_network(self, network, inputs_from(self, patches), targets, groups, seed, patches.device)
+        return replace(member, info=member.info | {"map_cost": map_cost(*work_per_cell(network))})
 
     def engine(self, members: Sequence[Member], n_channels: int, n_targets: int) -> Engine:
         from xsoilcnn.learners.cnn.engine import NetworkEngine
 
         return NetworkEngine(self, members, n_channels, n_targets)
+
+
+# What the name "cnn" stands for.
+CONTEXT_CNN = CNN(
+    conv_channels=(16, 16), use_residual=False, context=True, zero_sum_kernels=True, cycle_epochs=8, base_lr=4e-3
+)

@@ -1,7 +1,7 @@
 """Running folded networks over a tile, in pieces that suit the cache. Each cell's result is that of its own patch."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,22 +30,29 @@ ON_GPU = Sizes((512, 512), (128, 256), 2**27)
 Box = tuple[slice, slice]
 
 
-def predict_cells(networks: Sequence[Network], channels: Tensor, valid: np.ndarray) -> np.ndarray:
-    """(network, cell, target) for the `valid` cells of (y, x, channel), which includes the halo."""
-    sizes, window = ON_CPU if channels.is_cpu else ON_GPU, networks[0].window
+def predict_cells(
+    networks: Sequence[Network], channels: Tensor, valid: np.ndarray, means_at: Callable[[np.ndarray], Tensor | None]
+) -> np.ndarray:
+    """(network, cell, target) for the `valid` cells of (y, x, channel), which includes the halo.
+
+    `means_at` gives the context's table for (cell, 2) rows and columns of `valid`.
+    """
+    sizes, window = ON_CPU if channels.is_cpu else ON_GPU, channels.shape[0] - len(valid) + 1
     position = np.cumsum(valid).reshape(valid.shape) - 1
     positions, results = [], []
     for piece in _split(valid, sizes.piece):
         own, by_network = valid[piece], []
         parts = list(_split(own, sizes.part))
-        corners = [torch.from_numpy(np.argwhere(own[part])).to(channels.device) for part in parts]
+        cells = [np.argwhere(own[part]) for part in parts]
+        corners = [torch.from_numpy(some).to(channels.device) for some in cells]
+        means = [means_at(some + _start(piece) + _start(part)) for part, some in zip(parts, cells, strict=True)]
         inputs = [
             _Inputs.of(branch, _with_halo(channels, piece, window), window, parts, corners)
             for branch in networks[0].each_branch()
         ]
         for network in networks:
             embeddings = [_embed(*pair, sizes.boxes) for pair in zip(network.each_branch(), inputs, strict=True)]
-            by_network.append(torch.cat([network.fuse(both) for both in zip(*embeddings, strict=True)]))
+            by_network.append(torch.cat(list(map(network.fuse, zip(*embeddings, strict=True), means))))
         results.append(torch.stack(by_network))
         positions += [position[piece][part][own[part]] for part in parts]
     return torch.cat(results, 1).cpu().numpy()[:, np.argsort(np.concatenate(positions))]
@@ -54,6 +61,8 @@ def predict_cells(networks: Sequence[Network], channels: Tensor, valid: np.ndarr
 def work_per_cell(network: Network) -> tuple[int, int]:
     """The multiply-adds and the activations that mapping a cell takes, were there no halo."""
     multiply_adds, activations = linear_work(network)
+    if network.context is not None:
+        activations += network.context.low.numel()
     for branch in network.each_branch():
         for depth, block in enumerate(branch.blocks, 1):
             n_out, n_in = next(block.parameters()).shape[:2]
@@ -79,7 +88,7 @@ class _Inputs(NamedTuple):
             # Its many maps would not fit the cache for a whole piece.
             shares = [(_with_halo(cells, part, branch.window), [own]) for part, own in pairs]
         else:
-            shares = [(cells, [own + own.new_tensor([rows.start, columns.start]) for (rows, columns), own in pairs])]
+            shares = [(cells, [own + own.new_tensor(_start(part)) for part, own in pairs])]
         pools = branch.averages and branch.side > 1
         return [cls(some.contiguous(), pooling_weights(branch, some) if pools else None, own) for some, own in shares]
 
@@ -92,6 +101,10 @@ def _embed(branch: Branch, inputs: list[_Inputs], most_values: int) -> Iterator[
         for own in corners:
             embedded = [branch.summarise(boxes.at(some)) for some in own.split(max(1, most_values // boxes.size))]
             yield torch.cat(embedded) if len(embedded) > 1 else embedded[0]
+
+
+def _start(box: Box) -> tuple[int, int]:
+    return box[0].start, box[1].start
 
 
 def _with_halo(cells: Tensor, box: Box, window: int) -> Tensor:

@@ -1,18 +1,20 @@
 """Trained networks, ready to predict patches and tiles."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from xsoilcnn._hardware import Hardware
 from xsoilcnn._tensors import dtype_on, torch_task
+from xsoilcnn.learners.cnn.augmentation import turn_randomly
 from xsoilcnn.learners.cnn.dense import predict_cells
 from xsoilcnn.learners.cnn.folding import fold
 from xsoilcnn.learners.cnn.network import Network, as_batch
-from xsoilcnn.learners.neural.layers import restored
+from xsoilcnn.learners.means import cell_means
+from xsoilcnn.learners.neural.training import Inputs
 from xsoilcnn.learners.protocol import Engine, Member, Patches, Tile
 
 if TYPE_CHECKING:
@@ -21,28 +23,51 @@ if TYPE_CHECKING:
 
 class NetworkEngine(Engine):
     def __init__(self, config: "CNN", members: Sequence[Member], n_channels: int, n_targets: int) -> None:
-        self._build, self._members = partial(Network, config, n_channels, n_targets), members
+        self._config, self._members, self._sizes = config, members, (n_channels, n_targets)
         self._plain: dict[str, list[Network]] = {}
         self._folded: dict[Hardware, list[Network]] = {}
 
     def networks(self, device: str) -> list[Network]:
         if device not in self._plain:
-            self._plain[device] = [restored(self._build(), member.arrays).to(device) for member in self._members]
+            trained = (Network.trained(self._config, *self._sizes, member.arrays) for member in self._members)
+            self._plain[device] = [network.to(device) for network in trained]
         return self._plain[device]
 
     def predict_patches(self, patches: Patches) -> np.ndarray:
+        inputs, step = inputs_from(self._config, patches), patches.rows_per_batch(self._config.widest_branch)
         with torch_task(patches.device):
             networks = self.networks(patches.device)
-            batches = (as_batch(batch, patches.device) for batch in patches.batches(networks[0].window))
+            batches = (
+                inputs(rows, None) for rows in np.split(np.arange(len(patches)), range(step, len(patches), step))
+            )
             with torch.inference_mode():
-                results = [torch.stack([network(batch) for network in networks]) for batch in batches]
+                results = [torch.stack([network(*batch) for network in networks]) for batch in batches]
                 return torch.cat(results, 1).cpu().numpy()
 
     def predict_tile(self, tile: Tile) -> np.ndarray:
-        device, dtype = tile.hardware.device, dtype_on(tile.hardware)
+        device, dtype, windows = tile.hardware.device, dtype_on(tile.hardware), self._config.context_windows
+
+        def means_at(cells: np.ndarray) -> Tensor | None:
+            return (
+                torch.from_numpy(cell_means(tile.channels, cells, windows, tile.halo)).to(device) if windows else None
+            )
+
         with torch_task(device):
             if tile.hardware not in self._folded:
                 self._folded[tile.hardware] = [fold(network, dtype) for network in self.networks(device)]
             with torch.inference_mode():
-                channels = torch.from_numpy(tile.channels).to(device, dtype)
-                return predict_cells(self._folded[tile.hardware], channels, tile.valid)
+                margin = tile.halo - self._config.widest_branch // 2
+                inside = tile.channels[margin : len(tile.channels) - margin, margin : tile.channels.shape[1] - margin]
+                channels = torch.from_numpy(inside).to(device, dtype)
+                return predict_cells(self._folded[tile.hardware], channels, tile.valid, means_at)
+
+
+def inputs_from(config: "CNN", patches: Patches) -> Inputs:
+    means = patches.means(config.context_windows) if config.context_windows else None
+
+    def inputs(rows: np.ndarray, rng: np.random.Generator | None) -> tuple[Tensor, ...]:
+        cells = patches.take(rows, config.widest_branch)
+        batch = as_batch(turn_randomly(cells, rng) if rng and config.augment else cells, patches.device)
+        return (batch,) if means is None else (batch, torch.from_numpy(means[rows]).to(patches.device))
+
+    return inputs

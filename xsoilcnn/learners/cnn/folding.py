@@ -66,6 +66,8 @@ def fold(network: Network, dtype: torch.dtype = torch.float32) -> Network:
         blocks = (FoldedBlock(block, cast) for block in branch.blocks if isinstance(block, Block))
         branch.blocks, branch.embed = nn.Sequential(*blocks), _fold_layers(branch.embed, cast)
         branch.excite = branch.excite and _fold_layers(branch.excite, cast)
+    if folded.context is not None:
+        folded.context.embed = _fold_layers(folded.context.embed, cast)
     folded.gate = folded.gate and _fold_layers(folded.gate, cast)
     # The output holds the target's mean, which bfloat16 would round to three digits.
     *hidden, output = folded.head

@@ -1,6 +1,6 @@
 """The network on patches. This is its definition; `dense` derives the form that maps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from xsoilcnn.learners.neural.layers import Conv2d, Dropout, Linear
+from xsoilcnn.learners.cnn.context import Context
+from xsoilcnn.learners.neural.layers import Conv2d, Dropout, Linear, restored
 
 if TYPE_CHECKING:
     from xsoilcnn.learners.cnn.config import CNN
@@ -97,37 +98,57 @@ class Branch(nn.Module):
 class Network(nn.Module):
     """(n, channel, y, x) patches of the largest window to (n, target)."""
 
-    def __init__(self, config: "CNN", n_channels: int, n_targets: int) -> None:
+    def __init__(self, config: "CNN", n_channels: int, n_targets: int, n_continuous: int | None = None) -> None:
         super().__init__()
-        size, windows = config.embedding_dim, config.used_windows
-        self.window = windows[-1]
+        size, windows = config.embedding_dim, config.windows or ()
+        self._zero_sum = config.zero_sum_kernels
         self.branches = nn.ModuleList(Branch(config, n_channels, window) for window in windows)
         self.gate = None
         if len(windows) == 2 and config.gate_type != "no_gate_concat":
             weights = size if config.gate_type == "vector_featurewise" else 1
             hidden = _hidden(4 * size, size, config.dropout_at("gate"))
             self.gate = nn.Sequential(*hidden, Linear(size, weights), nn.Sigmoid())
+        self.context = None
+        if means := config.context_windows:
+            n_continuous = n_channels if n_continuous is None else n_continuous
+            self.context = Context(means, n_channels, n_continuous, config.context_bins, config.context_dropout, size)
         self.head = nn.Sequential(
-            *_hidden(len(windows) * size, size, config.dropout_at("head_1")),
+            *_hidden((len(windows) + bool(means)) * size, size, config.dropout_at("head_1")),
             *_hidden(size, 128, config.dropout_at("head_2")),
             Linear(128, 64),
             nn.SiLU(),
             Linear(64, n_targets),
         )
 
+    @classmethod
+    def trained(cls, config: "CNN", n_channels: int, n_targets: int, arrays: Mapping[str, np.ndarray]) -> "Network":
+        n_continuous = arrays["context.continuous"].shape[1] if config.context_windows else None
+        return restored(cls(config, n_channels, n_targets, n_continuous), arrays)
+
     def each_branch(self) -> list[Branch]:
         return [branch for branch in self.branches if isinstance(branch, Branch)]
 
-    def forward(self, patches: Tensor) -> Tensor:
-        return self.fuse([b(crop(patches, (self.window - b.window) // 2)) for b in self.each_branch()])
+    def constrain(self) -> None:
+        """Training calls this before its first step and after each. Kernels that sum to zero ignore a layer's level."""
+        for branch in self.each_branch() if self._zero_sum else ():
+            kernels = next(branch.parameters()).data
+            kernels -= kernels.mean((2, 3), keepdim=True)
 
-    def fuse(self, embeddings: Sequence[Tensor]) -> Tensor:
-        if self.gate is None:
-            return self.head(torch.cat(list(embeddings), 1) if len(embeddings) > 1 else embeddings[0])
-        small, large = embeddings
-        difference = (small - large).abs()
-        gate = self.gate(torch.cat([small, large, difference, small * large], 1))
-        return self.head(torch.cat([torch.lerp(large, small, gate), difference], 1))
+    def forward(self, patches: Tensor, means: Tensor | None = None) -> Tensor:
+        """Given the context's table of `means`, `patches` need be no wider than the branches."""
+        if self.context is not None and means is None:
+            means = self.context.table_of(patches)
+        return self.fuse([b(crop(patches, (patches.shape[-1] - b.window) // 2)) for b in self.each_branch()], means)
+
+    def fuse(self, embeddings: Sequence[Tensor], means: Tensor | None) -> Tensor:
+        if self.gate is not None:
+            small, large = embeddings
+            difference = (small - large).abs()
+            gate = self.gate(torch.cat([small, large, difference, small * large], 1))
+            embeddings = [torch.lerp(large, small, gate), difference]
+        if self.context is not None:
+            embeddings = [*embeddings, self.context(means)]
+        return self.head(torch.cat(list(embeddings), 1) if len(embeddings) > 1 else embeddings[0])
 
 
 def as_batch(patches: np.ndarray, device: str = "cpu") -> Tensor:

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+import numpy as np
+
 from xsoilcnn._checks import number, require_choice, whole_number
 from xsoilcnn.learners.neural.schedule import Schedule
 from xsoilcnn.learners.protocol import Learner
@@ -13,11 +15,12 @@ Loss = Literal["smooth_l1", "mse", "mae"]
 MIN_STEPS = 4
 # An epoch of a small survey is only a few steps, too few to tell a plateau from noise.
 PATIENCE_EPOCHS, PATIENCE_STEPS = 8, 160
+CYCLE_STEPS, CYCLE_PEAK = 120, 0.15
 
 
 @dataclass(frozen=True, kw_only=True)
 class NeuralLearner(Learner):
-    """A family that is trained by Adam, and stopped on a rotating seventh of its training rows.
+    """A family that is trained by Adam, and by default stopped on a rotating seventh of its training rows.
 
     Parameters
     ----------
@@ -35,6 +38,9 @@ class NeuralLearner(Learner):
         Rows per step. It is lowered where an epoch would have fewer than four steps.
     averaged_epochs
         The weights that are judged and kept are a moving average over about this many epochs; 0 for none.
+    cycle_epochs
+        Instead of stopping, learn from every row for this many epochs, or 120 steps if that is longer, while the
+        rate rises to `base_lr` and falls to zero. Of the above, only `max_epochs` still bears on the schedule.
     """
 
     max_epochs: int = 200
@@ -46,10 +52,11 @@ class NeuralLearner(Learner):
     weight_decay: float = 1e-4
     batch_size: int = 128
     averaged_epochs: float = 2.0
+    cycle_epochs: int | None = None
 
     def __post_init__(self) -> None:
         require_choice("loss_fn", self.loss_fn, get_args(Loss))
-        patiences = {name: getattr(self, name) for name in ("patience", "plateau_patience")}
+        optional = {name: getattr(self, name) for name in ("patience", "plateau_patience", "cycle_epochs")}
         self._settle(
             max_epochs=whole_number("max_epochs", self.max_epochs),
             base_lr=number("base_lr", self.base_lr, zero=False),
@@ -58,8 +65,14 @@ class NeuralLearner(Learner):
             weight_decay=number("weight_decay", self.weight_decay),
             batch_size=whole_number("batch_size", self.batch_size, 2),
             averaged_epochs=number("averaged_epochs", self.averaged_epochs),
-            **{name: whole_number(name, value) for name, value in patiences.items() if value is not None},
+            **{name: whole_number(name, value) for name, value in optional.items() if value is not None},
         )
+
+    def cycle(self, steps_per_epoch: int) -> np.ndarray:
+        """The learning rates, as (epoch, step), of `cycle_epochs`."""
+        epochs = min(self.max_epochs, max(self.cycle_epochs or 0, math.ceil(CYCLE_STEPS / steps_per_epoch)))
+        progress = (np.arange(epochs * steps_per_epoch) + 0.5) / (epochs * steps_per_epoch)
+        return self.base_lr * np.interp(progress, [0, CYCLE_PEAK, 1], [0, 1, 0]).reshape(epochs, -1)
 
     def schedule(self, steps_per_epoch: int) -> Schedule:
         patience = self.patience or max(PATIENCE_EPOCHS, PATIENCE_STEPS // steps_per_epoch)

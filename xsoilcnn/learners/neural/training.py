@@ -15,68 +15,35 @@ from xsoilcnn.learners.neural.schedule import stopping_rows
 from xsoilcnn.learners.neural.settings import MIN_STEPS, NeuralLearner
 from xsoilcnn.learners.protocol import Member
 
+Arrays = dict[str, np.ndarray]
+
 LOSSES = {"smooth_l1": F.smooth_l1_loss, "mse": F.mse_loss, "mae": F.l1_loss}
 
-# The network's input for some training rows. A generator is passed only where they may be augmented.
-Inputs = Callable[[np.ndarray, np.random.Generator | None], Tensor]
+# The network's arguments for some training rows. A generator is passed only where they may be augmented.
+Inputs = Callable[[np.ndarray, np.random.Generator | None], tuple[Tensor, ...]]
 
 
 def train_network(
     settings: NeuralLearner,
-    build: Callable[[], nn.Module],
+    network: nn.Module,
     inputs: Inputs,
     targets: np.ndarray,
     groups: np.ndarray,
     seed: int,
     device: str,
 ) -> Member:
-    """Train the network that `build` returns, whose last module is its linear output layer."""
-    stops = stopping_rows(groups, seed)
-    learning, stopping = np.flatnonzero(~stops), np.flatnonzero(stops)
-    if len(learning) < 2:
+    """Train an untrained `network`, whose last module is its linear output layer."""
+    stops = np.zeros(len(groups), bool) if settings.cycle_epochs else stopping_rows(groups, seed)
+    if (~stops).sum() < 2:
         raise ValueError(
             f"Too few points: {len(targets)} rows in {len(np.unique(groups))} places cannot both train a network "
             "and stop it. Add points, or use a design that leaves more of them for training."
         )
     mean, scale = np.nanmean(targets, axis=0), np.nanstd(targets, axis=0)
     scale[scale == 0] = 1
-    standard = ((targets - mean) / scale).astype(np.float32)
-    batch_size = max(2, min(settings.batch_size, len(learning) // MIN_STEPS))
-    steps = len(learning) // batch_size
-    schedule, rng = settings.schedule(steps), np.random.default_rng(seed)
-
-    def loss_of(predicted: Tensor, rows: np.ndarray) -> Tensor:
-        observed = torch.from_numpy(standard[rows].ravel()).to(device)
-        if np.isnan(standard[rows]).any():
-            measured = torch.from_numpy(np.flatnonzero(~np.isnan(standard[rows]))).to(device)
-            predicted, observed = predicted.flatten()[measured], observed[measured]
-        return LOSSES[settings.loss_fn](predicted.flatten(), observed)
-
     with torch_task(device), torch.enable_grad():
-        network = build()
-        initialise(network, torch.Generator().manual_seed(seed))
-        network.to(device)
-        # Its weights trail the network's, which evens out the last few steps' noise before an epoch is judged.
-        decay = 1 - 1 / max(1, settings.averaged_epochs * steps)
-        average = AveragedModel(network, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=True).eval()
-        weights = list(network.parameters())
-        optimiser = torch.optim.Adam(weights, weight_decay=settings.weight_decay, fused=True)
-        best, history = None, []
-        while not schedule.finished:
-            optimiser.param_groups[0]["lr"] = schedule.learning_rate
-            for rows in rng.permutation(learning)[: steps * batch_size].reshape(steps, batch_size):
-                optimiser.zero_grad()
-                loss_of(network(inputs(rows, rng)), rows).backward()
-                torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
-                optimiser.step()
-                average.update_parameters(network)
-            with torch.inference_mode():
-                predicted = torch.cat(
-                    [average(inputs(rows, None)) for rows in np.array_split(stopping, 1 + len(stopping) // 256)]
-                )
-            history.append(loss_of(predicted, stopping).item())
-            if schedule.record(history[-1]):
-                best = to_arrays(average.module)
+        trainer = _Trainer(settings, network, inputs, (targets - mean) / scale, np.flatnonzero(~stops), seed, device)
+        best, info = trainer.cycle() if settings.cycle_epochs else trainer.until_stopped(np.flatnonzero(stops))
     if best is None:
         raise FloatingPointError(
             f"Training with seed {seed} never reached a finite loss. Lower base_lr, and check the predictors "
@@ -86,5 +53,71 @@ def train_network(
     *_, weight, bias = best
     best[weight] = (best[weight] * scale[:, None]).astype(np.float32)
     best[bias] = (best[bias] * scale + mean).astype(np.float32)
-    info: dict[str, Any] = {"best_epoch": schedule.best_epoch, "epochs": schedule.epoch, "steps_per_epoch": steps}
-    return Member(seed, best, info | {"stopping_loss": history, "complexity": sum(map(torch.numel, weights))})
+    size = sum(map(torch.numel, network.parameters()))
+    return Member(seed, best, info | {"steps_per_epoch": trainer.steps, "complexity": size})
+
+
+class _Trainer:
+    """Adam on the rows `learning`. Both schedules return the weights to keep, if any are finite, and a record."""
+
+    def __init__(
+        self,
+        settings: NeuralLearner,
+        network: nn.Module,
+        inputs: Inputs,
+        standard: np.ndarray,
+        learning: np.ndarray,
+        seed: int,
+        device: str,
+    ) -> None:
+        self._settings, self._network, self._inputs, self._device = settings, network, inputs, device
+        self._standard, self._learning, self._rng = standard.astype(np.float32), learning, np.random.default_rng(seed)
+        self._batch_size = max(2, min(settings.batch_size, len(learning) // MIN_STEPS))
+        self.steps = len(learning) // self._batch_size
+        self._constrain = getattr(network, "constrain", lambda: None)
+        initialise(network, torch.Generator().manual_seed(seed))
+        self._constrain()
+        self._weights = list(network.to(device).parameters())
+        self._optimiser = torch.optim.Adam(self._weights, weight_decay=settings.weight_decay, fused=True)
+
+    def cycle(self) -> tuple[Arrays | None, dict[str, Any]]:
+        rates = self._settings.cycle(self.steps)
+        for epoch in rates:
+            for rows, rate in zip(self._batches(), epoch.tolist(), strict=True):
+                self._step(rows, rate)
+        arrays = to_arrays(self._network)
+        return arrays if all(np.isfinite(values).all() for values in arrays.values()) else None, {"epochs": len(rates)}
+
+    def until_stopped(self, stopping: np.ndarray) -> tuple[Arrays | None, dict[str, Any]]:
+        # Its weights trail the network's, which evens out the last few steps' noise before an epoch is judged.
+        decay = 1 - 1 / max(1, self._settings.averaged_epochs * self.steps)
+        average = AveragedModel(self._network, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=True).eval()
+        schedule, best, history = self._settings.schedule(self.steps), None, []
+        while not schedule.finished:
+            for rows in self._batches():
+                self._step(rows, schedule.learning_rate)
+                average.update_parameters(self._network)
+            with torch.inference_mode():
+                batches = np.array_split(stopping, 1 + len(stopping) // 256)
+                predicted = torch.cat([average(*self._inputs(rows, None)) for rows in batches])
+            history.append(self._loss(predicted, stopping).item())
+            if schedule.record(history[-1]):
+                best = to_arrays(average.module)
+        return best, {"best_epoch": schedule.best_epoch, "epochs": schedule.epoch, "stopping_loss": history}
+
+    def _batches(self) -> np.ndarray:
+        return self._rng.permutation(self._learning)[: self.steps * self._batch_size].reshape(self.steps, -1)
+
+    def _step(self, rows: np.ndarray, rate: float) -> None:
+        self._optimiser.param_groups[0]["lr"] = rate
+        self._optimiser.zero_grad()
+        self._loss(self._network(*self._inputs(rows, self._rng)), rows).backward()
+        torch.nn.utils.clip_grad_norm_(self._weights, 1.0, foreach=True)
+        self._optimiser.step()
+        self._constrain()
+
+    def _loss(self, predicted: Tensor, rows: np.ndarray) -> Tensor:
+        predicted, observed = predicted.flatten(), self._standard[rows].ravel()
+        if (missing := np.isnan(observed)).any():
+            predicted, observed = predicted[torch.from_numpy(np.flatnonzero(~missing))], observed[~missing]
+        return LOSSES[self._settings.loss_fn](predicted, torch.from_numpy(observed).to(self._device))

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from xsoilcnn._checks import as_names, as_windows, require_known
-from xsoilcnn._kernel import kernel
+from xsoilcnn.learners.means import cell_means
 from xsoilcnn.learners.protocol import Engine, Learner, Member, Patches, Tile
 
 FEATURES = ("centre", "window_mean")
@@ -55,8 +55,7 @@ class TabularLearner(Learner):
 
     def table(self, patches: Patches) -> np.ndarray:
         """(row, feature): every channel's mean over the first window, then over the second, and so on."""
-        sizes, corner = np.array(self.used_windows), np.zeros((1, 2), np.int64)
-        return np.concatenate([_window_means(batch, corner, sizes) for batch in patches.batches(sizes[-1])])
+        return patches.means(self.used_windows)
 
     def engine(self, members: Sequence[Member], n_channels: int, n_targets: int) -> Engine:
         return TabularEngine(self, self.predictor(members, n_channels * len(self.used_windows), n_targets))
@@ -73,46 +72,12 @@ class TabularEngine(Engine):
         return self._predict(self._learner.table(patches))
 
     def predict_tile(self, tile: Tile) -> np.ndarray:
-        sizes, cells = np.array(self._learner.used_windows), np.argwhere(tile.valid)
+        sizes, cells = self._learner.used_windows, np.argwhere(tile.valid)
         parts = np.array_split(cells, 1 + len(cells) * len(sizes) * tile.channels.shape[2] // VALUES_PER_TABLE)
-        tables = (_window_means(tile.channels[None], np.ascontiguousarray(part), sizes) for part in parts)
+        tables = (cell_means(tile.channels, part, sizes, tile.halo) for part in parts)
         return np.concatenate([self._predict(table) for table in tables], axis=1)
 
 
 def measured_rows(table: np.ndarray, targets: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
     """For each target, the rows of `table` where it was measured, and its values there."""
     return [(table[~np.isnan(values)], values[~np.isnan(values)]) for values in targets.T]
-
-
-@kernel
-def _window_means(cells: np.ndarray, corners: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Means of the cells that are not filled, for each (n, y, x, channel) and each corner of its largest window.
-
-    Patches and tiles add in the same order, so that a tree cannot branch differently on their rounding.
-    """
-    depth, width = cells.shape[3], cells.shape[2]
-    table = np.empty((len(cells) * len(corners), len(sizes) * depth), np.float32)
-    column_sums, column_counts = np.empty((width, depth)), np.empty((width, depth))
-    total, count = np.empty(depth), np.empty(depth)
-    for n in range(len(cells)):
-        for s in range(len(sizes)):
-            size, margin = sizes[s], (sizes[-1] - sizes[s]) // 2
-            summed_for_row = np.full(width, -1)
-            for i in range(len(corners)):
-                top, left = corners[i, 0] + margin, corners[i, 1] + margin
-                total[:], count[:] = 0, 0
-                for x in range(left, left + size):
-                    sums, counts = column_sums[x], column_counts[x]
-                    if summed_for_row[x] != top:
-                        summed_for_row[x], sums[:], counts[:] = top, 0, 0
-                        for y in range(top, top + size):
-                            cell = cells[n, y, x]
-                            for c in range(depth):
-                                sums[c] += cell[c]
-                                counts[c] += cell[c] != 0
-                    for c in range(depth):
-                        total[c] += sums[c]
-                        count[c] += counts[c]
-                for c in range(depth):
-                    table[n * len(corners) + i, s * depth + c] = total[c] / max(count[c], 1)
-    return table

@@ -1,16 +1,21 @@
-"""The random forest (Breiman 2001)."""
+"""The random forest, and extremely randomised trees on a cell's context."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, ClassVar
 
 import numpy as np
 
 from xsoilcnn._checks import number, whole_number
 from xsoilcnn.learners.costs import map_cost
+from xsoilcnn.learners.means import context_windows
 from xsoilcnn.learners.protocol import Member, Patches
 from xsoilcnn.learners.tabular.features import TablePredictor, TabularLearner, measured_rows
 from xsoilcnn.learners.tabular.trees import Trees, grow_trees
+
+# It bounds the size of a model, and the time to map with it.
+MOST_ROWS_PER_TREE = 20_000
 
 
 @dataclass(frozen=True)
@@ -48,19 +53,52 @@ class RandomForest(TabularLearner):
 
     def fit(self, patches: Patches, targets: np.ndarray, groups: np.ndarray, seed: int) -> Member:
         rng, arrays, nodes, steps = np.random.default_rng(seed), {}, 0, 0.0
-        for target, (table, values) in enumerate(measured_rows(self.table(patches), targets)):
-            n, tried = len(values), max(1, int(self.max_features * table.shape[1]))
-            bootstraps = (np.bincount(rng.integers(n, size=n), minlength=n) for _ in range(self.n_estimators))
-            trees = grow_trees(table, values, bootstraps, tried, self.min_samples_leaf, rng)
+        for target, (table, values) in enumerate(measured_rows(self._features(self.table(patches)), targets)):
+            trees = self._grow(table, values, max(1, int(self.max_features * table.shape[1])), rng)
             arrays.update({f"{target}.{name}": part for name, part in trees._asdict().items()})
             nodes, steps = nodes + len(trees.value), steps + trees.steps
         return Member(seed, arrays, {"complexity": nodes, "map_cost": map_cost(tree_steps=steps)})
 
     def predictor(self, members: Sequence[Member], n_features: int, n_targets: int) -> TablePredictor:
-        def forest(member: Member, target: int) -> Trees:
-            trees = Trees(*(member.arrays[f"{target}.{name}"] for name in Trees._fields))
-            trees.check(n_features)
-            return trees
+        forests = [[Trees(**member.part(str(target)).arrays) for target in range(n_targets)] for member in members]
+        for trees in chain.from_iterable(forests):
+            trees.check(self._features(np.zeros((1, n_features))).shape[1])
 
-        forests = [[forest(member, target) for target in range(n_targets)] for member in members]
-        return lambda table: np.array([np.column_stack([trees.predict(table) for trees in own]) for own in forests])
+        def predict(table: np.ndarray) -> np.ndarray:
+            features = self._features(table)
+            return np.array([np.column_stack([trees.predict(features) for trees in own]) for own in forests])
+
+        return predict
+
+    def _features(self, table: np.ndarray) -> np.ndarray:
+        return table
+
+    def _grow(self, table: np.ndarray, values: np.ndarray, tried: int, rng: np.random.Generator) -> Trees:
+        n = len(values)
+        bootstraps = (np.bincount(rng.integers(n, size=n), minlength=n) for _ in range(self.n_estimators))
+        return grow_trees(table, values, bootstraps, tried, self.min_samples_leaf, rng)
+
+
+@dataclass(frozen=True)
+class ContextForest(RandomForest):
+    """Extremely randomised trees on centre values, window means, and the centre's difference from each mean.
+
+    The differences tell a hollow from a ridge at each scale. Coordinates are no features, since splits on them
+    draw straight lines across a map. The hyperparameters are those of `RandomForest`.
+    """
+
+    family: ClassVar[str] = "context_forest"
+
+    max_features: float = 0.2
+    min_samples_leaf: int = 3
+
+    def wanted_windows(self, widest: int) -> tuple[int, ...]:
+        return self.used_windows or context_windows(widest)
+
+    def _features(self, table: np.ndarray) -> np.ndarray:
+        first, *others = np.split(table, len(self.used_windows), axis=1)
+        return np.hstack([table, *(first - means for means in others)])
+
+    def _grow(self, table: np.ndarray, values: np.ndarray, tried: int, rng: np.random.Generator) -> Trees:
+        shares = (rng.permutation(len(values)) < MOST_ROWS_PER_TREE for _ in range(self.n_estimators))
+        return grow_trees(table, values, shares, tried, self.min_samples_leaf, rng, random_cuts=True)

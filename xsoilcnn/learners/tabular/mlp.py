@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -57,13 +56,13 @@ class MLP(TabularLearner, NeuralLearner):
         from xsoilcnn.learners.neural.layers import linear_work
         from xsoilcnn.learners.neural.training import train_network
 
-        def inputs(rows: np.ndarray, _: object) -> torch.Tensor:
-            return torch.from_numpy(table[rows]).to(patches.device)
+        def inputs(rows: np.ndarray, _: object) -> tuple[torch.Tensor]:
+            return (torch.from_numpy(table[rows]).to(patches.device),)
 
         table = self.table(patches)
-        build = partial(self._network, table.shape[1], targets.shape[1])
-        member = train_network(self, build, inputs, targets, groups, seed, patches.device)
-        return replace(member, info=member.info | {"map_cost": map_cost(*linear_work(build()))})
+        network = self._network(table.shape[1], targets.shape[1])
+        member = train_network(self, network, inputs, targets, groups, seed, patches.device)
+        return replace(member, info=member.info | {"map_cost": map_cost(*linear_work(network))})
 
     def predictor(self, members: Sequence[Member], n_features: int, n_targets: int) -> TablePredictor:
         import torch

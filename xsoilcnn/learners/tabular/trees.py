@@ -1,6 +1,6 @@
 """Growing and evaluating regression trees, as flat arrays.
 
-Splits are exact, as scikit-learn's are. Each feature is sorted once for the whole forest. A node then
+Best splits are exact, as scikit-learn's are. Each feature is sorted once for the whole forest. A node then
 orders its rows by setting their ranks in a bitmap and reading the bits back, instead of sorting.
 """
 
@@ -57,12 +57,17 @@ def grow_trees(
     tried: int,
     min_leaf: int,
     rng: np.random.Generator,
+    random_cuts: bool = False,
 ) -> Trees:
-    """Grow a tree for each of the rows' `weights`, choosing each split among `tried` random features."""
+    """Grow a tree for each of the rows' `weights`, choosing each split among `tried` random features.
+
+    A feature offers its best cut or, with `random_cuts`, a uniform draw.
+    """
     columns = np.ascontiguousarray(table.T, np.float32)
     order = np.argsort(columns, axis=1, kind="stable").astype(np.uint32)
     ranked = np.take_along_axis(columns, order, 1), order, np.argsort(order, axis=1).astype(np.uint32)
-    grown = [_grow(*ranked, values.astype(np.float64), own.astype(np.float64), tried, min_leaf, rng) for own in weights]
+    values = values.astype(np.float64)
+    grown = [_grow(*ranked, values, own.astype(np.float64), tried, min_leaf, random_cuts, rng) for own in weights]
     feature, threshold, left, value = map(np.concatenate, zip(*grown, strict=True))
     sizes = [len(tree[0]) for tree in grown]
     roots = np.cumsum([0, *sizes[:-1]], dtype=np.uint32)
@@ -78,6 +83,7 @@ def _grow(
     weights: np.ndarray,
     tried: int,
     min_leaf: int,
+    random_cuts: bool,
     rng: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     rows = np.flatnonzero(weights).astype(np.uint32)
@@ -103,18 +109,17 @@ def _grow(
                 break
             swap = drawn + int(rng.random() * (len(candidates) - drawn))
             f, candidates[swap] = candidates[swap], candidates[drawn]
-            candidates[drawn], levels, row_at = f, ascending[f], order[f]
-            _order_ranks(ranks[f], own, bits, words, in_order)
-            any_varied |= levels[in_order[0]] < levels[in_order[len(own) - 1]]
-            weight_left, excess_left = 0.0, 0.0
-            for i in range(len(own) - min_leaf):
-                rank = in_order[i]
-                weight_left += weights[row_at[rank]]
-                excess_left += excess[row_at[rank]]
-                # The fall in squared error is proportional to this square over the product of the weights.
-                square, product = excess_left**2, weight_left * (weight - weight_left)
-                if square > best * product and i + 1 >= min_leaf and levels[rank] < levels[in_order[i + 1]]:
-                    best, feature[node], below, above = square / product, f, rank, in_order[i + 1]
+            candidates[drawn] = f
+            if random_cuts:
+                gain, lower, upper = _random_cut(ascending[f], ranks[f], own, weights, excess, weight, min_leaf, rng)
+            else:
+                _order_ranks(ranks[f], own, bits, words, in_order)
+                gain, lower, upper = _best_cut(
+                    ascending[f], order[f], in_order[: len(own)], weights, excess, weight, min_leaf
+                )
+            any_varied |= gain >= 0
+            if gain > best:
+                best, feature[node], below, above = gain, f, lower, upper
         if best > 0:
             low, high = ascending[feature[node], below], ascending[feature[node], above]
             midpoint = np.float32((np.float64(low) + high) / 2)
@@ -127,6 +132,60 @@ def _grow(
             count += 2
         node += 1
     return feature[:count].copy(), threshold[:count].copy(), left[:count].copy(), value[:count].copy()
+
+
+@kernel
+def _best_cut(
+    levels: np.ndarray,
+    row_at: np.ndarray,
+    in_order: np.ndarray,
+    weights: np.ndarray,
+    excess: np.ndarray,
+    weight: float,
+    min_leaf: int,
+) -> tuple[float, int, int]:
+    """The gain, which is −1 for a constant feature, and the ranks on either side of the cut."""
+    best, below, above = 0.0 if levels[in_order[0]] < levels[in_order[-1]] else -1.0, 0, 0
+    weight_left, excess_left = 0.0, 0.0
+    for i in range(len(in_order) - min_leaf):
+        rank = in_order[i]
+        weight_left += weights[row_at[rank]]
+        excess_left += excess[row_at[rank]]
+        # The fall in squared error is proportional to this square over the product of the weights.
+        square, product = excess_left**2, weight_left * (weight - weight_left)
+        if square > best * product and i + 1 >= min_leaf and levels[rank] < levels[in_order[i + 1]]:
+            best, below, above = square / product, rank, in_order[i + 1]
+    return best, below, above
+
+
+@kernel
+def _random_cut(
+    levels: np.ndarray,
+    ranks: np.ndarray,
+    rows: np.ndarray,
+    weights: np.ndarray,
+    excess: np.ndarray,
+    weight: float,
+    min_leaf: int,
+    rng: np.random.Generator,
+) -> tuple[float, int, int]:
+    """As `_best_cut`, for one cut between the least and the greatest value of `rows`."""
+    least = greatest = ranks[rows[0]]
+    for row in rows:
+        least, greatest = min(least, ranks[row]), max(greatest, ranks[row])
+    if levels[least] == levels[greatest]:
+        return -1.0, 0, 0
+    cut = levels[least] + rng.random() * (np.float64(levels[greatest]) - levels[least])
+    below = least + np.searchsorted(levels[least:greatest], cut, side="right") - 1
+    count, weight_left, excess_left = 0, 0.0, 0.0
+    for row in rows:
+        goes_left = ranks[row] <= below
+        count += goes_left
+        weight_left += goes_left * weights[row]
+        excess_left += goes_left * excess[row]
+    if min(count, len(rows) - count) < min_leaf:
+        return 0.0, 0, 0
+    return excess_left**2 / (weight_left * (weight - weight_left)), below, below + 1
 
 
 @kernel

@@ -1,0 +1,170 @@
+"""The stack's hyperparameters, and how one seed of it is trained."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from xsoilcnn._checks import require_choice, require_known, whole_number
+from xsoilcnn.learners.cnn.config import CNN, CONTEXT_CNN
+from xsoilcnn.learners.costs import map_cost
+from xsoilcnn.learners.protocol import Engine, Learner, Member, Patches
+from xsoilcnn.learners.stack.engine import StackEngine, places_of
+from xsoilcnn.learners.stack.kriging import Surface
+from xsoilcnn.learners.stack.weights import kriging_weight, network_weight
+from xsoilcnn.learners.tabular.forest import ContextForest, RandomForest
+from xsoilcnn.samples.groups import deal_groups
+
+# Two weights need no more rows than this, and an inner fold with fewer training rows would tell nothing.
+MOST_INNER_ROWS, FEWEST_INNER_ROWS = 6000, 8
+PARTS = {"cnn": CNN, "forest": ContextForest}
+
+
+@dataclass(frozen=True)
+class Stack(Learner):
+    """A blend of a CNN and a context forest, plus smooth kriging of its residuals: ``model="auto"``.
+
+    Each seed cross-validates within its own training rows, in the design's groups, to weigh the two and to
+    decide how much kriging to add. Rows that score the stack therefore never choose its weights.
+
+    Parameters
+    ----------
+    cnn, forest
+        The members. In a search, their hyperparameters are named as ``cnn__dropout`` and ``forest__n_estimators``.
+    kriging
+        Whether residuals may be kriged. Without it, a prediction depends on the predictors alone.
+    inner_folds
+        The folds that choose the weights.
+
+    Examples
+    --------
+    >>> Stack().changed({"forest__n_estimators": 20}).forest.n_estimators
+    20
+    """
+
+    family: ClassVar[str] = "auto"
+
+    cnn: CNN = CONTEXT_CNN
+    forest: ContextForest = ContextForest(n_estimators=50)  # noqa: RUF009
+    kriging: bool = True
+    inner_folds: int = 3
+
+    def __post_init__(self) -> None:
+        for name, kind in PARTS.items():
+            if not isinstance(getattr(self, name), kind):
+                raise TypeError(f"{name} must be an xs.{kind.__name__}(...), not {getattr(self, name)!r}.")
+        require_choice("kriging", self.kriging, [True, False])
+        self._settle(kriging=bool(self.kriging), inner_folds=whole_number("inner_folds", self.inner_folds, 2))
+
+    @property
+    def used_windows(self) -> tuple[int, ...]:
+        own = self.cnn.used_windows, self.forest.used_windows
+        return tuple(sorted({*own[0], *own[1]})) if all(own) else ()
+
+    @property
+    def reads_coordinates(self) -> bool:
+        return self.kriging
+
+    def wanted_windows(self, widest: int) -> tuple[int, ...]:
+        return *self.cnn.wanted_windows(widest), *self.forest.wanted_windows(widest)
+
+    def adapted(self, windows: tuple[int, ...]) -> Self:
+        return replace(self, cnn=self.cnn.adapted(windows), forest=self.forest.adapted(windows))
+
+    def rivals(self) -> dict[str, Learner]:
+        return {"plain forest": RandomForest(200, features=("centre",))}
+
+    def parameters(self) -> dict[str, Any]:
+        nested = {f"{part}__{name}": v for part in PARTS for name, v in getattr(self, part).parameters().items()}
+        return {"kriging": self.kriging, "inner_folds": self.inner_folds} | nested
+
+    @classmethod
+    def from_parameters(cls, parameters: Mapping[str, Any]) -> Self:
+        def of(part: str) -> dict[str, Any]:
+            return {name.split("__")[1]: v for name, v in parameters.items() if name.startswith(f"{part}__")}
+
+        own = {name: value for name, value in parameters.items() if "__" not in name}
+        return cls(CNN(**of("cnn")), ContextForest(**of("forest")), **own)
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        require_known(changes, self.parameters(), "hyperparameter")
+        return self.from_parameters(self.parameters() | dict(changes))
+
+    def fit(self, patches: Patches, targets: np.ndarray, groups: np.ndarray, seed: int) -> Member:
+        patches = patches.with_means(self.forest.used_windows)
+        places = places_of(patches.coordinates, patches.on_sphere)
+        trials = [
+            _Trial(train, held, self._members(patches.subset(train), targets[train], groups[train], seed, patches)[1])
+            for train, held in self._inner_folds(targets, groups, seed)
+        ]
+        members, fitted = self._members(patches, targets, groups, seed, patches)
+        arrays = {f"{part}.{name}": values for part in PARTS for name, values in members[part].arrays.items()}
+        weights, knots = [], 0
+        for target, observed in enumerate(targets.T):
+            share, amount = self._weights(trials, target, observed, groups, places)
+            weights.append((share, amount))
+            if amount:
+                surface = _krige(np.arange(len(observed)), observed - _blend(fitted, target, share), places)
+                surface = surface._replace(weights=surface.weights * np.float32(amount))
+                arrays |= {f"kriging{target}.{name}": values for name, values in surface._asdict().items()}
+                knots += len(surface.weights)
+        info = dict(zip(["cnn_weight", "kriging_weight"], np.transpose(weights).tolist(), strict=True))
+        sizes = {name: sum(one.info[name] for one in members.values()) for name in ["complexity", "map_cost"]}
+        sizes["map_cost"] = round(sizes["map_cost"] + map_cost(activations=knots / 2), 3)
+        return Member(seed, arrays, info | sizes | {"on_sphere": patches.on_sphere})
+
+    def engine(self, members: Sequence[Member], n_channels: int, n_targets: int) -> Engine:
+        return StackEngine(self, members, n_channels, n_targets)
+
+    def _inner_folds(self, targets: np.ndarray, groups: np.ndarray, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        rng = np.random.default_rng(seed)
+        rows = np.sort(rng.permutation(len(targets))[:MOST_INNER_ROWS])
+        fold = deal_groups(groups[rows], self.inner_folds, rng)
+        folds = [(rows[fold != own], rows[fold == own]) for own in np.unique(fold)]
+        return [(a, b) for a, b in folds if np.isfinite(targets[a]).sum(axis=0).min() >= FEWEST_INNER_ROWS]
+
+    def _members(
+        self, patches: Patches, targets: np.ndarray, groups: np.ndarray, seed: int, scored: Patches
+    ) -> tuple[dict[str, Member], np.ndarray]:
+        """Both members, and their (member, row, target) predictions of `scored`."""
+        members, predicted = {}, []
+        for part in PARTS:
+            learner = getattr(self, part)
+            members[part] = learner.fit(patches, targets, groups, seed)
+            engine = learner.engine([members[part]], patches.n_channels, targets.shape[1])
+            predicted.append(engine.predict_patches(scored)[0])
+        return members, np.array(predicted, np.float64)
+
+    def _weights(
+        self, trials: list["_Trial"], target: int, observed: np.ndarray, groups: np.ndarray, places: np.ndarray
+    ) -> tuple[float, float]:
+        """The network's share of the blend, and the amount of kriging."""
+        network, forest, kriged = np.full((3, len(observed)), np.nan)
+        for _, held, predicted in trials:
+            network[held], forest[held] = predicted[:, held, target]
+        known = np.isfinite(observed + network)
+        share = network_weight(observed[known], network[known], forest[known], groups[known])
+        if not self.kriging:
+            return share, 0.0
+        for train, held, predicted in trials:
+            kriged[held] = _krige(train, observed - _blend(predicted, target, share), places).at(places[held])
+        residuals = observed - forest - share * (network - forest)
+        return share, kriging_weight(residuals[known], kriged[known], groups[known])
+
+
+class _Trial(NamedTuple):
+    """An inner fold, with both members' (member, row, target) predictions of all rows."""
+
+    train: np.ndarray
+    held: np.ndarray
+    predicted: np.ndarray
+
+
+def _blend(predicted: np.ndarray, target: int, share: float) -> np.ndarray:
+    return share * predicted[0, :, target] + (1 - share) * predicted[1, :, target]
+
+
+def _krige(rows: np.ndarray, residuals: np.ndarray, places: np.ndarray) -> Surface:
+    measured = rows[np.isfinite(residuals[rows])]
+    return Surface.through(places[measured], residuals[measured])
