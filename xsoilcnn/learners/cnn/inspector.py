@@ -1,0 +1,108 @@
+"""What the CNN can tell beyond its predictions."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from copy import deepcopy
+from functools import partial
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from xsoilcnn._tensors import torch_task
+from xsoilcnn.learners.cnn.incremental import Incremental
+from xsoilcnn.learners.cnn.network import Network, as_batch, crop
+from xsoilcnn.learners.inspection import Change, each_change
+from xsoilcnn.learners.neural.inspector import NeuralInspector
+
+if TYPE_CHECKING:
+    from xsoilcnn.learners.cnn.config import CNN
+
+
+class NetworkInspector(NeuralInspector):
+    has_window_inputs = True
+
+    def untrained(self) -> Network:
+        return Network(cast("CNN", self.learner), len(self.encoding.channels), self.n_targets)
+
+    def prepared(self, network: nn.Module) -> nn.Module:
+        """Batch norm joins its convolution, and gradients keep their channels last, which torch would lose."""
+        for layers in [module for module in network.modules() if isinstance(module, nn.Sequential)]:
+            for place, (first, second) in enumerate(pairwise(list(layers))):
+                if isinstance(first, nn.Conv2d) and isinstance(second, nn.BatchNorm2d):
+                    layers[place], layers[place + 1] = nn.utils.fuse_conv_bn_eval(first, second), nn.Identity()
+            layers.register_forward_hook(_keep_channels_last)
+        return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def inputs(self, cells: Tensor) -> Tensor:
+        return cells.permute(0, 3, 1, 2)
+
+    def predict_changed(
+        self, cells: np.ndarray, coordinates: np.ndarray, changes: Iterable[Change]
+    ) -> Iterator[np.ndarray]:
+        original, copy = cells.copy(), cells.copy()
+        incremental = Incremental(as_batch(original), as_batch(copy))
+        networks = self._copies()
+        for branch in (branch for network in networks for branch in network.each_branch()):
+            # They depend on the gaps alone, which no change moves.
+            branch.pooling_weights = _Once(branch.pooling_weights)  # type: ignore[method-assign]
+        for channels, changed in each_change(cells, copy, changes):
+            incremental.channels = torch.from_numpy(channels)
+            with incremental if 0 < 2 * len(channels) < cells.shape[-1] else nullcontext():
+                predicted = self._run(networks, changed)
+            yield predicted
+
+    def predict_window_from(
+        self, cells: np.ndarray, coordinates: np.ndarray, donors: np.ndarray, window: int
+    ) -> np.ndarray:
+        networks, other = self._copies(), crop(as_batch(donors), (donors.shape[1] - window) // 2)
+        for network in networks:
+            for branch in network.each_branch():
+                if branch.window == window:
+                    branch.register_forward_pre_hook(lambda *_: (other,))
+        return self._run(networks, cells)
+
+    def internals(self, cells: np.ndarray) -> dict[str, np.ndarray]:
+        """The length of each branch's embedding; and the gate, which is 1 for the small window and 0 for the large."""
+        networks, seen = self._copies(), defaultdict(list)
+
+        def record(name: str, reduce: Any, _module: Any, _inputs: Any, output: Tensor) -> None:
+            seen[name].append(reduce(output, dim=1).numpy())
+
+        for network in networks:
+            for branch in network.each_branch():
+                branch.register_forward_hook(partial(record, f"norm_{branch.window}", torch.linalg.vector_norm))
+            if network.gate is not None:
+                network.gate.register_forward_hook(partial(record, "gate", torch.mean))
+        self._run(networks, cells)
+        return {name: np.stack(values) for name, values in seen.items()}
+
+    def _copies(self) -> list[Network]:
+        """Networks that may be altered, since no other task runs them. They share their weights."""
+        weights = {id(values): values for network in self.networks for values in network.parameters()}
+        return cast(list[Network], deepcopy(self.networks, weights))
+
+    def _run(self, networks: Iterable[nn.Module], cells: np.ndarray) -> np.ndarray:
+        with torch_task(), torch.inference_mode():
+            return torch.stack([network(as_batch(cells))[:, self.target] for network in networks]).numpy()
+
+
+def _keep_channels_last(_module: nn.Module, _inputs: Any, output: Tensor) -> None:
+    if output.requires_grad and output.ndim == 4:
+        output.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
+
+
+class _Once:
+    """A function that keeps giving its first result."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        self._function = function
+        self._result: Tensor | None = None
+
+    def __call__(self, cells: Tensor) -> Tensor:
+        if self._result is None:
+            self._result = self._function(cells)
+        return self._result

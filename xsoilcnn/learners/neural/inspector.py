@@ -1,0 +1,41 @@
+"""Gradients of trained networks with respect to their input."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from xsoilcnn._tensors import torch_task
+from xsoilcnn.learners.inspection import Inspector
+from xsoilcnn.learners.neural.layers import restored
+
+
+class NeuralInspector(Inspector, ABC):
+    has_gradients = True
+
+    @abstractmethod
+    def untrained(self) -> nn.Module: ...
+
+    @abstractmethod
+    def inputs(self, cells: Tensor) -> Tensor:
+        """What a network takes for (row, y, x, channel) `cells`, by steps that torch can differentiate."""
+
+    def prepared(self, network: nn.Module) -> nn.Module:
+        """The same function, in a form that runs faster."""
+        return network
+
+    @cached_property
+    def networks(self) -> list[nn.Module]:
+        with torch_task():
+            trained = (restored(self.untrained(), member.arrays) for member in self.members)
+            return [self.prepared(network).requires_grad_(False) for network in trained]
+
+    def gradients(self, cells: np.ndarray) -> Iterator[np.ndarray]:
+        for network in self.networks:
+            with torch_task(), torch.enable_grad():
+                leaf = torch.from_numpy(cells).requires_grad_()
+                (gradient,) = torch.autograd.grad(network(self.inputs(leaf))[:, self.target].sum(), leaf)
+            yield gradient.numpy()
