@@ -1,0 +1,1 @@
+"""What a model learned: importances at held-out rows, and SHAP maps."""
