@@ -1,0 +1,133 @@
+"""SHAP values of a batch of rows or cells, by gradients or by coalitions."""
+
+from collections.abc import Iterator, Sequence
+from itertools import count, islice
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from xsoilcnn.explain.coalitions import shapley_draw
+from xsoilcnn.explain.study import Batch
+
+Estimator = Literal["expected_gradients", "integrated_gradients", "exact", "sampled"]
+
+# Stopping is judged this often, and not at the first look: errors from a handful of draws are too noisy.
+DRAWS_PER_LOOK = 8
+GOLDEN_STEP = (5**0.5 - 1) / 2
+
+
+class Draw(NamedTuple):
+    """(member, row, variable) values, the (member, row) reference, and for gradients the (row, y, x) values."""
+
+    values: np.ndarray
+    reference: np.ndarray
+    pixels: np.ndarray | None = None
+
+
+class Attribution(NamedTuple):
+    """The mean of `draws` draws.
+
+    Attributes
+    ----------
+    se
+        The (row, variable) standard errors of the members' mean.
+    prediction, gap, gap_se
+        The (member, row) predictions; and per row, by how much the draws missed prediction less reference.
+    """
+
+    values: np.ndarray
+    se: np.ndarray
+    reference: np.ndarray
+    prediction: np.ndarray
+    gap: np.ndarray
+    gap_se: np.ndarray
+    pixels: np.ndarray | None
+    draws: int
+
+    @classmethod
+    def of_members(cls, each: Sequence["Attribution"]) -> "Attribution":
+        """Join those of single members, which drew independently for the same rows."""
+        values, se, reference, prediction, gap, gap_se, _, draws = zip(*each, strict=True)
+        joint_se, joint_gap_se = (np.linalg.norm(errors, axis=0) / len(each) for errors in (se, gap_se))
+        by_member = np.concatenate(reference), np.concatenate(prediction)
+        return cls(np.concatenate(values), joint_se, *by_member, np.mean(gap, axis=0), joint_gap_se, None, sum(draws))
+
+    def adding_up(self) -> np.ndarray:
+        """`values` without the gap that drawing left. Taking it from the noisiest is the least-squares correction."""
+        total = np.sum(self.se**2, axis=1, keepdims=True)
+        gaps = self.values.sum(axis=2) + self.reference - self.prediction
+        return self.values - gaps[..., None] * self.se**2 / np.where(total > 0, total, 1)
+
+
+def attribute(estimator: Estimator, most: int, tolerance: float, seed: int, batch: Batch) -> Attribution:
+    """Average up to `most` draws, until the standard errors are at most `tolerance` of the values, in RMS."""
+    is_random = estimator != "integrated_gradients"
+    most = min(most, len(batch.backgrounds)) if estimator == "exact" else most
+    prediction = batch.inspector.predict(batch.cells, batch.coordinates).astype(np.float64)
+    sums: list[np.ndarray] = []
+    for n, draw in enumerate(islice(_draws(estimator, most, seed, batch), most), 1):
+        # The last column is the gap.
+        own = np.dstack([draw.values, draw.values.sum(axis=2) + draw.reference - prediction]).mean(axis=0)
+        terms = [draw.values, draw.reference, own, own**2, np.zeros(()) if draw.pixels is None else draw.pixels]
+        sums = [total + term for total, term in zip(sums, terms, strict=True)] if sums else terms
+        values, reference, mean, square, pixels = (total / n for total in sums)
+        variance = is_random * (square - mean**2).clip(0) / max(n - 1, 1)
+        looks = is_random and tolerance and n > DRAWS_PER_LOOK and n % DRAWS_PER_LOOK == 0
+        if looks and variance[:, :-1].sum() <= tolerance**2 * np.sum(mean[:, :-1] ** 2):
+            break
+    errors = np.sqrt(variance)
+    return Attribution(
+        values, errors[:, :-1], reference, prediction, mean[:, -1], errors[:, -1], pixels if pixels.ndim else None, n
+    )
+
+
+def _draws(estimator: Estimator, most: int, seed: int, batch: Batch) -> Iterator[Draw]:
+    if estimator == "integrated_gradients":
+        flat = batch.donated(None)
+        reference = batch.inspector.predict(flat, batch.coordinates).astype(np.float64)
+        for step in range(most):
+            yield _gradient_draw(batch, flat, np.array([(step + 0.5) / most]), reference)
+        return
+    # Each row goes through the backgrounds from a start of its own, so that rows' errors cancel in an importance.
+    (start, place), pool = batch.uniform([seed], 2).T, len(batch.backgrounds)
+    references = _References(batch)
+    for draw in count():
+        drawn = ((start * pool).astype(int) + draw) % pool
+        donated = batch.donated(batch.backgrounds[drawn])
+        if estimator == "expected_gradients":
+            # Steps of the golden ratio cover the path evenly, wherever the draws stop.
+            yield _gradient_draw(batch, donated, (place + draw * GOLDEN_STEP) % 1, references.of(drawn, donated))
+        else:
+            yield Draw(
+                *shapley_draw(batch, donated[None], lambda own: own[:, 0], estimator == "exact", [seed, 1 + draw])
+            )
+
+
+def _gradient_draw(batch: Batch, start: np.ndarray, along: np.ndarray, reference: np.ndarray) -> Draw:
+    """The gradient at a share `along` the way from `start` to the batch's cells, times that way."""
+    way = batch.cells - start
+    point = way * along.astype(np.float32)[:, None, None, None]
+    point += start
+    by_channel, pixels = [], np.zeros(way.shape[:3])
+    for gradient in batch.inspector.gradients(point):
+        by_channel.append(np.einsum("nyxc,nyxc->nc", gradient, way))
+        pixels += np.einsum("nyxc,nyxc->nyx", gradient, way)
+    values = np.array(by_channel, np.float64) @ np.eye(len(batch.study.variables))[batch.owner]
+    return Draw(values, reference, pixels / len(by_channel))
+
+
+class _References:
+    """Predictions of backgrounds. Rows without gaps all see a background alike, so it is predicted once for them."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch, self._pool = batch, len(batch.backgrounds)
+        self._has_gaps = (batch.cells == 0).any(axis=(1, 2, 3))
+        self._known = np.full((len(batch.inspector.members), self._pool + len(batch)), np.nan)
+
+    def of(self, drawn: np.ndarray, donated: np.ndarray) -> np.ndarray:
+        slots = np.where(self._has_gaps, self._pool + np.arange(len(self._batch)), drawn)
+        self._known[:, self._pool :] = np.nan
+        distinct, rows = np.unique(slots, return_index=True)
+        if (new := rows[np.isnan(self._known[0, distinct])]).size:
+            self._known[:, slots[new]] = self._batch.inspector.predict(donated[new], self._batch.coordinates[new])
+        return self._known[:, slots]

@@ -1,0 +1,175 @@
+"""Is a variable needed at all? The model's seeds are trained again without it."""
+
+import io
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from xsoilcnn._checks import listing, require_choice, whole_number
+from xsoilcnn._storage import Location, StorageOptions
+from xsoilcnn.cube.encoding import ALMOST_ZERO, Encoding
+from xsoilcnn.explain.inquiry import Inquiry
+from xsoilcnn.explain.loading import TOLERANCE, deviation
+from xsoilcnn.explain.results import Importance, ranked
+from xsoilcnn.explain.scoring import Scored, cost
+from xsoilcnn.explain.study import Study
+from xsoilcnn.learners.protocol import Patches
+
+SIGNIFICANCE = 0.05
+
+
+@dataclass(frozen=True)
+class _Blanked(Encoding):
+    """Holds some channels at their training mean. Dropping them would change the network and its random draws."""
+
+    blank: tuple[int, ...]
+
+    def encode(self, raw: np.ndarray, rows: np.ndarray | None = None, margin: int = 0) -> np.ndarray:
+        encoded = super().encode(raw, rows, margin)
+        encoded[..., list(self.blank)] = np.where(encoded[..., list(self.blank)] == 0, 0, ALMOST_ZERO)
+        return encoded
+
+
+class _Retraining(NamedTuple):
+    """Calling it trains one seed of one part with some `blank` channels, and predicts that part's rows."""
+
+    blank: tuple[int, ...]
+    seed: int
+    part: int
+
+    def __call__(self, study: Study) -> np.ndarray:
+        part = study.parts[self.part]
+        learner, own = part.committee.learner, part.committee.encoding
+        encoding = _Blanked(own.predictors, own.channels, own.classes, self.blank)
+        train, scored = (Patches(study.raw, study.coordinates, rows, encoding) for rows in (part.train, part.rows))
+        targets = study.transform.forward(study.observed[part.train])
+        member = learner.fit(train, targets, study.groups[part.train], self.seed)
+        return learner.engine([member], len(own.channels), targets.shape[1]).predict_patches(scored)[0, :, study.target]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Refit(Scored):
+    """Is a variable needed at all? Each is held at its training mean while the same seeds are trained again.
+
+    It costs variables × seeds trainings, and that for each fold if there is no test set. The table adds `noise`,
+    what other seeds alone would do to the score; `p_adjusted`, one-sided, for that noise and the rows' together,
+    with Holm's correction for the number of variables; and whether that is `significant` at 5%.
+
+    Parameters
+    ----------
+    seeds
+        How many of the model's seeds to train again, or which.
+    baseline
+        "stored" compares with the model's own predictions, once a seed that is trained again unchanged has
+        reproduced them. "retrained" trains every seed again unchanged, for a model from another machine or version.
+    output_dir, storage_options
+        A folder or URL that keeps each training's predictions. A later call reuses those that still apply.
+    """
+
+    name = "Refit"
+
+    seeds: int | Iterable[int] = 3
+    baseline: Literal["stored", "retrained"] = "stored"
+    output_dir: str | os.PathLike[str] | None = None
+    storage_options: StorageOptions = field(default=None, repr=False)
+    max_rows: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("baseline", self.baseline, ["stored", "retrained"])
+        if not isinstance(self.seeds, Iterable):
+            whole_number("seeds", self.seeds)
+
+    @property
+    def training_rows(self) -> None:
+        return None
+
+    def measure(self, inquiry: Inquiry) -> Importance:
+        study, known = inquiry.study, [member.seed for member in inquiry.study.parts[0].committee.members]
+        seeds = list(dict.fromkeys(self.seeds)) if isinstance(self.seeds, Iterable) else known[: self.seeds]
+        if not seeds or not set(seeds) <= set(known):
+            raise ValueError(f"seeds must be among those that scored these rows, {listing(known)}; not {seeds}.")
+        if self.baseline == "stored":
+            before = inquiry.modelled[[known.index(seed) for seed in seeds]]
+            self._require_reproduced(inquiry, seeds[0], before[:1])
+        else:
+            before = self._retrain(inquiry, [None], seeds, "Training again")[0]
+        after = self._retrain(inquiry, range(len(study.variables)), seeds, self.name)
+        baseline, changed = study.all_native(before), np.stack([study.all_native(one) for one in after])[:, None]
+        table, resampled = self.losses(inquiry, study.variables.names, changed, baseline)
+
+        by_seed = pd.Series(cost(inquiry, inquiry.native[1:], self.metric, self.scale))
+        table["noise"] = np.sqrt(2 / len(seeds)) * by_seed.std()
+        table["p_adjusted"] = _holm(_p_values(resampled, table.noise.fillna(0).to_numpy(), inquiry.bootstrap.effective))
+        table["significant"] = table.p_adjusted < SIGNIFICANCE
+        facts = {"Seeds trained": listing(seeds), "Unchanged": self.unchanged(inquiry, baseline)}
+        return Importance(ranked(table.drop(columns="se")), **inquiry.described(self.quantity(inquiry), **facts))
+
+    def _require_reproduced(self, inquiry: Inquiry, seed: int, stored: np.ndarray) -> None:
+        again, study = self._retrain(inquiry, [None], [seed], "Checking a seed")[0], inquiry.study
+        if not (found := deviation(study, study.all_native(again)[0], study.all_native(stored)[0])) <= TOLERANCE:
+            raise ArithmeticError(
+                f"Seed {seed}, trained again with nothing left out, differs from the model's by up to {found:.2g}, so "
+                "a refit would measure more than the variable. If the model comes from another machine or version, "
+                "use baseline='retrained'. Otherwise check that the samples are the ones that it was trained on."
+            )
+
+    def _retrain(
+        self, inquiry: Inquiry, left_out: Iterable[int | None], seeds: Sequence[int], label: str
+    ) -> np.ndarray:
+        """(variable, seed, row) predictions."""
+        study = inquiry.study
+        owners = [study.variables.owners_in(part.committee.encoding) for part in study.parts]
+        jobs = [
+            _Retraining(tuple(np.flatnonzero(owner == variable).tolist()), seed, part)
+            for variable in left_out
+            for seed in seeds
+            for part, owner in enumerate(owners)
+        ]
+        files = self._files(study, jobs)
+        found = {job: np.load(io.BytesIO(content)) for job, file in files.items() if (content := file.read())}
+        missing = [job for job in dict.fromkeys(jobs) if job not in found]
+
+        def keep(index: int, predicted: np.ndarray) -> None:
+            found[missing[index]] = predicted
+            if files:
+                np.save(buffer := io.BytesIO(), predicted)
+                files[missing[index]].write(buffer.getvalue())
+
+        inquiry.workers.run([job.__call__ for job in missing], label, keep)
+        return np.concatenate([found[job] for job in jobs]).reshape(-1, len(seeds), study.n_rows)
+
+    def _files(self, study: Study, jobs: Sequence[_Retraining]) -> dict[_Retraining, Location]:
+        """Named by all that decides their content, so that one from other inputs is never found."""
+        import joblib
+
+        if self.output_dir is None:
+            return {}
+        parts = [(p.committee.learner.digest, p.committee.encoding.to_dict(), p.rows, p.train) for p in study.parts]
+        inputs = study.raw, study.coordinates, study.observed, study.groups, study.transform, study.target, parts
+        folder, digest = Location(self.output_dir, self.storage_options), joblib.hash(inputs)
+        return {job: folder / f"refit-{joblib.hash((digest, *job))}.npy" for job in jobs}
+
+
+def _p_values(resampled: np.ndarray, noise: np.ndarray, blocks: float) -> np.ndarray:
+    """Of each importance being above 0, by Student's t on the blocks."""
+    from scipy.special import stdtr
+
+    if blocks < 2:
+        return np.full(len(noise), np.nan)
+    error = np.sqrt(resampled[1:].var(axis=0) * blocks / (blocks - 1) + noise**2)
+    return stdtr(blocks - 1, -resampled[0] / np.maximum(error, 1e-300))
+
+
+def _holm(p: np.ndarray) -> np.ndarray:
+    """Holm's adjustment, which keeps the chance of any false finding at the level chosen.
+
+    >>> _holm(np.array([0.04, 0.01, 0.03])).round(2).tolist()
+    [0.06, 0.03, 0.06]
+    """
+    order = np.argsort(p)
+    return np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1)).clip(max=1)[np.argsort(order)]
