@@ -1,0 +1,63 @@
+"""The picture of a SHAP map."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+
+from xsoilcnn._checks import whole_number
+from xsoilcnn._figures import literal
+from xsoilcnn.cube.frame import Frame
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MOST_COLOURS = 9
+
+
+def plot_explanation(maps: xr.Dataset, *, top: int = 12) -> "Figure":
+    """Draw the `top` layers of ``cube.dsm.explain`` on one scale, the dominant variable, and the prediction."""
+    import matplotlib.pyplot as plt
+    from matplotlib.colors import ListedColormap
+
+    if not {"shap", "dominant", "prediction"} <= set(maps) or maps.shap.ndim != 3:
+        raise ValueError("This draws the result of cube.dsm.explain(model). If that has times, select one.")
+    whole_number("top", top)
+    frame, maps = Frame.of(maps), maps[["shap", "dominant", "prediction"]].compute()
+    shap, names = maps.shap.values, [literal(str(name)) for name in maps["variable"].values]
+    if np.isnan(shap).all():
+        raise ValueError("No cell of this map has a prediction. Choose another extent, or a smaller stride.")
+    shown = np.argsort(-np.nanmean(np.abs(shap), axis=(1, 2)), kind="stable")[:top]
+    west, south, east, north = frame.grid.bounds
+    aspect = 1 / np.cos(np.radians(np.clip((south + north) / 2, -80, 80))) if frame.grid.crs.is_geographic else 1
+    columns = min(len(shown), 3 if len(shown) <= 9 else 4)
+    rows, shape = -(-len(shown) // columns), np.clip(aspect * (north - south) / (east - west), 0.3, 1.5)
+    heights = [0.4 + rows * (0.3 + shape * 7.5 / max(columns, 3)), 0.5 + 3 * shape]
+    figure = plt.figure(figsize=(9, sum(heights)), layout="constrained")
+    halves = figure.add_gridspec(2, 1, height_ratios=heights)
+    upper, lower = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
+
+    def draw(ax: Any, values: np.ndarray, title: str, **colours: Any) -> Any:
+        ax.set(xticks=[], yticks=[])
+        ax.set_title(title, fontsize="medium")
+        return ax.imshow(frame.flip(values), aspect=aspect * frame.grid.cell_height / frame.grid.cell_width, **colours)
+
+    limit = np.nanquantile(np.abs(shap[shown]).max(axis=0), 0.98) or 1
+    panels = [upper.add_subplot(rows, columns, n + 1) for n in range(len(shown))]
+    for ax, layer in zip(panels, shown, strict=True):
+        image = draw(ax, shap[layer], names[layer], cmap="RdBu_r", vmin=-limit, vmax=limit)
+    upper.colorbar(image, ax=panels, label=literal(maps.shap.long_name), extend="both", shrink=0.8, aspect=30)
+
+    left, right = lower.subplots(1, 2)
+    dominant = maps.dominant.values
+    present, counts = np.unique(dominant[~np.isnan(dominant)].astype(int), return_counts=True)
+    named = present[np.argsort(-counts, kind="stable")][:MOST_COLOURS]
+    labels = [names[layer] for layer in named] + ["others"] * (len(present) > len(named))
+    codes = np.select([np.isnan(dominant), *(dominant == layer for layer in named)], [np.nan, *range(len(named))], 9)
+    palette = ListedColormap([f"C{n}" for n in (0, 1, 2, 3, 4, 5, 6, 8, 9, 7)][: len(labels)])
+    image = draw(left, codes, "Dominant variable", cmap=palette, clim=(-0.5, len(labels) - 0.5), interpolation="none")
+    lower.colorbar(image, ax=left, shrink=0.9).set_ticks(range(len(labels)), labels=labels)
+    image = draw(right, maps.prediction.values, literal(maps.prediction.long_name), cmap="YlOrBr")
+    units = maps.prediction.units
+    lower.colorbar(image, ax=right, label="" if units == "unknown" else literal(units), shrink=0.9)
+    return figure
