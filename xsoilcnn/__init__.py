@@ -11,6 +11,15 @@ from xsoilcnn.evaluation.blocks import equal_area_blocks
 from xsoilcnn.evaluation.bootstrap import block_bootstrap, block_bootstrap_by_size
 from xsoilcnn.evaluation.correlogram import correlogram
 from xsoilcnn.example import example_landscape, example_run
+from xsoilcnn.explain.ale import ALE
+from xsoilcnn.explain.comparison import compare_importance
+from xsoilcnn.explain.context import Context, Occlusion
+from xsoilcnn.explain.map_plot import plot_explanation
+from xsoilcnn.explain.permutation import Permutation
+from xsoilcnn.explain.refit import Refit
+from xsoilcnn.explain.results import Importance
+from xsoilcnn.explain.sage import SAGE
+from xsoilcnn.explain.shap import SHAP
 from xsoilcnn.features import FeatureSelection
 from xsoilcnn.folds.base import Design
 from xsoilcnn.folds.designs import HoldoutCV, RandomCV, RegionCV, SpatialCV
@@ -43,23 +52,31 @@ if TYPE_CHECKING:
 __version__ = version("xsoilcnn")
 
 __all__ = [
+    "ALE",
     "CNN",
     "KNNDM",
     "MLP",
     "NNDM",
+    "SAGE",
+    "SHAP",
     "Applicability",
     "Conformal",
+    "Context",
     "DSMAccessor",
     "Design",
     "ErrorProfile",
     "FeatureSelection",
     "FoldPlan",
     "HoldoutCV",
+    "Importance",
     "Learner",
     "MixtureSearch",
     "Model",
+    "Occlusion",
+    "Permutation",
     "RandomCV",
     "RandomForest",
+    "Refit",
     "RegionCV",
     "Regressor",
     "Run",
@@ -70,6 +87,7 @@ __all__ = [
     "Subsample",
     "block_bootstrap",
     "block_bootstrap_by_size",
+    "compare_importance",
     "correlogram",
     "coverage",
     "equal_area_blocks",
@@ -83,6 +101,7 @@ __all__ = [
     "metrics",
     "open_map",
     "open_predictors",
+    "plot_explanation",
     "register_model",
     "soil_zones",
     "soilgrids",

@@ -8,6 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from xsoilcnn.cube.conversion import convert
+from xsoilcnn.explanations import explain
 from xsoilcnn.features import select_features
 from xsoilcnn.folds.geodist import geodist
 from xsoilcnn.mapping.export import to_cog
@@ -44,6 +45,7 @@ class DSMAccessor:
     prepare = _method(prepare)
     predict = _method(predict)
     aoa = _method(aoa)
+    explain = _method(explain)
     estimate = _method(estimate)
     convert = _method(convert)
     zones = _method(zones)

@@ -10,6 +10,12 @@ import xarray as xr
 from xsoilcnn._checks import require_known
 from xsoilcnn._hardware import Device, Hardware
 from xsoilcnn._storage import Location, StorageOptions
+from xsoilcnn.explain.blocks import Strata
+from xsoilcnn.explain.inquiry import Method
+from xsoilcnn.explain.loading import Rows
+from xsoilcnn.explain.methods import as_method, importance
+from xsoilcnn.explain.results import Importance
+from xsoilcnn.explain.variables import Groups
 from xsoilcnn.learners.protocol import Learner
 from xsoilcnn.mapping.at_samples import predict_samples
 from xsoilcnn.mapping.derived import model_error_profile
@@ -33,8 +39,8 @@ class Model:
     Where a method takes `target`, it defaults to the first. `source` is one of `sources`, by default the first.
     """
 
-    def __init__(self, ensemble: Ensemble) -> None:
-        self._ensemble = ensemble
+    def __init__(self, ensemble: Ensemble, samples: xr.Dataset | None = None) -> None:
+        self._ensemble, self._samples = ensemble, samples
 
     @property
     def config(self) -> Learner:
@@ -117,8 +123,50 @@ class Model:
         """The bias of the total, overall and by fifth, of the median and of each mean; on rows as `check_intervals`."""
         return verification.check_smearing(self._ensemble, source)
 
-    def applicability(self, weights: Weights = None, *, source: str | None = None) -> Applicability:
-        """The model's area of applicability, optionally with predictor `weights`, for ``cube.dsm.aoa``."""
+    def importance(
+        self,
+        method: str | Method = "permutation",
+        *,
+        groups: Groups = None,
+        samples: xr.Dataset | None = None,
+        rows: Rows | None = None,
+        target: str | None = None,
+        blocks: Strata | None = None,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> Importance:
+        """Measure what the model learned, once it has given back its stored predictions.
+
+        Parameters
+        ----------
+        method, **options
+            "permutation", "context", "occlusion", "shap", "sage", "refit" or "ale", with that method's options as
+            keywords; or an object such as ``xs.Permutation(within=5000)``.
+        groups
+            Themes by name, such as ``{"relief": ["elevation", "slope"]}``. Other predictors stay single, and
+            a categorical one is one variable. "channel" splits it into its classes.
+        samples
+            Those that the model was trained on. Only a model from `load_model` needs them.
+        rows
+            "test"; "folds", for each fold's model on its validation rows; or, for SHAP and ALE, "training".
+            By default the first of these that the model has.
+        blocks
+            What the intervals resample: a block's side in the CRS's units, a column, or a label per sample.
+            By default about thirty squares.
+
+        Examples
+        --------
+        >>> import xsoilcnn as xs
+        >>> model = xs.example_run().finalize(seeds=1)
+        >>> sorted(model.importance(groups={"climate": ["temperature", "precipitation"]}).table.index)
+        ['clay', 'climate', 'elevation', 'geology', 'ndvi']
+        """
+        chosen, samples = as_method(method, options), self._samples if samples is None else samples
+        return importance(self._ensemble, chosen, samples, groups, rows, self._target(target), blocks, progress)
+
+    def applicability(self, weights: Weights | Importance = None, *, source: str | None = None) -> Applicability:
+        """The model's area of applicability, for ``cube.dsm.aoa``; optionally weighted, as by an `importance`."""
+        weights = weights.weights() if isinstance(weights, Importance) else weights
         return Applicability.of(calibration.source_named(self._ensemble, source).dissimilarity, weights)
 
     def error_profile(

@@ -35,8 +35,8 @@ DEFAULT_DESIGN = SpatialCV()
 class Run(Summarised):
     """Configurations scored on shared folds, from ``samples.dsm.train``. The test set is untouched."""
 
-    def __init__(self, tuning: Tuning) -> None:
-        self._tuning, self._ledger = tuning, Ledger(tuning)
+    def __init__(self, tuning: Tuning, samples: xr.Dataset) -> None:
+        self._tuning, self._ledger, self._samples = tuning, Ledger(tuning), samples
 
     @property
     def plan(self) -> FoldPlan:
@@ -142,7 +142,8 @@ class Run(Summarised):
         members = as_seeds(seeds, self._tuning.seeds[0])
         runs = named_runs(self._tuning, {name: run._tuning for name, run in (sources or {}).items()})
         choice = self._ledger.freeze(select)
-        models = {name: Model(one) for name, one in finalize(runs, choice, members, cv_plus, progress).items()}
+        ensembles = finalize(runs, choice, members, cv_plus, progress)
+        models = {name: Model(one, self._samples) for name, one in ensembles.items()}
         return models[choice.configs[0]] if select is None or isinstance(select, str) else models
 
     def score_test_grid(self, *, progress: bool | None = None) -> Optimism:
@@ -245,5 +246,6 @@ def train(
             clamp=clamp,
             device=Hardware.of(device).device,
             progress=progress,
-        )
+        ),
+        samples,
     )

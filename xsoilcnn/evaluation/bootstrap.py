@@ -145,23 +145,17 @@ def _bootstrap(
     sizes, rng = np.bincount(block), np.random.default_rng(random_state)
 
     # Every metric is a function of these sums, so a replicate only adds up the blocks that it drew.
-    per_point = np.stack(
-        [
-            np.column_stack([np.ones_like(p), truth, p, truth**2, p**2, abs(p - truth), (p - truth) ** 2])
-            for p in models
-        ],
-        1,
-    )
+    per_point = moments(truth[:, None], np.column_stack(models))
     per_block = np.zeros((len(sizes), *per_point.shape[1:]))
     np.add.at(per_block, block, per_point)
     units = {"profile": per_block, "block": per_block / sizes[:, None, None]}
     drawn = _resample(np.stack(list(units.values()), 1), replicates, rng)
-    as_if_independent = np.var(_scores(_resample(per_point, replicates, rng)), axis=0)
+    as_if_independent = np.var(scores_from(_resample(per_point, replicates, rng)), axis=0)
     parts = {}
     for position, (weighting, sums) in enumerate(units.items()):
-        draws = _scores(drawn[:, position])
+        draws = scores_from(drawn[:, position])
         lower, upper = np.quantile(draws, [tail, 1 - tail], axis=0)
-        part = pd.DataFrame({"estimate": _scores(sums.sum(axis=0)), "lower": lower, "upper": upper}, list(SCORES))
+        part = pd.DataFrame({"estimate": scores_from(sums.sum(axis=0)), "lower": lower, "upper": upper}, list(SCORES))
         part["n"], part["blocks"] = len(block), len(sizes)
         with np.errstate(divide="ignore", invalid="ignore"):
             share = np.fmin(1, as_if_independent / draws.var(axis=0))
@@ -173,6 +167,12 @@ def _bootstrap(
     return pd.concat(parts, names=["weights", "metric"]), sizes.sum() ** 2 / (sizes**2).sum()
 
 
+def moments(truth: np.ndarray, model: np.ndarray) -> np.ndarray:
+    """On a new last axis, the terms whose sums `scores_from` takes."""
+    error = model - truth
+    return np.stack(np.broadcast_arrays(1.0, truth, model, truth**2, model**2, abs(error), error**2), axis=-1)
+
+
 def _resample(sums: np.ndarray, replicates: int, rng: np.random.Generator) -> np.ndarray:
     """Totals of len(`sums`) lines drawn with replacement, for each replicate."""
     flat, m = sums.reshape(len(sums), -1), len(sums)
@@ -180,7 +180,7 @@ def _resample(sums: np.ndarray, replicates: int, rng: np.random.Generator) -> np
     return np.reshape(totals, (replicates, *sums.shape[1:]))
 
 
-def _scores(sums: np.ndarray) -> np.ndarray:
+def scores_from(sums: np.ndarray) -> np.ndarray:
     """From (..., model, sum) to (..., metric): the first model's, less the second's if there is one."""
     _, truth, model, truth_squared, model_squared, absolute, squared = np.moveaxis(sums / sums[..., :1], -1, 0)
     with np.errstate(divide="ignore", invalid="ignore"):

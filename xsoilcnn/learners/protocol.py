@@ -121,6 +121,10 @@ class Learner(ABC):
     @abstractmethod
     def engine(self, members: Sequence[Member], n_channels: int, n_targets: int) -> Engine: ...
 
+    def inspector(self) -> type | None:
+        """The subclass of `Inspector` that gives this family's gradients or short cuts to importance, if any."""
+        return None
+
     def parameters(self) -> dict[str, Any]:
         """The hyperparameters by name."""
         return asdict(self)

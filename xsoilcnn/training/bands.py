@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ class Cells:
     def __init__(self, bands: "BandSet", predict: Predict, centres: Callable[[], np.ndarray]) -> None:
         self._bands, self._predict, self._centres = bands, predict, centres
         self._statistics: dict[int, list[dict[str, np.ndarray]]] = {}
+        self.members = cache(predict)
 
     def statistics(self, target: int, committee: Committee | None = None) -> dict[str, np.ndarray]:
         """The native statistics of a committee's members; by default, the final one's."""

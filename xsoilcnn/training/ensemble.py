@@ -70,7 +70,7 @@ class Ensemble:
     reserved
         Its predictions of the calibration and test rows.
     training
-        A line per training row: `x`, `y`, and for samples from a cube what the probe compares.
+        A line per training row: `x`, `y`, `sample`, `group`, and for samples from a cube what the probe compares.
     dropped
         The points that preparation lost.
     selection

@@ -149,6 +149,7 @@ def _source(
 
 def _training_table(data: TrainingData, rows: np.ndarray, window: int, predicted: np.ndarray) -> pd.DataFrame:
     table = pd.DataFrame(data.coordinates[rows], columns=["x", "y"])
+    table["sample"], table["group"] = data.ids[rows], data.groups[rows]
     if data.cell_centres.columns.empty:
         return table
     crop = slice((data.raw.shape[-1] - window) // 2, (data.raw.shape[-1] + window) // 2)

@@ -172,3 +172,8 @@ class CNN(NeuralLearner):
         from xsoilcnn.learners.cnn.engine import NetworkEngine
 
         return NetworkEngine(self, members, n_channels, n_targets)
+
+    def inspector(self) -> type:
+        from xsoilcnn.learners.cnn.inspector import NetworkInspector
+
+        return NetworkInspector

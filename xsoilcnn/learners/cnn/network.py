@@ -19,8 +19,8 @@ GAP_PENALTY = 25.0
 
 
 def crop(x: Tensor, margin: int) -> Tensor:
-    """Take `margin` cells off each side of (..., y, x)."""
-    return x[..., margin:-margin, margin:-margin] if margin else x
+    """Take `margin` cells off each side of (..., channel, y, x); with the channels last, so its gradient's are too."""
+    return x.movedim(-3, -1)[..., margin:-margin, margin:-margin, :].movedim(-1, -3) if margin else x
 
 
 def filled_share(cells: Tensor, channel_axis: int) -> Tensor:

@@ -10,6 +10,7 @@ import numpy as np
 from xsoilcnn._checks import as_names, as_windows, require_known
 from xsoilcnn._kernel import kernel
 from xsoilcnn.learners.protocol import Engine, Learner, Member, Patches, Tile
+from xsoilcnn.learners.tabular.inspector import TabularInspector
 
 FEATURES = ("centre", "window_mean")
 VALUES_PER_TABLE = 2**22
@@ -60,6 +61,9 @@ class TabularLearner(Learner):
 
     def engine(self, members: Sequence[Member], n_channels: int, n_targets: int) -> Engine:
         return TabularEngine(self, self.predictor(members, n_channels * len(self.used_windows), n_targets))
+
+    def inspector(self) -> type:
+        return TabularInspector
 
     @abstractmethod
     def predictor(self, members: Sequence[Member], n_features: int, n_targets: int) -> TablePredictor: ...

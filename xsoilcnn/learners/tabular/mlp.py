@@ -81,6 +81,11 @@ class MLP(TabularLearner, NeuralLearner):
 
         return predict
 
+    def inspector(self) -> type:
+        from xsoilcnn.learners.tabular.mlp_inspector import MLPInspector
+
+        return MLPInspector
+
     def _network(self, n_features: int, n_targets: int) -> "nn.Module":
         from torch import nn
 
