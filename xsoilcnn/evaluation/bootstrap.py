@@ -121,6 +121,17 @@ def block_bootstrap_by_size(
     return BlockSweep(table, f"{name}{'' if against is None else ' difference'}, by {weights}")
 
 
+def rmse_differences(errors: pd.DataFrame, against: str, blocks: np.ndarray, replicates: int = 2000) -> pd.DataFrame:
+    """Each column's RMSE, its ratio to that of `against`, and their difference with a 95% block-bootstrap interval."""
+    sums = np.square(errors).assign(n=1).groupby(blocks).sum()
+    drawn = np.vstack([sums.sum(), _resample(sums.to_numpy(), replicates, np.random.default_rng(42))])
+    rmse = pd.DataFrame(np.sqrt(drawn[:, :-1] / drawn[:, -1:]), columns=errors.columns)
+    differences = rmse.sub(rmse[against], axis=0)
+    lower, upper = differences[1:].quantile([0.025, 0.975]).to_numpy() * (1 if len(sums) > 1 else np.nan)
+    table = {"rmse": rmse.loc[0], "ratio": rmse.loc[0] / rmse[against][0], "difference": differences.loc[0]}
+    return pd.DataFrame(table).assign(lower=lower, upper=upper, blocks=len(sums))
+
+
 def _bootstrap(
     observed: ArrayLike,
     predicted: ArrayLike,
@@ -145,23 +156,17 @@ def _bootstrap(
     sizes, rng = np.bincount(block), np.random.default_rng(random_state)
 
     # Every metric is a function of these sums, so a replicate only adds up the blocks that it drew.
-    per_point = np.stack(
-        [
-            np.column_stack([np.ones_like(p), truth, p, truth**2, p**2, abs(p - truth), (p - truth) ** 2])
-            for p in models
-        ],
-        1,
-    )
+    per_point = moments(truth[:, None], np.column_stack(models))
     per_block = np.zeros((len(sizes), *per_point.shape[1:]))
     np.add.at(per_block, block, per_point)
     units = {"profile": per_block, "block": per_block / sizes[:, None, None]}
     drawn = _resample(np.stack(list(units.values()), 1), replicates, rng)
-    as_if_independent = np.var(_scores(_resample(per_point, replicates, rng)), axis=0)
+    as_if_independent = np.var(scores_from(_resample(per_point, replicates, rng)), axis=0)
     parts = {}
     for position, (weighting, sums) in enumerate(units.items()):
-        draws = _scores(drawn[:, position])
+        draws = scores_from(drawn[:, position])
         lower, upper = np.quantile(draws, [tail, 1 - tail], axis=0)
-        part = pd.DataFrame({"estimate": _scores(sums.sum(axis=0)), "lower": lower, "upper": upper}, list(SCORES))
+        part = pd.DataFrame({"estimate": scores_from(sums.sum(axis=0)), "lower": lower, "upper": upper}, list(SCORES))
         part["n"], part["blocks"] = len(block), len(sizes)
         with np.errstate(divide="ignore", invalid="ignore"):
             share = np.fmin(1, as_if_independent / draws.var(axis=0))
@@ -173,6 +178,12 @@ def _bootstrap(
     return pd.concat(parts, names=["weights", "metric"]), sizes.sum() ** 2 / (sizes**2).sum()
 
 
+def moments(truth: np.ndarray, model: np.ndarray) -> np.ndarray:
+    """On a new last axis, the terms whose sums `scores_from` takes."""
+    error = model - truth
+    return np.stack(np.broadcast_arrays(1.0, truth, model, truth**2, model**2, abs(error), error**2), axis=-1)
+
+
 def _resample(sums: np.ndarray, replicates: int, rng: np.random.Generator) -> np.ndarray:
     """Totals of len(`sums`) lines drawn with replacement, for each replicate."""
     flat, m = sums.reshape(len(sums), -1), len(sums)
@@ -180,7 +191,7 @@ def _resample(sums: np.ndarray, replicates: int, rng: np.random.Generator) -> np
     return np.reshape(totals, (replicates, *sums.shape[1:]))
 
 
-def _scores(sums: np.ndarray) -> np.ndarray:
+def scores_from(sums: np.ndarray) -> np.ndarray:
     """From (..., model, sum) to (..., metric): the first model's, less the second's if there is one."""
     _, truth, model, truth_squared, model_squared, absolute, squared = np.moveaxis(sums / sums[..., :1], -1, 0)
     with np.errstate(divide="ignore", invalid="ignore"):

@@ -19,8 +19,8 @@ def context_windows(widest: int) -> tuple[int, ...]:
 
 
 def patch_means(patches: np.ndarray, windows: Sequence[int]) -> np.ndarray:
-    """For (row, y, x, channel) `patches` of the largest window."""
-    return _window_means(patches, np.zeros((1, 2), np.int64), np.array(windows))
+    """For (row, y, x, channel) `patches` as wide as the largest window, or wider."""
+    return _window_means(patches, np.full((1, 2), (patches.shape[1] - windows[-1]) // 2), np.array(windows))
 
 
 def cell_means(channels: np.ndarray, cells: np.ndarray, windows: Sequence[int], halo: int) -> np.ndarray:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 import xarray as xr
+from pyproj import CRS
 
 from xsoilcnn._checks import require_readable
 from xsoilcnn.cube.grid import Resolution
@@ -49,6 +50,10 @@ class Recipe:
     origin: tuple[float, float] | None = None
     renamed: dict[str, str] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def on_sphere(self) -> bool:
+        return CRS.from_wkt(self.crs).is_geographic
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION} | asdict(self)

@@ -8,7 +8,6 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 import xarray as xr
-from pyproj import CRS
 
 from xsoilcnn._caching import Caching
 from xsoilcnn._checks import listing
@@ -109,15 +108,11 @@ class TrainingData(Caching):
         middle = self.raw.shape[-1] // 2
         return np.ascontiguousarray(self.raw[:, :, middle, middle])
 
-    @cached_property
-    def on_sphere(self) -> bool:
-        return CRS.from_wkt(self.recipe.crs).is_geographic
-
     def encoding(self, rows: np.ndarray, only: tuple[int, ...] | None = None) -> Encoding:
         return Encoding.fit(self.recipe.predictors, self.centres[rows], only)
 
     def patches(self, rows: np.ndarray, encoding: Encoding) -> Patches:
-        return Patches(self.raw, self.places, rows, encoding, self.device, self.on_sphere)
+        return Patches(self.raw, self.places, rows, encoding, self.device, self.recipe.on_sphere)
 
     def clamps(self, rows: np.ndarray) -> tuple[Clamp, ...]:
         """Per target, the user's range; or else from zero up, if `rows` hold no negative value."""

@@ -11,6 +11,7 @@ from xsoilcnn._checks import whole_number
 from xsoilcnn._workers import Workers
 from xsoilcnn.cube.predictors import find_missing
 from xsoilcnn.training.choice import Choice
+from xsoilcnn.training.contributions import with_contributions
 from xsoilcnn.training.data import TrainingData
 from xsoilcnn.training.ensemble import Committee, Ensemble, Source
 from xsoilcnn.training.folder import run_resumably
@@ -74,9 +75,7 @@ def finalize(
         own = [outcome for (name, _), outcome in outcomes.items() if name == config]
         predicted = median_of(own, data, plan.final)
         sources = {
-            name: _source(
-                run, twins[config][name], dissimilarity, plan.final, reserved, workers[name] if cv_plus else None
-            )
+            name: _source(run, twins[config][name], dissimilarity, plan.final, reserved, workers[name], cv_plus)
             for name, run in runs.items()
         }
         ensembles[config] = ensemble = Ensemble(
@@ -129,17 +128,18 @@ def _source(
     own: Dissimilarity,
     final: np.ndarray,
     reserved: np.ndarray,
-    workers: Workers[TrainingData] | None,
+    workers: Workers[TrainingData],
+    cv_plus: bool,
 ) -> Source:
-    """Calibration material from `run`, for a model trained on `final`. With `workers`, its fold models too."""
+    """Calibration material from `run`, for a model trained on `final`. With `cv_plus`, its fold models too."""
     data, folds = run.data, _folds_within(run, final)
     dissimilarity = own.with_folds(folds)
     di, position = np.full(len(data.ids), np.nan), np.full(len(data.ids), -1)
     di[final], position[final] = dissimilarity.train_di, np.arange(len(final))
     labels = {"group": run.plan.groups, "di": di, "aoa": di <= dissimilarity.threshold, "position": position}
-    rows = run.out_of_fold(config, **labels)
+    rows = with_contributions(run.out_of_fold(config, **labels), run, config, workers)
     committees, by_fold, measured = [], [], ~np.isnan(data.observed[reserved])
-    if workers and suits_cv_plus(run.plan):
+    if cv_plus and suits_cv_plus(run.plan):
         for (train, _), outcomes in zip(run.plan.folds, run.fold_models(config, reserved, workers), strict=True):
             committees.append(_committee(run, config, train, outcomes))
             by_fold.append(median_of(outcomes, data, train)[measured])
@@ -149,6 +149,7 @@ def _source(
 
 def _training_table(data: TrainingData, rows: np.ndarray, window: int, predicted: np.ndarray) -> pd.DataFrame:
     table = pd.DataFrame(data.coordinates[rows], columns=["x", "y"])
+    table["sample"], table["group"] = data.ids[rows], data.groups[rows]
     if data.cell_centres.columns.empty:
         return table
     crop = slice((data.raw.shape[-1] - window) // 2, (data.raw.shape[-1] + window) // 2)

@@ -14,6 +14,7 @@ from xsoilcnn._display import Summary, short
 from xsoilcnn._figures import axes_or_new, literal
 from xsoilcnn.evaluation.metrics import ccc, rmse
 from xsoilcnn.training.calibration import default_kind, every_kind
+from xsoilcnn.training.contributions import WHOLE, contributions, names_of
 from xsoilcnn.training.ensemble import Ensemble
 from xsoilcnn.training.tables import score_table
 from xsoilcnn.training.verification import check_intervals, checked_on
@@ -22,6 +23,10 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 PICTURE = "observed_predicted.png"
+CONTRIBUTIONS = (
+    "Out-of-fold RMSE on the modelled scale, and its difference from a plain forest on the same folds, with a 95% "
+    "interval from resampling spatial blocks."
+)
 RULE_WORDS = {"one_se": "by the one-standard-error rule", "rank1": "the best", "manual": "by hand"}
 ROLE_STYLES = {"cv": ("out of fold", "0.55"), "calibration": ("calibration", "tab:blue"), "test": ("test", "tab:red")}
 
@@ -61,6 +66,8 @@ def summary(ensemble: Ensemble) -> Summary:
             f"covers {line.coverage:.1%} on {checked_on(ensemble)}; {line.worst_fifth:.1%} in its worst fifth"
             + (", which is over 10 points short" if line.worst_fifth < 0.8 else "")
         )
+    if names_of(ensemble):
+        facts |= _earnings(ensemble)
     if features := ensemble.recipe.options.get("selection"):
         facts["Features"] = f"chosen from {features['candidates']} by a {features['method']} search"
     if selection["candidates"] > 1:
@@ -71,6 +78,22 @@ def summary(ensemble: Ensemble) -> Summary:
     if features or selection["candidates"] > 1:
         facts["Caution"] = "The cv rows also made these choices, so only test scores are free of them."
     return Summary("xsoilcnn.Model", facts, score_table(ensemble.predictions, ensemble.transform))
+
+
+def _earnings(ensemble: Ensemble) -> dict[str, str]:
+    def change(name: str, against: str) -> str:
+        table = contributions(ensemble, against).xs(name, level="model")
+        percent = 100 * table[["difference", "lower", "upper"]].div(table.rmse - table.difference, axis=0)
+        return "RMSE " + ", ".join("{:+.1f}% ({:+.1f} to {:+.1f})".format(*line) for line in percent.to_numpy())
+
+    def weight(name: str) -> float:
+        return float(np.mean([member.info[f"{name}_weight"] for member in ensemble.final.members]))
+
+    return {
+        "Weights": f"CNN {weight('cnn'):.2f}, context forest {1 - weight('cnn'):.2f}, kriging {weight('kriging'):.2f}",
+        "Against a plain forest": change(WHOLE, "plain_forest"),
+        "Adding the CNN to the context forest": change("forest_and_cnn", "context_forest"),
+    }
 
 
 def plot_predictions(ensemble: Ensemble, target: str, ax: "Axes | None") -> "Axes":
@@ -101,6 +124,7 @@ def markdown(ensemble: Ensemble, picture: str | None = None) -> str:
         "## Scores",
         _markdown_table(overview.table),
         f"![Observed against predicted]({picture or _data_url(ensemble)})",
+        *(["## Members", CONTRIBUTIONS, _markdown_table(contributions(ensemble))] if names_of(ensemble) else []),
         "## Intervals",
         f"Checked on {checked_on(ensemble)}.",
         _markdown_table(check_intervals(ensemble, [0.9], every_kind(ensemble)).summary),
@@ -113,6 +137,8 @@ def markdown(ensemble: Ensemble, picture: str | None = None) -> str:
 def html(ensemble: Ensemble) -> str:
     picture = f'<img alt="Observed against predicted" src="{escape(_data_url(ensemble))}">'
     details = f"<details><summary>Hyperparameters</summary>{hyperparameters(ensemble).to_html(border=0)}</details>"
+    if names_of(ensemble):
+        details = f"<p>{CONTRIBUTIONS}</p>{contributions(ensemble).to_html(border=0, float_format=short)}{details}"
     return f"<div>{summary(ensemble).html()}{picture}{details}</div>"
 
 

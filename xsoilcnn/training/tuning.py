@@ -146,12 +146,17 @@ class Tuning:
 
         `by_row` are further columns, given for all samples.
         """
+        return self.table_of(self.by_fold(config), **by_row)
+
+    def by_fold(self, config: str) -> list[list[Outcome]]:
+        """Each fold's outcomes, by seed."""
         self.require_finished(config)
-        seeds, rows = seeds_for(self.grid[config], self.seeds), self.plan.validated
-        medians = [
-            median_of([self.outcomes[config, fold, seed] for seed in seeds], self.data, train)
-            for fold, (train, _) in enumerate(self.plan.folds)
-        ]
+        seeds = seeds_for(self.grid[config], self.seeds)
+        return [[self.outcomes[config, fold, seed] for seed in seeds] for fold in range(len(self.plan.folds))]
+
+    def table_of(self, by_fold: Sequence[Sequence[Outcome]], **by_row: np.ndarray) -> pd.DataFrame:
+        pairs, rows = zip(by_fold, self.plan.folds, strict=True), self.plan.validated
+        medians = [median_of(outcomes, self.data, train) for outcomes, (train, _) in pairs]
         folds, order = np.repeat(range(len(medians)), list(map(len, medians))), np.argsort(rows)
         labels = {"role": "cv", "fold": folds[order]} | {name: values[rows[order]] for name, values in by_row.items()}
         return prediction_table(self.data, rows[order], np.concatenate(medians)[order], **labels)

@@ -207,6 +207,11 @@ class CNN(NeuralLearner):
 
         return NetworkEngine(self, members, n_channels, n_targets)
 
+    def inspector(self) -> type:
+        from xsoilcnn.learners.cnn.inspector import NetworkInspector
+
+        return NetworkInspector
+
 
 # What the name "cnn" stands for.
 CONTEXT_CNN = CNN(

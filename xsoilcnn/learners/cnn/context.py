@@ -55,12 +55,6 @@ class Context(nn.Module):
         for name, values in found.items():
             self.get_buffer(name).copy_(torch.tensor(values))
 
-    def table_of(self, patches: Tensor) -> Tensor:
-        """The table for (n, channel, y, x), as `means.patch_means` gives it, by steps that have gradients."""
-        margins = [(patches.shape[-1] - window) // 2 for window in self.windows]
-        crops = [patches[..., m : m + window, m : m + window] for m, window in zip(margins, self.windows, strict=True)]
-        return torch.cat([own.sum((2, 3)) / (own != 0).sum((2, 3)).clamp(min=1) for own in crops], 1)
-
     def inputs(self, table: Tensor) -> Tensor:
         means = table.index_select(1, self.continuous.flatten())
         ramps = ((means[:, None] - self.low) * self.slope).clamp(0, 1).sub(self.middle).mul(RAMP_GAIN)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from xsoilcnn.learners.cnn.context import Context
-from xsoilcnn.learners.neural.layers import Conv2d, Dropout, Linear, restored
+from xsoilcnn.learners.neural.layers import Conv2d, Dropout, Linear, restored, window_means
 
 if TYPE_CHECKING:
     from xsoilcnn.learners.cnn.config import CNN
@@ -20,8 +20,8 @@ GAP_PENALTY = 25.0
 
 
 def crop(x: Tensor, margin: int) -> Tensor:
-    """Take `margin` cells off each side of (..., y, x)."""
-    return x[..., margin:-margin, margin:-margin] if margin else x
+    """Take `margin` cells off each side of (..., channel, y, x); with the channels last, so its gradient's are too."""
+    return x.movedim(-3, -1)[..., margin:-margin, margin:-margin, :].movedim(-1, -3) if margin else x
 
 
 def filled_share(cells: Tensor, channel_axis: int) -> Tensor:
@@ -137,7 +137,7 @@ class Network(nn.Module):
     def forward(self, patches: Tensor, means: Tensor | None = None) -> Tensor:
         """Given the context's table of `means`, `patches` need be no wider than the branches."""
         if self.context is not None and means is None:
-            means = self.context.table_of(patches)
+            means = window_means(patches, self.context.windows)
         return self.fuse([b(crop(patches, (patches.shape[-1] - b.window) // 2)) for b in self.each_branch()], means)
 
     def fuse(self, embeddings: Sequence[Tensor], means: Tensor | None) -> Tensor:

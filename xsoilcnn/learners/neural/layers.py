@@ -4,7 +4,7 @@ torch's layers use the global generator, so seeds trained side by side would cha
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -49,6 +49,13 @@ def initialise(network: nn.Module, generator: torch.Generator) -> None:
                 nn.init.uniform_(weights, -bound, bound, generator=generator)
         elif isinstance(module, Dropout):
             module.generator = generator
+
+
+def window_means(patches: Tensor, windows: Sequence[int]) -> Tensor:
+    """`means.patch_means` of (n, channel, y, x), by steps that have gradients."""
+    sides = (slice((patches.shape[-1] - window) // 2, (patches.shape[-1] + window) // 2) for window in windows)
+    crops = (patches[..., side, side] for side in sides)
+    return torch.cat([own.sum((2, 3)) / own.detach().sign().abs_().sum((2, 3)).clamp(min=1) for own in crops], 1)
 
 
 def linear_work(network: nn.Module) -> tuple[int, int]:

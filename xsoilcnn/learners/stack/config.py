@@ -73,7 +73,7 @@ class Stack(Learner):
         return replace(self, cnn=self.cnn.adapted(windows), forest=self.forest.adapted(windows))
 
     def rivals(self) -> dict[str, Learner]:
-        return {"plain forest": RandomForest(200, features=("centre",))}
+        return {"plain_forest": RandomForest(200, features=("centre",))}
 
     def parameters(self) -> dict[str, Any]:
         nested = {f"{part}__{name}": v for part in PARTS for name, v in getattr(self, part).parameters().items()}

@@ -35,7 +35,7 @@ class StackEngine(Engine):
         patches = patches.with_means(self._windows)
         network, forest = self._network.predict_patches(patches), self._forest.predict_patches(patches)
         blend = forest + self._shares * (network - forest)
-        parts = {"cnn": network, "context forest": forest, "without kriging": blend}
+        parts = {"cnn": network, "context_forest": forest, "forest_and_cnn": blend}
         return self._kriged(blend.copy(), patches.coordinates), parts
 
     def predict_tile(self, tile: Tile) -> np.ndarray:
