@@ -96,7 +96,10 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body[: int(len(body) * fault)] if isinstance(fault, float) else body)
+        if self.command == "GET":
+            self.wfile.write(body[: int(len(body) * fault)] if isinstance(fault, float) else body)
+
+    do_HEAD = do_GET
 
     def log_message(self, *args):
         pass

@@ -1,15 +1,11 @@
 """GeoTIFFs and other GDAL rasters as lazy Datasets."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import Any
 from urllib.parse import urlparse
 
 import dask.array as da
 import numpy as np
-import rasterio
 import xarray as xr
 from dask.base import tokenize
 from rasterio.enums import Interleaving, MaskFlags
@@ -17,7 +13,7 @@ from rasterio.errors import NotGeoreferencedWarning, RasterioIOError
 from rasterio.windows import Window
 
 from xsoilcnn._storage import StorageOptions
-from xsoilcnn.cube.remote import gdal_access
+from xsoilcnn.cube.remote import open_raster
 
 
 def path_of(location: str) -> PurePosixPath:
@@ -37,7 +33,7 @@ class RasterFile:
         self.location, self.label, self._options = location, path_of(location).name, storage_options
         with (
             warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning),
-            self._open() as raster,
+            open_raster(location, storage_options, self.label) as raster,
         ):
             if raster.crs is None:
                 raise ValueError(
@@ -63,11 +59,6 @@ class RasterFile:
                 )
             ]
 
-    @contextmanager
-    def _open(self) -> Iterator[Any]:
-        with gdal_access(self.location, self._options) as path, rasterio.open(path) as raster:
-            yield raster
-
     def __getitem__(self, key: tuple[slice | int, ...]) -> np.ndarray:
         # Dask folds a user's indexing into the read, so the key may hold integers and steps.
         key = (*key, slice(None), slice(None))[:3]
@@ -78,7 +69,7 @@ class RasterFile:
             return np.empty(shape, self.dtype)
         window = Window.from_slices((rows.min(), rows.max() + 1), (columns.min(), columns.max() + 1))
         try:
-            with self._open() as raster:
+            with open_raster(self.location, self._options, self.label) as raster:
                 values = raster.read(list(bands + 1), window=window, out_dtype=self.dtype, masked=self._has_mask)
         except RasterioIOError as error:
             raise OSError(f"Cannot read {self.label} at {window}. The file may be damaged or gone.") from error
