@@ -72,8 +72,9 @@ def test_points_get_each_layer_from_its_own_grid_in_conventional_units(server, s
     assert 0 < table["soc|0_5cm"].isna().sum() < 20
 
 
-def test_quantiles_and_uncertainty_have_their_own_names_and_divisors(server, sites):
-    low = at_points(sites, "soc", "5_15cm", statistics="Q0.05", crs=4326, server=server)["soc|5_15cm_q_5"]
+@pytest.mark.parametrize("quantile", ["Q0.05", "Q05"])
+def test_quantiles_and_uncertainty_have_their_own_names_and_divisors(server, sites, quantile):
+    low = at_points(sites, "soc", "5_15cm", statistics=quantile, crs=4326, server=server)["soc|5_15cm_q_5"]
     np.testing.assert_array_equal(low, expected_at("soc_5-15cm_Q0.05", sites.lon, sites.lat, 10))
     ratio = at_points(sites, "bdod", statistics="uncertainty", crs=4326, server=server)["bdod|0_5cm_uncertainty"]
     np.testing.assert_array_equal(ratio, expected_at("bdod_0-5cm_uncertainty", sites.lon, sites.lat, 10))
@@ -154,7 +155,8 @@ def test_the_cube_and_the_table_are_zoned_alike(server, sites):
     table = at_points(zones.places, ["soc", "sand"], crs=4326, server=server)
     np.testing.assert_allclose(zones.values, table[list(zones.values)], rtol=1e-6)
     at_sites = cube.dsm.zones(zones).zone.sel(x=table.lon.to_xarray(), y=table.lat.to_xarray(), method="nearest")
-    np.testing.assert_array_equal(at_sites, zones.predict(table).zone.astype(float))
+    # The stand-in's sand exceeds 100%.
+    np.testing.assert_array_equal(at_sites, zones.predict(table, convert_units=False).zone.astype(float))
 
 
 @pytest.mark.parametrize("fault", [404, 429, 504, 200, 0.015, 0.99])
@@ -218,7 +220,7 @@ def test_an_index_cannot_lead_out_of_its_folder(host, server):
         ({"variables": "../soc"}, "Did you mean 'soc'"),
         ({"variables": []}, "at least one variable"),
         ({"depths": "0-30cm"}, "Unknown SoilGrids depth '0_30cm'"),
-        ({"statistics": "Q05"}, "Did you mean 'Q0.5'"),
+        ({"statistics": "median"}, "Unknown SoilGrids statistic 'median'"),
         ({"bounds": None}, "either bounds"),
         ({"bounds": (5.7, 51.9, 5.3, 52.1)}, "west, south, east, north"),
         ({"bounds": (5e5, 5e6, 6e5, 6e6)}, "See also crs="),

@@ -35,6 +35,8 @@ PROPERTIES = {
 DEPTHS = ("0_5cm", "5_15cm", "15_30cm", "30_60cm", "60_100cm", "100_200cm")
 STOCK_DEPTH = "0_30cm"
 SUFFIXES = {"mean": "", "Q0.05": "_q_5", "Q0.5": "_q_50", "Q0.95": "_q_95", "uncertainty": "_uncertainty"}
+# As ISRIC's FAQ writes them. The nearest name to Q05 would be the median's.
+SPELLINGS = {"Q05": "Q0.05", "Q50": "Q0.5", "Q95": "Q0.95"}
 
 
 class Layer(NamedTuple):
@@ -62,14 +64,15 @@ def depth_label(depth: str) -> str:
     >>> depth_label("0-5 cm"), depth_label("5_15"), depth_label("topsoil")
     ('0_5cm', '5_15cm', 'topsoil')
     """
-    return re.sub(r"^(\d+)\s*[-_–]\s*(\d+)\s*(cm)?$", r"\1_\2cm", depth.strip())
+    return re.sub(r"^(\d+)\s*[-_–]\s*(\d+)\s*(cm)?$", r"\1_\2cm", depth.strip(), flags=re.IGNORECASE)
 
 
 def choose_layers(
     variables: str | Iterable[str], depths: str | Iterable[str], statistics: str | Iterable[str]
 ) -> list[Layer]:
     """Every combination. The carbon stock has one depth, whichever are asked for."""
-    variables, depths, statistics = as_names(variables), [*map(depth_label, as_names(depths))], as_names(statistics)
+    variables, depths = as_names(variables), [*map(depth_label, as_names(depths))]
+    statistics = [SPELLINGS.get(name, name) for name in as_names(statistics)]
     require_known(variables, PROPERTIES, "SoilGrids property")
     require_known(depths, DEPTHS + (STOCK_DEPTH,) * (set(variables) == {"ocs"}), "SoilGrids depth")
     require_known(statistics, SUFFIXES, "SoilGrids statistic")
