@@ -11,18 +11,14 @@ from pathlib import Path
 
 import xsoilcnn as xs
 
-LAYERS = {"Clay": "clay", "Sand": "sand", "Silt": "silt", "Soil_carbon": "soc", "pH": "phh2o", "Bulk_density": "bdod"}
-
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("folder", type=Path)
 parser.add_argument("--out", type=Path, default=Path("soil_zones.png"))
 arguments = parser.parse_args()
 
-# The files use 0 for towns and water, and do not say so. Under SoilGrids' own names, their integers are converted.
+# The files use 0 for towns and water, and do not say so.
 cube = xs.open_predictors(arguments.folder, nodata=0)
-cube = cube.rename({f"{stem}_5_15": f"{name}|5_15cm" for stem, name in LAYERS.items()})
-
-zones = xs.soil_zones(cube, order_by="clay")
+zones = xs.soil_zones(cube, order_by="Clay")
 print(zones)
 
 maps = cube.dsm.zones(zones).compute()

@@ -3,6 +3,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import dask
 import dask.array as da
 import matplotlib.pyplot as plt
 import numpy as np
@@ -73,6 +74,30 @@ def test_a_cube_is_fitted_on_its_own_sample():
     cells = CUBE.sel(x=zones.places.x.to_xarray(), y=zones.places.y.to_xarray())
     np.testing.assert_allclose(zones.values, cells.to_dataframe()[list(zones.values)] / 10)
     assert len(zones.values) == 300
+
+
+def test_a_cluster_and_another_order_of_layers_give_the_same_map(cluster):
+    turned = CUBE[list(CUBE)[::-1]].isel(x=slice(None, None, -1)).chunk(x=32)
+    maps = turned.dsm.zones(**OPTIONS).compute().sortby("x")
+    with dask.config.set(scheduler="synchronous"):
+        xr.testing.assert_allclose(maps.reset_coords(drop=True), CUBE.dsm.zones(**OPTIONS).reset_coords(drop=True))
+    np.testing.assert_array_equal(maps.zone, TRUTH)
+
+
+@pytest.mark.parametrize("chunks", [32, -1])
+def test_codes_for_nodata_are_masked_whatever_shares_their_tile(zones, chunks):
+    cube, truth = soil_cube(30, 96)
+    cube["soc|0_5cm"][0, [0, 90]] = [-9999, -32768]
+    expected = np.where(cube["soc|0_5cm"] > 0, truth, np.nan)
+    np.testing.assert_array_equal(cube.chunk(chunks).dsm.zones(zones).zone, expected)
+
+
+def test_a_cube_is_mapped_in_the_units_of_its_own_fit():
+    # The western tile looks like percentages.
+    truth = np.indices((32, 64))[1] // 32 + 1
+    clay = np.random.default_rng(0).normal(np.choose(truth - 1, [60, 400]), 5)
+    maps = on_grid({"clay|0_5cm": clay}).chunk(32).dsm.zones(n_components=2)
+    np.testing.assert_array_equal(maps.zone, truth)
 
 
 def test_one_layer_with_a_given_nodata_can_be_zoned():
@@ -154,6 +179,7 @@ def test_bad_cubes_and_arguments_name_their_cause(zones):
         "2 steps along 'time'": lambda: CUBE.expand_dims(time=[1, 2]).dsm.zones(zones),
         "'geology' holds classes": lambda: make_cube().dsm.zones(variables=["ndvi", "geology"]),
         "No cell of the cube has all": lambda: (CUBE * np.nan).dsm.zones(),
+        "Give the whole result": lambda: zones.plot_map(maps=CUBE.dsm.zones(zones).zone),
         "a cube has none": lambda: CUBE.dsm.zones(id="env"),
     }
     for message, call in cases.items():
@@ -177,8 +203,10 @@ def test_the_example_finds_zones_that_hang_together(shared, tmp_path, monkeypatc
     plt.close("all")
     zone, profiles = result["maps"].zone.values, result["zones"].profiles
     assert np.isnan(zone).sum() == 37_673
-    assert profiles["clay|5_15cm"].is_monotonic_increasing
-    assert np.ptp(profiles["soc|5_15cm"]) > 2 * result["zones"].values["soc|5_15cm"].std()
+    assert profiles.Clay_5_15.is_monotonic_increasing
+    assert np.ptp(profiles.Soil_carbon_5_15) > 2 * result["zones"].values.Soil_carbon_5_15.std()
+    assert len(result["zones"].classifier.units.converted) == 6
+    assert profiles.pH_5_15.between(5, 6).all()
     by_chance = np.sum((profiles.n_sites / 2000) ** 2)
     assert np.mean(zone[1:] == zone[:-1]) > 2 * by_chance
     assert (tmp_path / "zones.png").stat().st_size > 10_000

@@ -93,6 +93,28 @@ def test_units_are_converted_once(variables):
     pd.testing.assert_frame_equal(untouched.predict(TABLE), untouched.classification)
 
 
+@pytest.mark.parametrize("spelling", ["{}|0-5CM", "{}_0-5cm_MEAN", "{}_0-5cm_mean_1000"])
+def test_names_in_any_case_are_converted_and_matched(zones, spelling):
+    table = TABLE.drop(columns="env").rename(columns=lambda name: spelling.format(name.partition("|")[0].upper()))
+    np.testing.assert_allclose(fit(table.iloc[:, 2:], order_by="SOC").profiles, zones.profiles)
+    np.testing.assert_array_equal(zone_of(zones.predict(table)), TRUTH)
+
+
+def test_laboratory_values_and_overshooting_predictions_are_not_converted():
+    sand = np.r_[np.linspace(10, 90, 149), 100.4]
+    for name, values in {"SOC_0_30": TABLE[SOC] // 10, "sand|0_5cm": sand}.items():
+        np.testing.assert_array_equal(xs.soil_zones(pd.DataFrame({name: values})).values[name], values)
+
+
+def test_a_lone_part_of_a_texture_in_other_units_is_asked_about():
+    resampled = TABLE[TEXTURE[:1]] + 0.25
+    for fitted_on, given in [(resampled, resampled / 10), (resampled // 10, resampled)]:
+        zones = fit(fitted_on, order_by=None)
+        pd.testing.assert_frame_equal(zones.predict(fitted_on), zones.classification)
+        with pytest.raises(ValueError, match="may be in other units"):
+            zones.predict(given)
+
+
 def test_mixed_and_resampled_units_are_told_apart(zones):
     np.testing.assert_allclose(fit(TABLE.assign(**{SOC: TABLE[SOC] / 10})).profiles, zones.profiles)
     np.testing.assert_allclose(fit(TABLE.assign(**{PH: TABLE[PH] / 10})).profiles[PH], zones.profiles[PH])
@@ -157,6 +179,27 @@ def test_the_zones_of_one_variable_are_intervals():
     assert xs.soil_zones(pd.DataFrame({"zinc": np.sort(values.ravel())})).classification.zone.is_monotonic_increasing
 
 
+def test_values_beyond_the_fitted_ones_take_the_outer_zones(tmp_path):
+    values = np.random.default_rng(0).normal([100, 200, 300], [3, 20, 3], (100, 3)).ravel()
+    xs.soil_zones(pd.DataFrame({"zinc": values}), n_components=3).save(tmp_path / "zones.zip")
+    zones = xs.load_zones(tmp_path / "zones.zip")
+    assert zones.model.family == "V"
+    np.testing.assert_array_equal(zone_of(zones.predict(pd.DataFrame({"zinc": [10, np.nan, 3000]}))), [1, np.nan, 3])
+
+
+def test_equal_variances_do_not_collapse_onto_the_mode_of_a_skewed_variable():
+    values = np.random.default_rng(0).normal(np.repeat([200, 600, 1000], [800, 120, 80]), 40)
+    zones = xs.soil_zones(pd.DataFrame({"zinc": values}), n_components=3, families="E")
+    assert zones.profiles.n_sites.tolist() == [800, 120, 80]
+
+
+@pytest.mark.filterwarnings("ignore:.*complete rows are few")
+def test_a_few_rows_of_noise_are_one_zone_and_a_few_of_two_soils_are_two():
+    tables = [pd.DataFrame(np.random.default_rng(seed).normal(50, 5, (8, 2)), columns=["a", "b"]) for seed in range(12)]
+    assert {xs.soil_zones(table, n_components=[1, 2, 3]).n_zones for table in tables} == {1}
+    assert xs.soil_zones(tables[0].add(100 * (np.arange(8) % 2), axis=0), n_components=[1, 2]).n_zones == 2
+
+
 def test_one_zone_is_an_answer_and_few_rows_a_warning():
     zones = fit(TABLE[TRUTH == 1], families=None)
     assert zones.n_zones == 1
@@ -204,6 +247,19 @@ def test_undeclared_nodata_is_not_a_zone(code, variables):
         zones = fit(table, variables=variables)
     np.testing.assert_array_equal(zone_of(zones.classification), np.r_[np.full(20, np.nan), TRUTH[20:]])
     pd.testing.assert_frame_equal(fit(table, variables=variables, nodata=code).classification, zones.classification)
+
+
+@pytest.mark.parametrize(("name", "source"), [(SOC, SOC), ("pH", PH)])
+def test_zeros_in_one_column_are_not_a_zone(name, source):
+    table = pd.DataFrame({name: TABLE[source] * (np.arange(150) >= 20), "height": TABLE["clay|0_5cm"]})
+    with pytest.warns(UserWarning, match="20 of 150 rows hold 0 in"):
+        zones = fit(table, variables=list(table), order_by=None)
+    assert np.flatnonzero(zones.classification.zone.isna()).tolist() == list(range(20))
+
+
+def test_a_code_that_the_values_come_near_is_a_value():
+    table = pd.DataFrame({"height": np.r_[-999, np.linspace(-950, 300, 99)]})
+    assert xs.soil_zones(table).classification.zone.notna().all()
 
 
 def test_plausible_zeros_are_kept_and_told_of():
@@ -297,6 +353,13 @@ def test_saved_zones_come_back_the_same(tmp_path, table, options):
         pd.testing.assert_frame_equal(getattr(loaded, name), getattr(zones, name), check_exact=True)
     pd.testing.assert_frame_equal(loaded.classification.astype(str), zones.classification.astype(str))
     pd.testing.assert_frame_equal(loaded.predict(table), zones.predict(table), check_exact=True)
+
+
+def test_an_index_that_mixes_numbers_and_text_is_saved_as_text(tmp_path):
+    fit(TABLE.set_index([pd.Index([1, "a"] * 75), TABLE.index])).save(tmp_path / "zones.zip")
+    assert list(xs.load_zones(tmp_path / "zones.zip").posterior.index) == list(
+        zip(["1", "a"] * 75, TABLE.index, strict=True)
+    )
 
 
 def test_saving_replaces_only_zones_and_only_when_asked(tmp_path, zones):

@@ -117,6 +117,7 @@ def zones(
     """
     if fitted is None:
         fitted = soil_zones(cube, convert_units=convert_units is not False, **options)
+        convert_units = bool(fitted.classifier.units.converted)
     elif not isinstance(fitted, SoilZones):
         raise TypeError(
             f"fitted must come from soil_zones or load_zones, not be a {type(fitted).__name__}. To choose layers, "

@@ -90,7 +90,8 @@ class Mapping:
             cube = cube.pad({axis: (0, 2 * n) for axis, n in cube.sizes.items()}, mode="wrap").assign_coords(steps)
         self.cube = cube.isel(x=slice(300), y=slice(300)) if grid == "corner" else cube
         cells = np.array([self.cube[name].values.ravel() for name in self.zones.values], float)
-        self.features = np.ascontiguousarray(self.zones.classifier.features(cells[:, np.isfinite(cells[0])]).T)
+        cells = self.zones.classifier.converted(cells[:, np.isfinite(cells[0])], None)
+        self.features = np.ascontiguousarray(self.zones.classifier.features(cells).T)
         self.peer = GaussianMixture(count, covariance_type="tied", random_state=0).fit(self.zones.features.to_numpy())
 
     def _peer_seconds(self):

@@ -10,14 +10,17 @@ from xsoilcnn.soilgrids.catalogue import PROPERTIES, depth_label
 
 TEXTURE = ("clay", "sand", "silt")
 _WITH_DEPTH = re.compile(
-    r"(.+?)\s*[|_ ]\s*(\d+\s*[-_–]\s*\d+\s*(?:cm)?)(?:_mean|(_q_\d+|_Q0\.\d+|_uncertainty))?", re.DOTALL
+    r"(.+?)\s*[|_ ]\s*(\d+\s*[-_–]\s*\d+\s*(?:cm)?)(?:_mean(?:_[15]000)?|(_q_\d+|_Q0\.\d+|_uncertainty))?",
+    re.DOTALL | re.IGNORECASE,
 )
+# As EnvRtype names its copies of SoilGrids' rasters.
+ALIASES = {"ph": "phh2o", "bulk_density": "bdod", "soil_carbon": "soc"}
 
 
 class Column(NamedTuple):
     """`depth` is empty for a plain name, and `statistic` for a mean.
 
-    >>> Column.of("clay|0-5cm_mean").key, Column.of("Soil_carbon_5_15").key, Column.of("zinc").key
+    >>> Column.of("CLAY|0-5cm_mean").key, Column.of("Soil_carbon_5_15").key, Column.of("zinc").key
     ('clay|0_5cm', 'Soil_carbon|5_15cm', 'zinc')
     """
 
@@ -30,21 +33,27 @@ class Column(NamedTuple):
     @lru_cache(4096)
     def of(cls, name: str) -> "Column":
         if match := _WITH_DEPTH.fullmatch(name):
-            return cls(name, match[1], depth_label(match[2]), match[3] or "")
+            return cls(name, match[1], depth_label(match[2]), (match[3] or "").lower())
         variable, _, depth = name.partition("|")
         return cls(name, variable.strip(), depth.strip())
 
     @property
     def key(self) -> str:
         """The same for every spelling."""
-        return f"{self.variable}|{self.depth}{self.statistic}" if self.depth else self.variable
+        variable = self.variable.lower() if self.variable.lower() in PROPERTIES else self.variable
+        return f"{variable}|{self.depth}{self.statistic}" if self.depth else variable
+
+    @property
+    def code(self) -> str:
+        """SoilGrids' name for the variable, if it has one."""
+        return ALIASES.get(self.variable.lower(), self.variable.lower())
 
     @property
     def divisor(self) -> int:
         """What SoilGrids' integers are divided by; 1 for a column that is not named as one of its layers."""
-        if not self.depth or self.variable not in PROPERTIES:
+        if not self.depth or self.code not in PROPERTIES:
             return 1
-        return 10 if self.statistic == "_uncertainty" else PROPERTIES[self.variable].divisor
+        return 10 if self.statistic == "_uncertainty" else PROPERTIES[self.code].divisor
 
 
 def choose_columns(
@@ -99,7 +108,7 @@ def match_columns(fitted: Sequence[str], names: Iterable[str], subject: str) -> 
 def textures(names: Sequence[str]) -> dict[str, list[int]]:
     """The positions of clay, sand and silt, by depth, wherever all three are there. Quantiles have no fixed sum."""
     columns = list(map(Column.of, names))
-    at = {(own.variable.casefold(), own.depth): i for i, own in enumerate(columns) if not own.statistic}
+    at = {(own.code, own.depth): i for i, own in enumerate(columns) if not own.statistic}
     depths = dict.fromkeys(own.depth for own in columns if all((part, own.depth) in at for part in TEXTURE))
     return {depth: [at[part, depth] for part in TEXTURE] for depth in depths}
 

@@ -42,8 +42,8 @@ class SoilLayers:
         estimate = next((name for name in ESTIMATES if name in cube), None)
         self._parts: dict[str, list[str]] = {}
         self.properties: list[str] = []
-        flat = cube
-        for name in Layers(cube).on_grid:
+        flat, given = cube, Layers(cube)
+        for name in given.on_grid:
             own = _split(cube[name], name == estimate)
             if name not in own:
                 if taken := [part for part in own if part in flat.variables]:
@@ -53,7 +53,7 @@ class SoilLayers:
                 flat, self._parts[name] = flat.drop_vars(name).assign(own), [Column.of(part).variable for part in own]
             if name == estimate or not ((estimate and MAP_BANDS.fullmatch(name)) or is_categorical(cube[name].attrs)):
                 self.properties += own
-        self.layers = Layers(flat)
+        self.layers = given if flat is cube else Layers(flat)
         self.names = self.layers.on_grid
 
     def expand(self, variables: Sequence[str] | None) -> list[str] | None:
@@ -77,7 +77,7 @@ class SoilLayers:
     def are_converted(self, names: Sequence[str]) -> bool:
         """Whether every layer of SoilGrids among `names` says that it is in conventional units."""
         columns = [own for own in map(Column.of, names) if own.divisor != 1]
-        return all(self.layers.attrs(own.name).get("units") == PROPERTIES[own.variable].units for own in columns)
+        return all(self.layers.attrs(own.name).get("units") == PROPERTIES[own.code].units for own in columns)
 
 
 def map_zones(cube: xr.Dataset, classifier: Classifier, convert: bool | None) -> xr.Dataset:

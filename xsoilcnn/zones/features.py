@@ -21,7 +21,10 @@ CONSTANT, REDUNDANT, EMPTY_AXIS = 1e-9, 1e-5, 1e-12
 
 @dataclass(frozen=True, eq=False)
 class Features(Caching):
-    """Works on (column, row) values. `kept` are the derived features that vary, and `axes` any components."""
+    """Works on (column, row) values. `kept` are the derived features that vary, and `axes` any components.
+
+    A value beyond any `limits` counts as the nearer one.
+    """
 
     columns: Sequence[str]
     texture: bool
@@ -31,6 +34,7 @@ class Features(Caching):
     scale: np.ndarray = field(default_factory=lambda: np.empty(0))
     axes: np.ndarray | None = None
     shares: np.ndarray | None = None
+    limits: np.ndarray | None = None
 
     @classmethod
     def fit(cls, columns: Sequence[str], values: np.ndarray, settings: Settings) -> "Features":
@@ -88,7 +92,8 @@ class Features(Caching):
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         # einsum starts no BLAS threads beside Dask's.
-        return self.scaled(values) if self.axes is None else np.einsum("af,fr->ar", self.axes, self.scaled(values))
+        own = self.scaled(values) if self.axes is None else np.einsum("af,fr->ar", self.axes, self.scaled(values))
+        return own if self.limits is None else own.clip(*self.limits)
 
     def rounding(self, values: np.ndarray) -> np.ndarray:
         """The least covariance that the features of complete rows resolve. Principal components would hide the ties."""

@@ -24,7 +24,7 @@ from xsoilcnn.zones.units import Units
 FORMAT_VERSION = 1
 MANIFEST = "zones.json"
 TABLES = ("ids", "places", "values")
-ARRAYS = {"centre", "scale", "axes", "shares", "weights", "means", "covariances"}
+ARRAYS = {"centre", "scale", "axes", "shares", "limits", "weights", "means", "covariances"}
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, KeyError, ValueError, TypeError)
 
 
@@ -89,7 +89,8 @@ def _storable(table: pd.DataFrame) -> pd.DataFrame:
         return labels.dtype == object and pd.api.types.infer_dtype(labels).startswith("mixed")
 
     table = table.astype({name: "string" for name, column in table.items() if is_mixed(column)})
-    return table.set_axis(table.index.astype(str)) if table.index.nlevels == 1 and is_mixed(table.index) else table
+    levels = map(table.index.get_level_values, range(table.index.nlevels))
+    return table.set_index([level.astype(str) if is_mixed(level) else level for level in levels])
 
 
 def _with_arrays(fields: dict[str, Any]) -> dict[str, Any]:

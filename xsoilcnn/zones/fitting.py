@@ -27,6 +27,8 @@ from xsoilcnn.zones.units import Units
 ROWS_PER_FEATURE = 10
 # Of a zone with its own covariance. A few sites that happen to lie close would otherwise be one.
 LEAST_SITES = 6
+# Under so many rows, noise often wins a zone by a few units of BIC, so more zones need a strong lead.
+FEW_ROWS, STRONG_LEAD = 30, 6
 # Of a cube's sample. If more turn out to be undeclared nodata, it is drawn again without them.
 TOLERATED_LOSS = 0.1
 
@@ -93,32 +95,38 @@ def _fit(
     features = Features.fit(names, values, replace(settings, log=tuple(log or settings.log)))
     clustered = features(values)
     complete = np.isfinite(clustered).all(axis=0)
-    mixture, bic = _search(clustered[:, complete].T, features.rounding(values[:, complete]), settings)
+    intervals = len(clustered) == 1 and settings.families is None
+    mixture, bic = _search(clustered[:, complete].T, features.rounding(values[:, complete]), intervals, settings)
+    if intervals and mixture.family == "V":
+        # Beyond the fitted values the widest zone wins on both sides, which would put a hot spot in a middle one.
+        features = replace(features, limits=np.array([np.nanmin(clustered), np.nanmax(clustered)]))
 
     table = pd.DataFrame(values.T, sites.table.index, list(names))
     if extra := [name for name in order if name not in names]:
-        others = Gaps(extra, settings.nodata, False).masked(sites.values(extra))
+        others = sites.values(extra)
+        others = Gaps.fit(extra, others, settings.nodata, zoned=False).masked(others)
         table[extra] = (others / Units.fit(extra, others, convert).at_fitting).T
     keys = (table[order].to_numpy() if order else features.scaled(values).T)[complete]
     mixture = _ordered(mixture, clustered[:, complete], pd.DataFrame(keys), settings)
     return SoilZones(Classifier(gaps, units, features, mixture), bic, settings, sites.ids, sites.places, table)
 
 
-def _search(rows: np.ndarray, rounding: np.ndarray, settings: Settings) -> tuple[Mixture, pd.DataFrame]:
+def _search(
+    rows: np.ndarray, rounding: np.ndarray, intervals: bool, settings: Settings
+) -> tuple[Mixture, pd.DataFrame]:
     search = partial(
         search_mixtures,
         rows,
-        settings.n_components,
+        families=settings.families,
         random_state=settings.random_state,
         rounding=rounding,
         least_rows=LEAST_SITES,
+        intervals=intervals,
     )
-    mixture, bic = search(settings.families)
-    if rows.shape[1] == 1 and settings.families is None:
-        # With unequal variances a wide zone can take both tails, which would put clean soil in the highest zone.
-        zones = mixture.membership(np.sort(rows.T)).component
-        if np.count_nonzero(np.diff(zones)) >= len(np.unique(zones)):
-            mixture, bic = search("E")
+    mixture, bic = search(settings.n_components)
+    if len(rows) < FEW_ROWS and 0 < mixture.bic - bic.iloc[0].max() < STRONG_LEAD:
+        mixture, fewest = search(settings.n_components[0])
+        bic = fewest.reindex(bic.index)
     if len(rows) < ROWS_PER_FEATURE * rows.shape[1]:
         warnings.warn(
             f"{len(rows)} complete rows are few for {rows.shape[1]} features (n < {ROWS_PER_FEATURE}p), so the zones "

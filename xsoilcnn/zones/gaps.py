@@ -7,45 +7,58 @@ from dataclasses import dataclass
 import numpy as np
 
 from xsoilcnn._checks import listing
-from xsoilcnn.cube.predictors import ABSURD, Predictor
-from xsoilcnn.samples.inspection import likely_nodata
-from xsoilcnn.zones.columns import Column, textures
+from xsoilcnn.cube.packing import COMMON_NODATA
+from xsoilcnn.cube.predictors import ABSURD
+from xsoilcnn.zones.columns import TEXTURE, Column, textures
 from xsoilcnn.zones.settings import Nodata
 
-NEVER_ZERO = {"phh2o", "ph", "bdod", "bulk_density"}
+NEVER_ZERO = {"phh2o", "bdod"}
+OFTEN_ZERO = {*TEXTURE, "cfvo"}
 
 
 @dataclass(frozen=True)
 class Gaps:
-    """What counts as missing. `blank_rows` says whether a row of nothing but zeros does."""
+    """What counts as missing. It is settled at fitting, so that no cell's fate depends on the others in its tile.
+
+    `codes` has the values that mean it in each column. A group of columns in `blanks` is missing where all are 0.
+    """
 
     names: Sequence[str]
     nodata: Nodata
-    blank_rows: bool
+    codes: Sequence[Sequence[float]]
+    blanks: Sequence[Sequence[int]]
 
     @classmethod
-    def fit(cls, names: Sequence[str], values: np.ndarray, nodata: Nodata) -> "Gaps":
-        """Zeros are judged even where there are none, since a cube that is mapped later may have them."""
-        others = cls(names, nodata, False).masked(values)[:, values.any(axis=0)]
-        return cls(names, nodata, nodata == "auto" and any(map(_is_far_from_zero, others)))
+    def fit(cls, names: Sequence[str], values: np.ndarray, nodata: Nodata, zoned: bool = True) -> "Gaps":
+        """Codes and zeros are judged even where there are none, since a cube that is mapped later may have them.
+
+        Columns that are not `zoned` lose only the zeros that no soil has.
+        """
+        if nodata != "auto":
+            return cls(names, nodata, [[] if nodata is None else [nodata]] * len(names), [])
+        codes, columns = list(map(_unreached_codes, values)), list(map(Column.of, names))
+        known = cls(names, nodata, codes, []).masked(values)
+        layers = [i for i, own in enumerate(columns) if own.divisor != 1]
+        suspects = [list(range(len(names))), layers, *([i] for i in layers if columns[i].code not in OFTEN_ZERO)]
+        suspects = suspects if zoned else []
+        blanks = [
+            *textures(names).values(),
+            *([i] for i, own in enumerate(columns) if own.code in NEVER_ZERO),
+            *(group for group in suspects if any(map(_is_far_from_zero, known[group][:, values[group].any(axis=0)]))),
+        ]
+        return cls(names, nodata, codes, blanks)
 
     def masked(self, values: np.ndarray) -> np.ndarray:
         """A copy with NaN for what is missing."""
-        missing = np.abs(values) >= ABSURD
-        if self.nodata == "auto":
-            zero = values == 0
-            if self.blank_rows:
-                missing |= zero.all(axis=0)
-            for parts in textures(self.names).values():
-                missing[parts] |= zero[parts].all(axis=0)
-            for i, column in enumerate(map(Column.of, self.names)):
-                if column.depth and column.variable.casefold() in NEVER_ZERO:
-                    missing[i] |= zero[i]
-                if code := likely_nodata(Predictor(column.name), values[i], values[i]):
-                    missing[i] |= values[i] == code
-        elif self.nodata is not None:
+        missing, zero = np.abs(values) >= ABSURD, values == 0
+        for group in self.blanks if zero.any() else ():
+            missing[group] |= zero[group].all(axis=0)
+        for own, column, codes in zip(missing, values, self.codes, strict=True):
+            low, high = np.fmin.reduce(column), np.fmax.reduce(column)
             # A cube's cells were rounded to float32.
-            missing |= (values == self.nodata) | (values == np.float32(self.nodata))
+            for code in {*codes, *np.array(codes, np.float32).tolist()}:
+                if low <= code <= high:
+                    own |= column == code
         return np.where(missing, np.nan, values) if missing.any() else values.copy()
 
     def warn(self, values: np.ndarray, rows: str) -> None:
@@ -56,10 +69,11 @@ class Gaps:
         guessed = np.isnan(masked) & (np.abs(values) < ABSURD)
         if guessed.any():
             names, codes = np.compress(guessed.any(axis=1), self.names).tolist(), np.unique(values[guessed])
+            remedy = f"Pass nodata={codes[0]:.0f}" if len(codes) == 1 else "Make them NaN"
             warnings.warn(
                 f"{guessed.any(axis=0).sum()} of {values.shape[1]} {rows} hold {listing(map(int, codes))} in "
-                f"{listing(names)}, which looks like undeclared nodata. They are left unclassified. Pass "
-                f"nodata={codes[0]:.0f} to confirm that, or nodata=None if those are values.",
+                f"{listing(names)}, which looks like undeclared nodata. They are left unclassified. "
+                f"{remedy} to confirm that, or pass nodata=None if those are values.",
                 stacklevel=4,
             )
         if (blank := (masked == 0).all(axis=0).sum()) > max(1, 0.01 * values.shape[1]):
@@ -68,6 +82,13 @@ class Gaps:
                 "are missing, or nodata=None if those are values.",
                 stacklevel=4,
             )
+
+
+def _unreached_codes(column: np.ndarray) -> list[int]:
+    """The usual codes for nodata, but for those that the column's other values come near."""
+    is_code = np.isin(column, [*COMMON_NODATA, *np.array(COMMON_NODATA, np.float32)])
+    others = column[~is_code & (np.abs(column) < ABSURD)]
+    return [code for code in COMMON_NODATA if not (others / code > 0.9).any()]
 
 
 def _is_far_from_zero(column: np.ndarray) -> bool:

@@ -12,12 +12,12 @@ def starting_partitions(rows: np.ndarray, counts: Iterable[int], sphering: float
     """For each count that the distinct `rows` allow, each row's cluster, numbered from 0.
 
     `sphering` is the power of the singular values that the principal axes are divided by. One feature is cut at its
-    quantiles instead.
+    quantiles instead or, for a `sphering` of 1, into bins of equal width.
     """
     distinct, of_row, sizes = np.unique(rows, axis=0, return_inverse=True, return_counts=True)
     counts = sorted((count for count in counts if count <= len(distinct)), reverse=True)
     if rows.shape[1] == 1 or max(counts, default=1) == 1:
-        return {count: _quantile_bins(sizes, count)[of_row] for count in counts}
+        return {count: _bins(distinct[:, 0], sizes, count, sphering == 1)[of_row] for count in counts}
     spread = np.where(np.ptp(rows, axis=0) > 0, rows.std(axis=0, ddof=1), np.inf)
     centre = rows.mean(axis=0)
     _, singular, axes = np.linalg.svd((rows - centre) / spread, full_matrices=False)
@@ -35,10 +35,16 @@ def starting_partitions(rows: np.ndarray, counts: Iterable[int], sphering: float
     return partitions
 
 
-def _quantile_bins(sizes: np.ndarray, count: int) -> np.ndarray:
-    """Bins of about equal size for sorted distinct values. However many are tied, none is empty."""
+def _bins(values: np.ndarray, sizes: np.ndarray, count: int, by_width: bool) -> np.ndarray:
+    """Bins of about equal size or width for sorted distinct values. However many are tied, none is empty.
+
+    From equal sizes alone, components of equal variance collapse onto the mode of skewed values.
+    """
     ends, steps = np.cumsum(sizes), np.arange(1, count)
-    firsts = np.searchsorted(ends, np.ceil(steps * (ends[-1] - 1) / count), side="right")
+    if by_width:
+        firsts = np.searchsorted(values, values[0] + steps * np.ptp(values) / count)
+    else:
+        firsts = np.searchsorted(ends, np.ceil(steps * (ends[-1] - 1) / count), side="right")
     firsts = np.maximum.accumulate((firsts - steps).clip(0, len(sizes) - count)) + steps
     return np.searchsorted(firsts, np.arange(len(sizes)), side="right")
 

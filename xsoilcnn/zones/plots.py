@@ -62,8 +62,8 @@ def plot_sites(places: pd.DataFrame, sites: pd.DataFrame, n_zones: int, ax: "Axe
 
 
 def plot_raster(maps: xr.Dataset, n_zones: int, ax: "Axes | None") -> "Axes":
-    if "zone" not in maps or maps.sizes.get("zone_number", n_zones) != n_zones:
-        raise ValueError("maps is not a map of these zones. Make it with cube.dsm.zones(zones).")
+    if "zone" not in getattr(maps, "data_vars", ()) or maps.sizes.get("zone_number", n_zones) != n_zones:
+        raise ValueError("maps is not a map of these zones. Give the whole result of cube.dsm.zones(zones).")
     ax, frame = axes_or_new(ax), Frame.of(maps)
     west, south, east, north = frame.grid.bounds
     step = -(-max(frame.grid.shape) // MAX_SIDE)

@@ -180,7 +180,7 @@ class SoilZones(Summarised):
         other_counts = [ranked.index[0], *(key for key in ranked.index if key[0] != self.n_zones)]
         if len(other_counts) > 1 and other_counts[1] != ranked.index[1]:
             facts["Other counts"] = _lead(ranked[other_counts])
-        if self.n_zones == 1 and len(other_counts) > 1:
+        if self.n_zones == 1 and len(self.bic) > 1:
             facts["Note"] = "the data give no evidence of more than one zone"
         elif self.n_zones == self.bic.index[-1] and len(self.bic) > 1:
             facts["Note"] = "this is the most zones that were tried, and more may fit better"

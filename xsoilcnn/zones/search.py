@@ -32,11 +32,13 @@ def search_mixtures(
     random_state: int = 0,
     rounding: np.ndarray | None = None,
     least_rows: int = 0,
+    intervals: bool = False,
 ) -> tuple[Mixture, pd.DataFrame]:
     """The best mixture of finite (row, feature) values, and the BIC of each (count, family); NaN if it has no fit.
 
     `rounding` is the least covariance that the data resolve. By default their ties tell. Where there is a choice of
     counts, a positive `least_rows` is what a component with a covariance of its own must win; any other must win one.
+    With `intervals`, no component of one feature may win rows on both sides of another.
     """
     counts, names = as_counts(n_components), choose_families(families, *rows.shape)
     tolerance = number("tol", tolerance, below=1, zero=False)
@@ -45,9 +47,9 @@ def search_mixtures(
     chosen = np.lexsort(data.columns)
     if len(chosen) > HIERARCHY_ROWS:
         chosen = np.random.default_rng(random_state).choice(chosen, HIERARCHY_ROWS, replace=False)
-    starts = [dask.delayed(_starts)(data.columns[:, chosen], counts, power) for power in SPHERING[: rows.shape[1]]]
+    starts = [dask.delayed(_starts)(data.columns[:, chosen], counts, power) for power in SPHERING]
     rounding = rounding_covariance(rows.T) if rounding is None else rounding
-    fitter = dask.delayed(_Fitter(data, rounding, counts[0], least_rows), traverse=False)
+    fitter = dask.delayed(_Fitter(data, rounding, counts[0], least_rows, intervals), traverse=False)
     by_family = dask.compute(*(fitter.fit_family(name, starts, tolerance) for name in names))
     fits = {key: fit for own in by_family for key, fit in own.items()}
 
@@ -108,17 +110,22 @@ class _Fitter:
     rounding: np.ndarray
     fewest: int
     least_rows: int
+    intervals: bool
 
     def fit(self, family: str, start: Moments, tolerance: float) -> Fit | None:
         """None if the fit is singular, or as good as."""
         fit = run_em(self.data, family, start, tolerance)
         if np.isnan(fit.mixture.loglik) or fits_rounding(fit.mixture, self.rounding):
             return None
-        if not self.least_rows or len(start.counts) == self.fewest:
+        must_earn = self.least_rows and len(start.counts) > self.fewest
+        if not (must_earn or self.intervals):
             return fit
         won = fit.mixture.membership(self.data.columns + self.data.centre[:, None]).component.astype(int)
-        is_thin = np.bincount(won, minlength=len(start.counts)).min() < (self.least_rows if "V" in family else 1)
-        return None if is_thin else fit
+        sizes = np.bincount(won, minlength=len(start.counts))
+        # A wide component can take both tails, which would put clean soil in the highest zone.
+        if self.intervals and np.count_nonzero(np.diff(won[self.data.columns[0].argsort()])) >= np.count_nonzero(sizes):
+            return None
+        return None if must_earn and sizes.min() < (self.least_rows if "V" in family else 1) else fit
 
     def fit_family(self, family: str, starts: Sequence[list[Moments]], tolerance: float) -> dict[Key, Fit]:
         """For each count, the better of its fits."""

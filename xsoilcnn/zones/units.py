@@ -9,11 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from xsoilcnn._checks import listing
+from xsoilcnn.soilgrids.catalogue import DEPTHS, STOCK_DEPTH
 from xsoilcnn.zones.columns import TEXTURE, Column, textures
 
 # No soil has more in conventional units, and none has so little in stored ones.
 CEILINGS = {"phh2o": 14, "bdod": 3}
 TEXTURE_CEILING = 300
+# Of clay, sand or silt alone. A prediction may overshoot 100% a little.
+PART_CEILING = 110
 # So many distinct values are not all whole by chance.
 ENOUGH = 8
 
@@ -29,11 +32,14 @@ class Units:
     @classmethod
     def fit(cls, names: Sequence[str], values: np.ndarray, convert: bool) -> "Units":
         own, witnesses = _convertible(names), _witnesses(names, values)
-        whole, parts = _is_whole(values[own]), [i for i in own if Column.of(names[i]).variable in TEXTURE]
+        whole, parts = _is_whole(values[own]), _parts(names)
         if witnesses:
             stored = [i for i in own if witnesses.get(i, _follows(i, witnesses, values))]
+        elif parts:
+            stored = own if (values[parts] > PART_CEILING).any() else []
         else:
-            stored = own if ((values[parts] > 100).any() if parts else whole) else []
+            # Laboratories give whole numbers too, so a depth that SoilGrids lacks is left alone.
+            stored = own if whole and all(_is_published(Column.of(names[i])) for i in own) else []
         return cls(names, [names[i] for i in stored if convert], whole)
 
     @property
@@ -52,13 +58,14 @@ class Units:
             assumed = others if all(witnesses.values()) else []
         else:
             assumed = [i for i in others if i in before or (convert and not witnesses)]
+        is_large = (values[_parts(self.names)] > PART_CEILING).any()
         if witnesses:
             doubtful = [i for i in assumed if not _follows(i, witnesses, values) and all(witnesses.values())]
         elif assumed:
-            doubtful = assumed if self.whole and not _is_whole(values[assumed]) else []
+            doubtful = [] if (_is_whole(values[assumed]) if self.whole else is_large) else assumed
         else:
             now_whole = _is_whole(values[others]) and len(np.unique(values[others])) >= ENOUGH
-            doubtful = others if now_whole and not self.whole else []
+            doubtful = others if is_large or (now_whole and not self.whole) else []
         if doubtful and convert is None:
             raise ValueError(
                 f"The values of {listing(self.names[i] for i in doubtful)} may be in other units than expected. Pass "
@@ -74,13 +81,21 @@ def _convertible(names: Sequence[str]) -> list[int]:
     return [i for i, name in enumerate(names) if Column.of(name).divisor != 1]
 
 
+def _parts(names: Sequence[str]) -> list[int]:
+    return [i for i in _convertible(names) if Column.of(names[i]).code in TEXTURE]
+
+
+def _is_published(column: Column) -> bool:
+    return column.depth in ([STOCK_DEPTH] if column.code == "ocs" else DEPTHS)
+
+
 def _witnesses(names: Sequence[str], values: np.ndarray) -> dict[int, bool]:
     """Whether they are stored, for the columns whose size tells: pH, bulk density and the parts of a whole texture."""
     own, verdicts = _convertible(names), dict[int, bool]()
     for i in own:
         column = Column.of(names[i])
-        if column.variable in CEILINGS and column.statistic != "_uncertainty":
-            verdicts[i] = _mostly_above(values[i], CEILINGS[column.variable])
+        if column.code in CEILINGS and column.statistic != "_uncertainty":
+            verdicts[i] = _mostly_above(values[i], CEILINGS[column.code])
     for parts in textures(names).values():
         verdicts |= dict.fromkeys(set(parts) & set(own), _mostly_above(values[parts].sum(axis=0), TEXTURE_CEILING))
     return verdicts
@@ -92,7 +107,8 @@ def _follows(column: int, witnesses: dict[int, bool], values: np.ndarray) -> boo
 
 
 def _mostly_above(values: np.ndarray, ceiling: float) -> bool:
-    return bool((values > ceiling).sum() > (values <= ceiling).sum())
+    """Zeros, which may be nodata, are the same in either units."""
+    return bool(2 * (values > ceiling).sum() > (values > 0).sum())
 
 
 def _is_whole(values: np.ndarray) -> bool:
