@@ -11,7 +11,7 @@ import xsoilcnn as xs
 from .helpers import write_tif
 from .soilgrids_server import LoopbackSoilGrids
 
-VALUES = np.random.default_rng(0).integers(-1, 99, (256, 256)).astype("int16")
+VALUES = np.random.default_rng(0).integers(-1, 99, (450, 450)).astype("int16")
 EXPECTED = np.where(VALUES == -1, np.nan, VALUES)
 
 
@@ -31,7 +31,7 @@ def url_of(host):
 
 
 def test_a_header_that_is_cut_short_gives_no_wrong_cells_and_is_not_kept(host):
-    for size in range(8, 1100, 12):
+    for size in range(8, 1400, 16):
         host.fault, url = lambda path, start, share=size / 16384: None if start else share, url_of(host)
         with suppress(OSError):
             np.testing.assert_array_equal(xs.open_predictors(url).clay, EXPECTED)
