@@ -136,7 +136,7 @@ def test_manual_grids_are_cartesian_and_reach_into_pipelines(samples):
     ]
     assert {(c.dropout, c.conv_channels) for c in configs} == {(0.3, (4, 4))}
     grid = {"svr__C": np.array([0.1, 10]), "features": ["centre", "window_mean"]}
-    run = samples.dsm.train(FAMILIES["pipeline"], param_grid=grid, resampling=FOLDS)
+    run = samples.dsm.train(FAMILIES["pipeline"], param_grid=grid, resampling=FOLDS, race=False)
     assert run.summary.rmse.nunique() == 4
     assert set(run.summary.svr__C) == {0.1, 10}
 
@@ -173,7 +173,7 @@ def test_mistakes_are_refused_before_any_training(samples, model, options, messa
 
 def test_the_registry(samples):
     xs.register_model("ridge", Ridge(), {"alpha": [0.1, 1.0, 10, 100]})
-    assert xs.list_models() == ["cnn", "mlp", "rf", "ridge"]
+    assert xs.list_models() == ["auto", "cnn", "mlp", "rf", "context_forest", "soilcnn", "ridge"]
     alphas = samples.dsm.train("ridge", tune_length=3, resampling=FOLDS).summary.alpha
     assert alphas.nunique() == 3
     assert alphas["cfg_001"] == 1

@@ -79,15 +79,15 @@ def test_the_summary_averages_seeds_before_folds(samples):
 
 
 def test_a_family_name_gives_its_default_and_distinct_draws():
-    grid = configurations("cnn", (3, 9, 15), 1100, tune_length=40, seed=42)
+    grid = configurations("soilcnn", (3, 9, 15), 1100, tune_length=40, seed=42)
     assert grid[0] == xs.CNN((3, 15))
     assert len(set(grid)) == 40
     assert {config.batch_size for config in grid} == {128, 256}
     assert {config.windows for config in grid} == {(3,), (9,), (15,), (3, 9), (3, 15), (9, 15)}
     assert (
         grid
-        == configurations("cnn", (3, 9, 15), 1100, tune_length=40, seed=42)
-        != configurations("cnn", (3, 9, 15), 1100, tune_length=40, seed=1)
+        == configurations("soilcnn", (3, 9, 15), 1100, tune_length=40, seed=42)
+        != configurations("soilcnn", (3, 9, 15), 1100, tune_length=40, seed=1)
     )
 
 

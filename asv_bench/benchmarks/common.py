@@ -44,7 +44,7 @@ class Survey:
     points: pd.DataFrame
     target: str
     options: dict
-    forest_r2: float
+    forest_rmse: float
     block_size: float
 
 
@@ -68,4 +68,4 @@ def survey(name):
     points = pd.read_csv(data / table)
     column, row = (np.floor(points[options[axis]] / reference["block"]) for axis in "xy")
     points["fold"] = (column + 2 * row) % 5 + 1
-    return Survey(cube, points, target, options, reference["spatial_cv"]["R2"], reference["block"])
+    return Survey(cube, points, target, options, reference["spatial_cv"]["RMSE"], reference["block"])

@@ -23,7 +23,7 @@ def search():
         print(f"{len(run.scores)} units in {seconds:.0f} s; chose {run.chosen}, CCC {chosen:.3f}", flush=True)
         return run, seconds, chosen
 
-    ours, our_seconds, our_score = timed("cnn", tune_length=12, fixed=SPACE)
+    ours, our_seconds, our_score = timed("soilcnn", tune_length=12, fixed=SPACE)
     slow = [config.changed(SOILCNN_SCHEDULE) for config in ours.configs.values()]
     theirs, their_seconds, their_score = timed(slow, race=False)
     floor = theirs.noise_floor.median_sd[s.target, "ccc"]

@@ -215,5 +215,11 @@ class CNN(NeuralLearner):
 
 # What the name "cnn" stands for.
 CONTEXT_CNN = CNN(
-    conv_channels=(16, 16), use_residual=False, context=True, zero_sum_kernels=True, cycle_epochs=8, base_lr=4e-3
+    conv_channels=(16, 16),
+    use_residual=False,
+    context=True,
+    zero_sum_kernels=True,
+    cycle_epochs=8,
+    base_lr=4e-3,
+    loss_fn="mse",
 )
