@@ -71,7 +71,7 @@ def with_random_weights(model, seed=0):
     rng = np.random.default_rng(seed)
 
     def redraw(name, values):
-        if values.dtype.kind != "f":
+        if values.dtype.kind != "f" or (name.startswith("context.") and "embed" not in name):
             return values
         if name.endswith("running_var") or (values.ndim == 1 and name.endswith("weight")):
             return rng.uniform(0.5, 1.5, values.shape).astype("float32")

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 import xsoilcnn as xs
 from xsoilcnn.uncertainty import distances
 
-from .helpers import assert_same_map, quick_fit, with_holes, with_random_weights
+from .helpers import TINY, assert_same_map, quick_fit, with_holes, with_random_weights
 
 GPU = torch.device("cuda")
 
@@ -66,7 +66,7 @@ def gpu(request, monkeypatch):
 
 @pytest.mark.parametrize(("padding", "pool"), [("valid_large", "gap"), ("same", "gap"), ("valid_large", "flatten")])
 def test_a_gpu_gives_the_same_map(gpu, cube, points, padding, pool):
-    config = xs.CNN((3, 7), (5, 5), True, True, padding, embedding_dim=6, embed_pool=pool, max_epochs=1)
+    config = xs.CNN((3, 7), (5, 5), True, True, padding, embedding_dim=6, embed_pool=pool, max_epochs=1, context=(5,))
     model, cube = with_random_weights(quick_fit(cube, points, model=config)), with_holes(cube, 0)
     samples = cube.dsm.prepare(points, "soc", windows=7).load()
     with gpu:
@@ -76,7 +76,7 @@ def test_a_gpu_gives_the_same_map(gpu, cube, points, padding, pool):
     assert getattr(gpu, "convolutions", 1)
 
 
-@pytest.mark.parametrize("config", [xs.CNN((3, 7), (5,), embedding_dim=6, max_epochs=2), xs.MLP(max_epochs=2)])
+@pytest.mark.parametrize("config", [TINY, xs.MLP(max_epochs=2), xs.Stack().changed({"cnn__max_epochs": 2})])
 def test_a_gpu_trains_the_same_model(gpu, cube, points, config):
     with gpu:
         there = quick_fit(cube, points, model=config, device="cuda")

@@ -28,6 +28,7 @@ networks = st.builds(
     gate_type=st.sampled_from(["vector_featurewise", "scalar_per_sample", "no_gate_concat"]),
     embedding_dim=st.just(4),
     embed_pool=st.sampled_from(["gap", "flatten"]),
+    context=st.sampled_from([False, (3,), (9,)]),
 )
 
 
@@ -36,9 +37,11 @@ def inspected(learner, network, seed=0):
     rng, members = np.random.default_rng(seed), []
     for member in range(2):
         initialise(network, torch.Generator().manual_seed(member))
+        if getattr(network, "context", None):
+            network.context.adapt(rng.normal(size=(50, network.context.low.shape[1])), np.ones(CHANNELS, bool))
         arrays = to_arrays(network)
         shifted = {k: 2 * v if v.ndim > 1 else v + np.float32(rng.uniform(0, 0.3, v.shape)) for k, v in arrays.items()}
-        members.append(Member(member, {k: v if v.ndim else arrays[k] for k, v in shifted.items()}))
+        members.append(Member(member, {k: v if arrays[k].dtype.kind == "f" else arrays[k] for k, v in shifted.items()}))
     parts = learner, members, learner.engine(members, CHANNELS, 2), ENCODING, 2, 1
     side = learner.used_windows[-1]
     cells = rng.normal(size=(4, side, side, CHANNELS)).astype("float32")
@@ -87,7 +90,14 @@ def test_an_mlps_gradients_are_its_finite_differences():
     np.testing.assert_allclose(found, expected, rtol=0.02, atol=2e-6)
 
 
-@pytest.mark.parametrize("config", [xs.CNN((1, 5), (4,), embedding_dim=4), xs.MLP(hidden=(6,), windows=(5,))])
+@pytest.mark.parametrize(
+    "config",
+    [
+        xs.CNN((1, 5), (4,), embedding_dim=4),
+        xs.CNN((5,), (4,), embedding_dim=4, context=(5,)),
+        xs.MLP(hidden=(6,), windows=(5,)),
+    ],
+)
 def test_a_window_reads_its_donor_while_the_other_does_not(config):
     network = Network(config, CHANNELS, 2) if isinstance(config, xs.CNN) else config._network(2 * CHANNELS, 2)
     fast, plain, first = inspected(config, network)

@@ -47,6 +47,9 @@ def architectures(draw):
         embed_pool=draw(st.sampled_from(["gap", "flatten"])),
         embedding_dim=6,
         max_epochs=1,
+        context=draw(st.sampled_from([False, False, (1,), (3,), (5, 13)])),
+        context_bins=3,
+        zero_sum_kernels=draw(st.booleans()),
     )
 
 
@@ -91,7 +94,9 @@ def test_a_cube_smaller_than_the_window(cube, model, shape):
 
 @pytest.mark.parametrize("padding", ["valid_large", "same"])
 def test_wide_networks_map_exactly_and_in_bfloat16_nearly(tmp_path, cube, padding):
-    model = randomised(cube, xs.CNN((3, 9), (64, 64), conv_padding=padding, use_se_block=True, max_epochs=1))
+    model = randomised(
+        cube, xs.CNN((3, 9), (64, 64), conv_padding=padding, use_se_block=True, context=(11,), max_epochs=1)
+    )
     cube = with_holes(cube, 0)
     exact = assert_map_equals_patches(cube, model)
     rough = cube.dsm.predict(model, bands=list(exact), precision="bfloat16", probe=False, store=tmp_path / "map")

@@ -13,7 +13,7 @@ from pyproj import Transformer
 
 from xsoilcnn._checks import require_known
 from xsoilcnn._hardware import CPU, Hardware
-from xsoilcnn.cube.encoding import Encoding
+from xsoilcnn.cube.encoding import Channel, Encoding
 from xsoilcnn.learners.means import patch_means
 
 CELLS_PER_BATCH = 2**15
@@ -34,14 +34,21 @@ class Patches:
     encoding: Encoding
     device: str = "cpu"
     on_sphere: bool = False
+    kept: np.ndarray | None = None
     known_means: tuple[tuple[int, ...], np.ndarray] | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
 
     @property
+    def channels(self) -> Sequence[Channel]:
+        """The encoding's, or those of them that are `kept`."""
+        every = self.encoding.channels
+        return every if self.kept is None else [every[position] for position in self.kept]
+
+    @property
     def n_channels(self) -> int:
-        return len(self.encoding.channels)
+        return len(self.channels)
 
     @property
     def coordinates(self) -> np.ndarray:
@@ -50,7 +57,8 @@ class Patches:
 
     def take(self, positions: np.ndarray | slice, window: int) -> np.ndarray:
         """Encode some rows as (row, y, x, channel), cropped to `window`."""
-        return self.encoding.encode(self.raw, self.rows[positions], (self.raw.shape[-1] - window) // 2)
+        cells = self.encoding.encode(self.raw, self.rows[positions], (self.raw.shape[-1] - window) // 2)
+        return cells if self.kept is None else cells.take(self.kept, axis=-1)
 
     @staticmethod
     def rows_per_batch(window: int) -> int:
@@ -70,6 +78,14 @@ class Patches:
     def with_means(self, windows: tuple[int, ...]) -> Self:
         """The same patches, which remember their `means`."""
         return replace(self, known_means=(windows, self.means(windows)))
+
+    def keeping(self, channels: np.ndarray) -> Self:
+        """With only some of the encoding's `channels`."""
+        known = self.known_means and (
+            self.known_means[0],
+            self.known_means[1].reshape(len(self), -1, self.n_channels)[..., channels].reshape(len(self), -1),
+        )
+        return replace(self, kept=channels, known_means=known)
 
     def subset(self, positions: np.ndarray) -> Self:
         known = self.known_means and (self.known_means[0], self.known_means[1][positions])

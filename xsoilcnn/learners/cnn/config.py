@@ -194,7 +194,7 @@ class CNN(NeuralLearner):
         from xsoilcnn.learners.cnn.network import Network
         from xsoilcnn.learners.neural.training import train_network
 
-        is_continuous = np.array([channel.code is None for channel in patches.encoding.channels])
+        is_continuous = np.array([channel.code is None for channel in patches.channels])
         network = Network(self, patches.n_channels, targets.shape[1], int(is_continuous.sum()))
         if network.context is not None:
             patches = patches.with_means(self.context_windows)

@@ -35,7 +35,7 @@ class NeuralLearner(Learner):
     weight_decay
         The L2 penalty on every parameter.
     batch_size
-        Rows per step. It is lowered where an epoch would have fewer than four steps.
+        Rows per step. It is lowered, as far as 16, where an epoch would have fewer than four steps.
     averaged_epochs
         The weights that are judged and kept are a moving average over about this many epochs; 0 for none.
     cycle_epochs

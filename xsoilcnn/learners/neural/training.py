@@ -17,6 +17,7 @@ from xsoilcnn.learners.protocol import Member
 
 Arrays = dict[str, np.ndarray]
 
+LEAST_BATCH = 16  # below it, batch norm adds more noise than more steps are worth
 LOSSES = {"smooth_l1": F.smooth_l1_loss, "mse": F.mse_loss, "mae": F.l1_loss}
 
 # The network's arguments for some training rows. A generator is passed only where they may be augmented.
@@ -72,7 +73,7 @@ class _Trainer:
     ) -> None:
         self._settings, self._network, self._inputs, self._device = settings, network, inputs, device
         self._standard, self._learning, self._rng = standard.astype(np.float32), learning, np.random.default_rng(seed)
-        self._batch_size = max(2, min(settings.batch_size, len(learning) // MIN_STEPS))
+        self._batch_size = min(settings.batch_size, len(learning), max(LEAST_BATCH, len(learning) // MIN_STEPS))
         self.steps = len(learning) // self._batch_size
         self._constrain = getattr(network, "constrain", lambda: None)
         initialise(network, torch.Generator().manual_seed(seed))

@@ -36,6 +36,8 @@ class Stack(Learner):
         Whether residuals may be kriged. Without it, a prediction depends on the predictors alone.
     inner_folds
         The folds that choose the weights.
+    max_channels
+        Of more encoded predictors than this, the members get those that a first forest finds most useful.
 
     Examples
     --------
@@ -49,13 +51,18 @@ class Stack(Learner):
     forest: ContextForest = ContextForest(n_estimators=50)  # noqa: RUF009
     kriging: bool = True
     inner_folds: int = 3
+    max_channels: int = 64
 
     def __post_init__(self) -> None:
         for name, kind in PARTS.items():
             if not isinstance(getattr(self, name), kind):
                 raise TypeError(f"{name} must be an xs.{kind.__name__}(...), not {getattr(self, name)!r}.")
         require_choice("kriging", self.kriging, [True, False])
-        self._settle(kriging=bool(self.kriging), inner_folds=whole_number("inner_folds", self.inner_folds, 2))
+        self._settle(
+            kriging=bool(self.kriging),
+            inner_folds=whole_number("inner_folds", self.inner_folds, 2),
+            max_channels=whole_number("max_channels", self.max_channels),
+        )
 
     @property
     def used_windows(self) -> tuple[int, ...]:
@@ -77,7 +84,7 @@ class Stack(Learner):
 
     def parameters(self) -> dict[str, Any]:
         nested = {f"{part}__{name}": v for part in PARTS for name, v in getattr(self, part).parameters().items()}
-        return {"kriging": self.kriging, "inner_folds": self.inner_folds} | nested
+        return {name: value for name, value in vars(self).items() if name not in PARTS} | nested
 
     @classmethod
     def from_parameters(cls, parameters: Mapping[str, Any]) -> Self:
@@ -92,7 +99,7 @@ class Stack(Learner):
         return self.from_parameters(self.parameters() | dict(changes))
 
     def fit(self, patches: Patches, targets: np.ndarray, groups: np.ndarray, seed: int) -> Member:
-        patches = patches.with_means(self.forest.used_windows)
+        patches = self._screened(patches.with_means(self.forest.used_windows), targets)
         places = places_of(patches.coordinates, patches.on_sphere)
         trials = [
             _Trial(train, held, self._members(patches.subset(train), targets[train], groups[train], seed, patches)[1])
@@ -100,6 +107,7 @@ class Stack(Learner):
         ]
         members, fitted = self._members(patches, targets, groups, seed, patches)
         arrays = {f"{part}.{name}": values for part in PARTS for name, values in members[part].arrays.items()}
+        arrays |= {} if patches.kept is None else {"kept": patches.kept}
         weights, knots = [], 0
         for target, observed in enumerate(targets.T):
             share, amount = self._weights(trials, target, observed, groups, places)
@@ -116,6 +124,13 @@ class Stack(Learner):
 
     def engine(self, members: Sequence[Member], n_channels: int, n_targets: int) -> Engine:
         return StackEngine(self, members, n_channels, n_targets)
+
+    def _screened(self, patches: Patches, targets: np.ndarray) -> Patches:
+        """Every seed keeps the same channels, so that they can share their work on a map."""
+        if patches.n_channels <= self.max_channels:
+            return patches
+        usefulness = self.forest.usefulness(patches, targets, seed=0)
+        return patches.keeping(np.sort(np.argsort(-usefulness, kind="stable")[: self.max_channels]))
 
     def _inner_folds(self, targets: np.ndarray, groups: np.ndarray, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
         rng = np.random.default_rng(seed)

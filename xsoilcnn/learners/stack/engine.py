@@ -1,6 +1,7 @@
 """Trained stacks, ready to predict."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 class StackEngine(Engine):
     def __init__(self, config: "Stack", members: Sequence[Member], n_channels: int, n_targets: int) -> None:
         self._windows, self._on_sphere = config.forest.used_windows, members[0].info["on_sphere"]
+        self._kept = members[0].arrays.get("kept")
+        n_channels = n_channels if self._kept is None else len(self._kept)
         self._network = config.cnn.engine([member.part("cnn") for member in members], n_channels, n_targets)
         self._forest = config.forest.engine([member.part("forest") for member in members], n_channels, n_targets)
         self._shares = np.array([member.info["cnn_weight"] for member in members], np.float32)[:, None]
@@ -32,13 +35,14 @@ class StackEngine(Engine):
         return self.predict_with_parts(patches)[0]
 
     def predict_with_parts(self, patches: Patches) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        patches = patches.with_means(self._windows)
+        patches = (patches if self._kept is None else patches.keeping(self._kept)).with_means(self._windows)
         network, forest = self._network.predict_patches(patches), self._forest.predict_patches(patches)
         blend = forest + self._shares * (network - forest)
         parts = {"cnn": network, "context_forest": forest, "forest_and_cnn": blend}
         return self._kriged(blend.copy(), patches.coordinates), parts
 
     def predict_tile(self, tile: Tile) -> np.ndarray:
+        tile = tile if self._kept is None else replace(tile, channels=tile.channels.take(self._kept, axis=-1))
         network, forest = self._network.predict_tile(tile), self._forest.predict_tile(tile)
         return self._kriged(forest + self._shares * (network - forest), tile.coordinates)
 

@@ -54,7 +54,7 @@ class RandomForest(TabularLearner):
     def fit(self, patches: Patches, targets: np.ndarray, groups: np.ndarray, seed: int) -> Member:
         rng, arrays, nodes, steps = np.random.default_rng(seed), {}, 0, 0.0
         for target, (table, values) in enumerate(measured_rows(self._features(self.table(patches)), targets)):
-            trees = self._grow(table, values, max(1, int(self.max_features * table.shape[1])), rng)
+            trees = self._grow(table, values, rng)
             arrays.update({f"{target}.{name}": part for name, part in trees._asdict().items()})
             nodes, steps = nodes + len(trees.value), steps + trees.steps
         return Member(seed, arrays, {"complexity": nodes, "map_cost": map_cost(tree_steps=steps)})
@@ -73,10 +73,13 @@ class RandomForest(TabularLearner):
     def _features(self, table: np.ndarray) -> np.ndarray:
         return table
 
-    def _grow(self, table: np.ndarray, values: np.ndarray, tried: int, rng: np.random.Generator) -> Trees:
+    def _tried(self, table: np.ndarray) -> int:
+        return max(1, int(self.max_features * table.shape[1]))
+
+    def _grow(self, table: np.ndarray, values: np.ndarray, rng: np.random.Generator) -> Trees:
         n = len(values)
         bootstraps = (np.bincount(rng.integers(n, size=n), minlength=n) for _ in range(self.n_estimators))
-        return grow_trees(table, values, bootstraps, tried, self.min_samples_leaf, rng)
+        return grow_trees(table, values, bootstraps, self._tried(table), self.min_samples_leaf, rng)
 
 
 @dataclass(frozen=True)
@@ -95,10 +98,22 @@ class ContextForest(RandomForest):
     def wanted_windows(self, widest: int) -> tuple[int, ...]:
         return self.used_windows or context_windows(widest)
 
+    def usefulness(self, patches: Patches, targets: np.ndarray, seed: int) -> np.ndarray:
+        """Each channel's share of the squared error that the trees remove, summed over its features and the targets."""
+        rng, shares = np.random.default_rng(seed), np.zeros(patches.n_channels)
+        for table, values in measured_rows(self._features(self.table(patches)), targets):
+            self._grow(table, values, rng, gains := np.zeros(table.shape[1]))
+            shares += gains.reshape(-1, patches.n_channels).sum(axis=0) / (gains.sum() or 1)
+        return shares
+
     def _features(self, table: np.ndarray) -> np.ndarray:
         first, *others = np.split(table, len(self.used_windows), axis=1)
         return np.hstack([table, *(first - means for means in others)])
 
-    def _grow(self, table: np.ndarray, values: np.ndarray, tried: int, rng: np.random.Generator) -> Trees:
+    def _grow(
+        self, table: np.ndarray, values: np.ndarray, rng: np.random.Generator, gains: np.ndarray | None = None
+    ) -> Trees:
         shares = (rng.permutation(len(values)) < MOST_ROWS_PER_TREE for _ in range(self.n_estimators))
-        return grow_trees(table, values, shares, tried, self.min_samples_leaf, rng, random_cuts=True)
+        return grow_trees(
+            table, values, shares, self._tried(table), self.min_samples_leaf, rng, random_cuts=True, gains=gains
+        )

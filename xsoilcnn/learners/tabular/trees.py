@@ -58,16 +58,20 @@ def grow_trees(
     min_leaf: int,
     rng: np.random.Generator,
     random_cuts: bool = False,
+    gains: np.ndarray | None = None,
 ) -> Trees:
     """Grow a tree for each of the rows' `weights`, choosing each split among `tried` random features.
 
-    A feature offers its best cut or, with `random_cuts`, a uniform draw.
+    A feature offers its best cut or, with `random_cuts`, a uniform draw. Each feature's fall in squared error
+    is added to `gains`.
     """
     columns = np.ascontiguousarray(table.T, np.float32)
     order = np.argsort(columns, axis=1, kind="stable").astype(np.uint32)
     ranked = np.take_along_axis(columns, order, 1), order, np.argsort(order, axis=1).astype(np.uint32)
-    values = values.astype(np.float64)
-    grown = [_grow(*ranked, values, own.astype(np.float64), tried, min_leaf, random_cuts, rng) for own in weights]
+    values, gains = values.astype(np.float64), np.zeros(len(columns)) if gains is None else gains
+    grown = [
+        _grow(*ranked, values, own.astype(np.float64), tried, min_leaf, random_cuts, gains, rng) for own in weights
+    ]
     feature, threshold, left, value = map(np.concatenate, zip(*grown, strict=True))
     sizes = [len(tree[0]) for tree in grown]
     roots = np.cumsum([0, *sizes[:-1]], dtype=np.uint32)
@@ -84,6 +88,7 @@ def _grow(
     tried: int,
     min_leaf: int,
     random_cuts: bool,
+    gains: np.ndarray,
     rng: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     rows = np.flatnonzero(weights).astype(np.uint32)
@@ -121,6 +126,7 @@ def _grow(
             if gain > best:
                 best, feature[node], below, above = gain, f, lower, upper
         if best > 0:
+            gains[feature[node]] += best * weight
             low, high = ascending[feature[node], below], ascending[feature[node], above]
             midpoint = np.float32((np.float64(low) + high) / 2)
             threshold[node], left[node], middle = midpoint if midpoint < high else low, count, 0
