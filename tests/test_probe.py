@@ -52,8 +52,14 @@ def test_a_local_edit_is_logged_and_mapped(caplog, cube, model):
 
 
 def test_the_map_says_when_no_profile_could_be_probed(model):
-    for elsewhere in (make_cube(seed=5, west=WEST + 1e5), make_cube(seed=5, west=WEST + 50), make_cube(6, 37, seed=5)):
+    for elsewhere in (make_cube(seed=5, west=WEST + 1e5), make_cube(seed=5, west=WEST + 50)):
         assert elsewhere.dsm.predict(model).compute().probe.startswith("none: no training profile")
+
+
+def test_a_cube_narrower_than_the_window_is_probed_too(cube, model):
+    assert cube.isel(y=slice(6)).dsm.predict(model).compute().probe.startswith("before any tile")
+    with pytest.raises(ValueError, match="not the cube"):
+        make_cube(6, 37, seed=5).dsm.predict(model).compute()
 
 
 def test_profiles_are_probed_on_their_own_dates(cube, points):

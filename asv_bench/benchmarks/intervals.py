@@ -36,7 +36,7 @@ def hold_outs(name, repeats=1, with_peer=True, design=None, **options):
     """Every point, held out once per repeat with a fifth of the blocks, and predicted by `fit` on the rest."""
     s, parts = survey(name), []
     cube = s.cube.load()
-    samples = cube.dsm.prepare(s.points, s.target, windows=(1, 9), **s.options).load()
+    samples = cube.dsm.prepare(s.points, s.target, windows=(3, 9, 31), **s.options).load()
     options |= {"resampling": design(cube)} if design else {}
     for repeat in range(repeats):
         for train, test in xs.SpatialCV(s.block_size, test_frac=0, random_state=repeat).plan(samples).split():

@@ -78,7 +78,7 @@ class Probe:
 
 def plan_probe(ensemble: Ensemble, layers: Layers, span: Span) -> Probe | str:
     """The probe of the profiles within `span`; or the reason why no profile can be probed."""
-    known, grid, window = ensemble.training, layers.grid, ensemble.final.window
+    known, grid = ensemble.training, layers.grid
     if "cell_x" not in known:
         return "none: the model was trained on a table"
     x, y = transformer(CRS.from_wkt(ensemble.recipe.crs), grid.crs).transform(known.cell_x, known.cell_y)
@@ -86,12 +86,6 @@ def plan_probe(ensemble: Ensemble, layers: Layers, span: Span) -> Probe | str:
     centre_x, centre_y = grid.centres(rows, columns)
     usable &= (np.abs(centre_x - grid.own_longitude(x)) < 0.05 * grid.cell_width) & (
         np.abs(centre_y - y) < 0.05 * grid.cell_height
-    )
-    halo = window // 2
-    usable &= (
-        (halo <= rows)
-        & (rows < grid.rows - halo)
-        & (grid.wraps | ((halo <= columns) & (columns < grid.columns - halo)))
     )
     columns = span.left + (columns - span.left) % grid.columns if grid.wraps else columns
     usable &= (
@@ -111,7 +105,7 @@ def plan_probe(ensemble: Ensemble, layers: Layers, span: Span) -> Probe | str:
         steps -= 1
     candidates = np.flatnonzero(usable & (steps >= 0))
     if not len(candidates):
-        return "none: no training profile has its whole window on this cube's cells and dates"
+        return "none: no training profile lies on this cube's cells and dates"
 
     whole = candidates[known.gaps.to_numpy()[candidates] == 0]
     candidates = whole if len(whole) >= PROFILES else candidates
