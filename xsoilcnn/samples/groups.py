@@ -20,6 +20,17 @@ def square_blocks(x: np.ndarray, y: np.ndarray, size: float) -> np.ndarray:
     return number_groups(np.floor((x - x.min()) / size), np.floor((y - y.min()) / size))
 
 
+def halve_groups(points: np.ndarray, times: int) -> np.ndarray:
+    """Group (point, axis) `points` that lie together, by halving each group `times` times across its widest axis."""
+    groups, numbers = [np.arange(len(points))], np.empty(len(points), np.int64)
+    for _ in range(times):
+        ranked = (own[np.argsort(points[own, points[own].var(axis=0).argmax()], kind="stable")] for own in groups)
+        groups = [half for own in ranked for half in np.array_split(own, 2) if len(half)]
+    for number, own in enumerate(groups):
+        numbers[own] = number
+    return numbers
+
+
 def share_of(fraction: float, rows: int) -> int:
     """ceil(fraction · rows), for the fraction as it was written: 0.07 of 100 is 7, not 8."""
     return math.ceil(Fraction(str(fraction)) * rows)

@@ -45,11 +45,7 @@ def read_points(source: PointSource, x: str | None, y: str | None, crs: Any) -> 
     """Take the places from the columns `x` and `y` if given, else the geometry, else the usual columns."""
     import geopandas as gpd
 
-    table = read_table(source)
-    table = table.rename(columns=lambda name: str(name).strip())
-    require_unique(table.columns, "column", "Rename or remove one of each pair.")
-    if table.empty:
-        raise ValueError("The table of points has no rows.")
+    table = named_columns(read_table(source))
     if (x is None) != (y is None):
         raise ValueError("Give both x= and y=, or neither.")
     geometry = table.geometry if isinstance(table, gpd.GeoDataFrame) and table.active_geometry_name else None
@@ -82,6 +78,15 @@ def read_points(source: PointSource, x: str | None, y: str | None, crs: Any) -> 
     return Points(table, east, north, as_crs(crs))
 
 
+def named_columns(table: pd.DataFrame) -> pd.DataFrame:
+    """The table with plain, distinct column names. It must have rows."""
+    table = table.rename(columns=lambda name: str(name).strip())
+    require_unique(table.columns, "column", "Rename or remove one of each pair.")
+    if table.empty:
+        raise ValueError("The table of points has no rows.")
+    return table
+
+
 def numeric_column(table: pd.DataFrame, name: str, what: str) -> np.ndarray:
     """A column as float64, with NaN for blanks. Anything else that is no number is refused."""
     require_known([name], list(table.columns), what)
@@ -106,19 +111,20 @@ def numeric_column(table: pd.DataFrame, name: str, what: str) -> np.ndarray:
     return values.to_numpy(np.float64, na_value=np.nan)
 
 
-def target_values(table: pd.DataFrame, targets: Sequence[str], minimum: float | None) -> np.ndarray:
+def target_values(table: pd.DataFrame, targets: Sequence[str], minima: Sequence[float] | None = None) -> np.ndarray:
     """The targets as (row, target), NaN where not measured."""
     if not targets:
         raise ValueError("target is empty. Name the column to model.")
     require_unique(targets, "target", "Name each once.")
     values = np.column_stack([numeric_column(table, name, "target") for name in targets])
-    for name, column in zip(targets, values.T, strict=True):
-        present = column[np.isfinite(column) & (column > (-np.inf if minimum is None else minimum))]
+    for name, column, minimum in zip(targets, values.T, minima or [-np.inf] * len(targets), strict=True):
+        present = column[np.isfinite(column) & (column > minimum)]
         lowest = present.min(initial=0)
         if lowest in COMMON_NODATA and (present[present > lowest] > lowest / 2).all():
             raise ValueError(
                 f"The target {name!r} holds {lowest:g} in {np.sum(present == lowest)} rows, which looks like a "
-                f"code for 'not measured'. Leave those cells empty, or drop them with target_min={lowest:g}."
+                "code for 'not measured'. Leave those cells empty"
+                + (f", or drop them with target_min={lowest:g}." if minima else ".")
             )
     return np.where(np.isfinite(values), values, np.nan)
 

@@ -1,0 +1,162 @@
+import json
+
+import geopandas as gpd
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import xsoilcnn as xs
+
+COLUMNS = {"profile": "id", "top": "from", "bottom": "to", "values": "soc"}
+
+
+def pit(top, bottom, soc, name="A", **others):
+    return pd.DataFrame({"id": name, "from": top, "to": bottom, "soc": soc} | others)
+
+
+def harmonize(*pits, **options):
+    return xs.harmonize_depths(pd.concat(pits, ignore_index=True), **COLUMNS | options)
+
+
+def random_pit(rng, n, gaps):
+    edges = np.cumsum(np.column_stack([rng.integers(0, 8, n) * gaps, rng.integers(1, 40, n)]).ravel())
+    return pit(edges[::2], edges[1::2], rng.normal(0, 10, n))
+
+
+def by_the_paper(own, lam):
+    """Bishop et al.'s dense equations, with Malone et al.'s gaps: the spline as a function of depth."""
+    top, bottom, y = own[["from", "to", "soc"]].to_numpy(float).T
+    n, delta = len(y), bottom - top
+    r = np.diag(2 * (delta[:-1] + delta[1:]) + 6 * (top[1:] - bottom[:-1]))
+    r = r + (np.diag(delta[1:-1], 1) + np.diag(delta[1:-1], -1) if n > 2 else 0)
+    q = np.diff(np.eye(n), axis=0)
+    fitted = np.linalg.solve(np.eye(n) + 6 * n * lam * q.T @ np.linalg.inv(r) @ q, y)
+    slopes = np.r_[0, 6 * np.linalg.inv(r) @ q @ fitted, 0]
+    gamma = np.diff(slopes) / (2 * delta)
+    alpha = fitted - slopes[:-1] * delta / 2 - gamma * delta**2 / 3
+
+    def spline(z):
+        i = np.searchsorted(top, z, side="right") - 1
+        inside = np.minimum(z, bottom[i]) - top[i]
+        return alpha[i] + slopes[i] * inside + gamma[i] * inside**2 + slopes[i + 1] * np.maximum(z - bottom[i], 0)
+
+    return spline
+
+
+@given(st.integers(1, 9), st.booleans(), st.sampled_from([0, 0.1, 10]), st.integers(0, 2**16))
+def test_the_spline_equals_a_dense_solution_of_the_papers_equations(n, gaps, lam, seed):
+    rng = np.random.default_rng(seed)
+    pits = [random_pit(rng, n, gaps).assign(id=name) for name in "AB"]
+    result = harmonize(pd.concat(pits).sample(frac=1, random_state=seed), lam=lam, min_coverage=0)
+    # Two Gauss points integrate a quadratic exactly over each centimetre.
+    nodes = 0.5 + np.array([-1, 1]) / np.sqrt(12)
+    for own in pits:
+        spline, rows = by_the_paper(own, lam), result[result.id == own.id[0]]
+        covered = [
+            np.arange(max(a, own["from"].min()), min(b, own.to.max()))
+            for a, b in zip(rows.top, rows.bottom, strict=True)
+        ]
+        np.testing.assert_allclose(rows.soc, [spline(z[:, None] + nodes).mean() for z in covered], atol=1e-9)
+
+
+@pytest.mark.parametrize("lam", [0, 0.1, 5])
+def test_the_spline_minimises_the_penalised_misfit_without_assuming_its_form(lam):
+    own, step = pit([0, 8, 30, 45], [8, 20, 45, 60], [9.0, 4, 5, 1]), 0.125
+    z = np.arange(0, 60, step) + step / 2
+    averages = np.array([(a < z) & (z < b) for a, b in zip(own["from"], own.to, strict=True)], float)
+    averages /= averages.sum(axis=1, keepdims=True)
+    rough = np.diff(np.eye(len(z)), axis=0)
+    curve = np.linalg.solve(
+        averages.T @ averages / 4 + (lam or 1e-7) * rough.T @ rough / step, averages.T @ own.soc / 4
+    )
+    expected = [curve[(a < z) & (z < b)].mean() for a, b in [(0, 5), (5, 15), (15, 30), (30, 60)]]
+    np.testing.assert_allclose(harmonize(own, lam=lam).soc, expected, atol=2e-3)
+
+
+@given(st.integers(1, 9), st.sampled_from(["spline", "weighted_mean"]), st.integers(0, 2**16))
+def test_mass_is_kept_in_each_horizon_and_in_all_with_negative_values_too(n, method, seed):
+    own = random_pit(np.random.default_rng(seed), n, gaps=False)
+    np.testing.assert_allclose(harmonize(own, depths=[0, *own.to], method=method).soc, own.soc, atol=1e-10)
+    layers = harmonize(own, depths=(0, 5, 15, 30, 60, 100, 400), method=method, min_coverage=0)
+    mass = layers.soc @ (layers.bottom.clip(upper=own.to.max()) - layers.top)
+    assert mass == pytest.approx(own.soc @ (own.to - own["from"]), abs=1e-8)
+
+
+def test_nothing_is_extrapolated_and_a_layer_needs_half_its_thickness():
+    own = pit([4, 20], [20, 44], [2.0, 2.0])
+    assert harmonize(own).top.tolist() == [5, 15]
+    assert harmonize(own, min_coverage=0).top.tolist() == [0, 5, 15, 30]
+    assert harmonize(pit([0], [45], [2.0])).top.tolist() == [0, 5, 15, 30]
+
+
+def test_the_weighted_mean_skips_gaps_and_each_value_has_its_own_horizons():
+    own = pit([0, 10, 20], [10, 20, 60], [6.0, np.nan, 3], ph=[5, 6, np.nan])
+    result = harmonize(own, values=["soc", "ph"], depths=(0, 30, 60), method="weighted_mean")
+    np.testing.assert_allclose(result[["soc", "ph"]], [[4.5, 5.5], [3, np.nan]])
+
+
+def test_limits_stop_an_overshoot_and_keep_the_mass(caplog):
+    peat, mild = pit([0, 15], [15, 100], [50, 0.5]), pit([0, 15], [15, 100], [3.0, 2], "B")
+    free = harmonize(peat, mild)
+    assert free.soc.min() < 0
+    assert "overshoots below 0 in 1 profiles" in caplog.text
+    bounded = harmonize(peat, mild, limits={"soc": (0, None)})
+    assert bounded.soc[:5].tolist() == [50, 50, 0.5, 0.5, 0.5]
+    assert bounded.soc[5:].equals(free.soc[5:])
+
+
+def test_faulty_profiles_are_reported_and_the_rest_proceed(caplog):
+    sound = pit([0, 10], [10, 30], [2.0, 1])
+    faulty = {
+        "overlapping horizons": pit([0, 8], [10, 30], 1.0, "B"),
+        "inverted horizon": pit([0, 30], [10, 10], 1.0, "C"),
+        "zero thickness": pit([0, 10], [10, 10], 1.0, "D"),
+        "negative depth": pit([-5, 0], [0, 30], 1.0, "E"),
+        "missing depth": pit([0, 10], [10, np.nan], 1.0, "F"),
+        "negative depth; overlapping horizons": pit([-5, 0], [5, 30], 1.0, "G"),
+        "missing profile id": pit([0, 0], [10, 30], 1.0, ""),
+    }
+    result = harmonize(*faulty.values(), sound)
+    assert json.loads(json.dumps(result.attrs["faults"])) == {own.id[0]: reason for reason, own in faulty.items()}
+    pd.testing.assert_frame_equal(result, harmonize(sound))
+    assert "Left out 7 of 8 profiles" in caplog.text
+
+
+def test_what_describes_a_whole_profile_rides_along():
+    table = pd.concat([pit([0, 10], [10, 30], [2.0, 1], n, horizon=["A", "B"], x=n, land="wood") for n in (7, 3)])
+    table = gpd.GeoDataFrame(table, geometry=gpd.points_from_xy(table.x, table.x), crs=4326)
+    result = harmonize(table)
+    assert list(result) == ["id", "top", "bottom", "soc", "x", "land", "geometry"]
+    assert result.id.tolist() == result.geometry.x.tolist() == [7, 7, 7, 3, 3, 3]
+    assert result.crs == table.crs
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({}, {"values": "SOC"}, "Did you mean 'soc'"),
+        ({}, {"depths": (0, 30, 30)}, "edges that rise"),
+        ({}, {"depths": [(0, 5), (5, 15)]}, "edges that rise"),
+        ({}, {"limits": 0}, "limits must be"),
+        ({}, {"limits": (0, 1.5)}, "outside its limits in 1 horizons, such as 2 in row 0"),
+        ({}, {"min_coverage": 50}, "up to 1"),
+        ({"soc": ["2", "<0.1"]}, {}, "'<0.1' in row 1"),
+        ({"soc": [2, -9999]}, {}, "code for 'not measured'"),
+        ({"from": [0, 0.1], "to": [0.1, 0.9]}, {}, "must be in cm"),
+        ({"from": [0, -10], "to": [-10, -30]}, {}, "No profile is sound.*count downwards"),
+    ],
+)
+def test_bad_input_names_its_cause(changes, options, message):
+    with pytest.raises(ValueError, match=message):
+        harmonize(pit([0, 10], [10, 30], [2.0, 1]).assign(**changes), **options)
+
+
+def test_macedonias_topsoil_is_near_the_published_spline(shared):
+    folder = shared / "data/macedonia"
+    columns = {"profile": "ProfID", "top": "top", "bottom": "bottom", "values": "SOC"}
+    ours = xs.harmonize_depths(folder / "horizons.csv", depths=(0, 30), lam=0.1, min_coverage=1, **columns)
+    both = ours.merge(pd.read_csv(folder / "topsoil.csv"), left_on="ProfID", right_on="id")
+    assert len(both) > 2500
+    assert (both.SOC_x / both.SOC_y - 1).abs().quantile(0.95) < 0.01
