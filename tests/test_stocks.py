@@ -1,0 +1,54 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import xsoilcnn as xs
+
+from .helpers import forbid_computing, on_grid
+
+USUAL = {"concentration_units": "%", "density_units": "g/cm3", "coarse_units": "%", "thickness_units": "cm"}
+
+
+@pytest.mark.parametrize(
+    ("values", "units", "expected"),
+    [
+        ((2, 1.25, 20, 30), ("%", "g/cm3", "%", "cm", "t/ha"), 60),
+        ((20, 1250, 0.2, 0.3), ("g kg-1", "kg m-3", "fraction", "m", "kg m-2"), 6),
+        ((200, 125, 200, 300), ("dg/kg", "cg/cm³", "cm³/dm³", "mm", "g/m^2"), 6000),
+    ],
+)
+def test_one_soil_in_any_units(values, units, expected):
+    assert xs.carbon_stock(*values, **dict(zip([*USUAL, "units"], units, strict=True))) == pytest.approx(expected)
+
+
+def test_columns_keep_their_index_and_their_gaps():
+    table = pd.DataFrame({"soc": pd.array([2, None, 1], "Float64"), "bd": [1.25, 1, 1.5]}, index=list("cab"))
+    stock = xs.carbon_stock(table.soc, table.bd, 0, 10, **USUAL)
+    pd.testing.assert_series_equal(stock, pd.Series([25, np.nan, 15], list("cab"), name="carbon_stock"))
+
+
+def test_cubes_stay_lazy_and_must_share_a_grid():
+    cube = on_grid({"soc": np.full((4, 5), 2.0), "bd": np.full((4, 5), 1.25)}).chunk(2)
+    cube = cube.expand_dims(depth=["0-5cm", "5-15cm"]).assign_coords(thickness=("depth", [5, 10]))
+    with forbid_computing():
+        stock = xs.carbon_stock(cube.soc.assign_attrs(units="%"), cube.bd, 20, cube.thickness, **USUAL)
+    np.testing.assert_allclose(stock.sum("depth"), 30)
+    assert (stock.units, stock.rio.crs) == ("t/ha", cube.rio.crs)
+    with pytest.raises(ValueError, match="cannot align"):
+        xs.carbon_stock(cube.soc, cube.bd[:, 1:], 20, 5, **USUAL)
+
+
+@pytest.mark.parametrize(
+    ("values", "units", "message"),
+    [
+        ((2, 1250, 20, 30), {}, "bulk_density is impossible .* such as 1250: in g/cm3 it lies from 0.01 to 3.5"),
+        ((2, 1.25, 20, 30), {"density_units": "kg/m3"}, "bulk_density is impossible"),
+        ((2, 1.25, [0.1, 20], 30), {"coarse_units": "fraction"}, "coarse_fragments is impossible in 1 of 2"),
+        ((2, 1.25, 20, -30), {}, "thickness is impossible"),
+        (("soc", 1.25, 20, 30), {}, "concentration must be numbers"),
+        ((2, 1.25, 20, 30), {"units": "tons"}, "units must be one of 't/ha'"),
+    ],
+)
+def test_wrong_units_are_refused(values, units, message):
+    with pytest.raises(ValueError, match=message):
+        xs.carbon_stock(*values, **USUAL | units)

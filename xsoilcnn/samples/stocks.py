@@ -1,0 +1,106 @@
+"""Carbon stock, with the units spelled out."""
+
+import re
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from xsoilcnn._checks import listing
+
+# What turns each unit into SI: kg/kg, kg/m³, m³/m³, m and kg/m².
+UNITS = {
+    "concentration_units": {"%": 1e-2, "g/kg": 1e-3, "dg/kg": 1e-4, "mg/kg": 1e-6, "kg/kg": 1.0, "fraction": 1.0},
+    "density_units": {"g/cm3": 1e3, "kg/dm3": 1e3, "t/m3": 1e3, "Mg/m3": 1e3, "cg/cm3": 10.0, "kg/m3": 1.0},
+    "coarse_units": {"%": 1e-2, "vol%": 1e-2, "cm3/dm3": 1e-3, "fraction": 1.0},
+    "thickness_units": {"mm": 1e-3, "cm": 1e-2, "m": 1.0},
+    "units": {"t/ha": 0.1, "Mg/ha": 0.1, "kg/m2": 1.0, "g/m2": 1e-3},
+}
+# In SI, and wide: these catch a wrong unit, not an unusual soil.
+POSSIBLE = {"concentration": (0, 1), "bulk_density": (10, 3500), "coarse_fragments": (0, 1), "thickness": (0, np.inf)}
+
+
+def carbon_stock(
+    concentration: Any,
+    bulk_density: Any,
+    coarse_fragments: Any,
+    thickness: Any,
+    *,
+    concentration_units: str,
+    density_units: str,
+    coarse_units: str,
+    thickness_units: str,
+    units: str = "t/ha",
+) -> Any:
+    """The carbon in a layer: concentration × bulk density × (1 − coarse fragments) × thickness.
+
+    Each input is a number, an array, a table's column or a DataArray, which stays lazy. The stock is missing
+    wherever an input is. Units may be spelled "g/kg" or "g kg-1".
+
+    Parameters
+    ----------
+    concentration, concentration_units
+        Of the fine earth: "%", "g/kg", "dg/kg", "mg/kg" or "fraction".
+    bulk_density, density_units
+        Of the fine earth: "g/cm3", "kg/dm3", "t/m3", "cg/cm3" or "kg/m3".
+    coarse_fragments, coarse_units
+        By volume: "%", "cm3/dm3" or "fraction".
+    thickness, thickness_units
+        "mm", "cm" or "m".
+    units
+        Of the result: "t/ha", "kg/m2" or "g/m2".
+
+    Examples
+    --------
+    >>> units = dict(concentration_units="g/kg", density_units="g/cm3", coarse_units="%", thickness_units="cm")
+    >>> round(float(carbon_stock(20, 1.25, 20, 30, **units)), 6)
+    60.0
+    """
+    given = concentration_units, density_units, coarse_units, thickness_units
+    factors = [_factor(argument, name) for argument, name in zip(UNITS, (*given, units), strict=True)]
+    inputs, converted = (concentration, bulk_density, coarse_fragments, thickness), []
+    for name, values, unit, factor in zip(POSSIBLE, inputs, given, factors, strict=False):
+        in_si = partial(_in_si, name=name, unit=unit, factor=factor)
+        if isinstance(values, xr.DataArray):
+            # Maps of several properties carry their own name as a scalar coordinate.
+            band = values.drop_vars(["target", "target_units"], errors="ignore")
+            converted.append(xr.apply_ufunc(in_si, band, dask="parallelized", output_dtypes=[np.float64]))
+        else:
+            converted.append(in_si(values))
+    carbon, density, coarse, depth = converted
+    with xr.set_options(arithmetic_join="exact"):
+        stock = carbon * density * (1 - coarse) * depth / factors[-1]
+    if isinstance(stock, xr.DataArray):
+        stock.attrs = {"long_name": "carbon stock", "units": units}
+    return stock.rename("carbon_stock") if isinstance(stock, xr.DataArray | pd.Series) else stock
+
+
+def unit_spelling(units: str) -> str:
+    """
+    >>> unit_spelling("t ha-1"), unit_spelling("kg m-2"), unit_spelling("g / cm³")
+    ('t/ha', 'kg/m2', 'g/cm3')
+    """
+    plain = re.sub(r"\s*/\s*", "/", units.strip().translate(str.maketrans("¹²³⁻", "123-", "^")))
+    return re.sub(r"\s+([a-z]+)-(?:1|(\d))$", r"/\1\2", plain)
+
+
+def _factor(argument: str, units: str) -> float:
+    if (factor := UNITS[argument].get(unit_spelling(str(units)))) is None:
+        raise ValueError(f"{argument} must be one of {listing(UNITS[argument])}, not {units!r}.")
+    return factor
+
+
+def _in_si(values: Any, name: str, unit: str, factor: float) -> Any:
+    try:
+        numbers = values.astype(np.float64) if isinstance(values, pd.Series) else np.asarray(values, np.float64)
+    except ValueError as error:
+        raise ValueError(f"{name} must be numbers or a column of them, such as table['soc'] ({error}).") from None
+    (least, most), plain = np.divide(POSSIBLE[name], factor), np.ravel(numbers)
+    if len(wrong := plain[(plain < least) | (plain > most)]):
+        raise ValueError(
+            f"{name} is impossible in {len(wrong)} of {len(plain)} values, such as {wrong[0]:g}: in {unit} it lies "
+            f"from {least:g} to {most:g}. Check the units or, if only those are wrong, blank them with .where(...)."
+        )
+    return numbers * factor
