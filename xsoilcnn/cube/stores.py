@@ -24,7 +24,7 @@ TileIndex = tuple[int, int, int]
 
 @dataclass(frozen=True, eq=False)
 class TileStore:
-    """Variables that are written together: `planes` gives each one's number of targets, or 0 for no such axis.
+    """Variables that are written together: `planes` gives each one's number of outputs, or 0 for no such axes.
 
     Each tile is one Zarr chunk per variable, so no two tasks write one object. After its variables, a tile
     gets a mark in the array `part` of the progress group: a checksum of the cells that it was made from.
@@ -52,8 +52,8 @@ class TileStore:
     def lay_out(self, variables: Mapping[str, xr.Variable], coordinates: str) -> None:
         """Create the empty arrays, taking dimensions and attributes from `variables`."""
         root, (rows, columns) = self.location.group(), self.frame.grid.shape
-        for name, targets in self.planes.items():
-            leading = [size for size in (targets, self.steps) if size]
+        for name in self.planes:
+            leading = variables[name].shape[:-2]
             attrs = json.loads(json.dumps(variables[name].attrs, default=lambda value: np.asarray(value).tolist()))
             root.create_array(
                 name,
@@ -74,8 +74,8 @@ class TileStore:
         for name, targets in self.planes.items() if values is not None else ():
             assert values is not None
             own, start = self.frame.flip(values[start : start + max(1, targets)]), start + max(1, targets)
-            leading = (slice(None),) * bool(targets) + (index[0],) * bool(self.steps)
-            self._arrays[name][*leading, *self.frame.slices(span)] = own if targets else own[0]
+            array, place = self._arrays[name], (index[0],) * bool(self.steps) + self.frame.slices(span)
+            array[..., *place] = own.reshape(array.shape[: -len(place)] + own.shape[1:])
         self._marks[index] = checksum
 
     def finished(self) -> np.ndarray:

@@ -12,7 +12,8 @@ from xsoilcnn.cube.frame import Frame
 from xsoilcnn.cube.grid import transformer
 from xsoilcnn.cube.sphere import Space
 from xsoilcnn.training import calibration
-from xsoilcnn.training.catalogue import smearing_attributes, target_attributes
+from xsoilcnn.training.axes import targets_in
+from xsoilcnn.training.catalogue import smeared_means
 from xsoilcnn.training.ensemble import Ensemble
 from xsoilcnn.uncertainty.applicability import profile_values
 from xsoilcnn.uncertainty.error_profile import ErrorProfile
@@ -20,26 +21,19 @@ from xsoilcnn.uncertainty.smearing import SmearingMethod
 
 
 def smear_map(maps: xr.Dataset, ensemble: Ensemble, method: SmearingMethod, source: str | None) -> xr.DataArray:
-    targets = ensemble.recipe.targets
     if "ensemble_median" not in maps:
         raise ValueError("The map has no band ensemble_median. Rename your median band to that.")
     median = maps["ensemble_median"]
-    present = np.ravel(median["target"]).tolist() if "target" in median.coords else list(targets)
-    subject, named, _ = median.attrs.get("long_name", "").rpartition(": median of the seeds")
-    if not {*present, *([subject] if named else [])} <= set(targets) or (
-        len(present) > 1 and "target" not in median.dims
-    ):
-        raise ValueError(f"The map's targets are not the model's, which are {list(targets)}.")
-    smearings = [
-        calibration.smearing(ensemble, method, calibration.smearing_rows(ensemble, source, name), name)
-        for name in present
-    ]
-    if "target" in median.dims:
-        parts = [_cell_by_cell(one.mean, median.isel(target=[t])) for t, one in enumerate(smearings)]
-        mean = xr.concat(parts, "target")
-    else:
-        mean = _cell_by_cell(smearings[0].mean, median)
-    return _labelled(mean, median, "smeared_mean", target_attributes(ensemble, "mean") | smearing_attributes(smearings))
+    present = targets_in(median, ensemble.recipe)
+    targets = present.values.ravel().tolist()
+    means, attrs = smeared_means(ensemble, method, source, targets)
+    if any(set(mean.needs) - set(targets) for mean in means):
+        raise ValueError("The mean of a part depends on all parts of its composition. Smear first, and then select.")
+    planes = [median.variable[dict(zip(present.dims, at, strict=True))] for at in np.ndindex(present.shape)]
+    smeared = [_cell_by_cell(mean.function, *(planes[targets.index(t)] for t in mean.needs)).data for mean in means]
+    stacked = np.stack(smeared).reshape(present.shape + planes[0].shape)
+    mean = xr.DataArray(stacked, dims=present.dims + planes[0].dims).transpose(*median.dims)
+    return _labelled(mean, median, "smeared_mean", attrs)
 
 
 def model_error_profile(ensemble: Ensemble, profile: ErrorProfile, target: str, source: str | None) -> ErrorProfile:
@@ -98,9 +92,9 @@ def _nearest(y: np.ndarray, x: np.ndarray, tree: Any, crs: str, space: Space) ->
     return metres.reshape(len(y), len(x))
 
 
-def _cell_by_cell(function: Callable[[np.ndarray], np.ndarray], band: xr.DataArray) -> xr.DataArray:
+def _cell_by_cell(function: Callable[..., np.ndarray], *bands: xr.DataArray | xr.Variable) -> Any:
     return xr.apply_ufunc(
-        lambda values: function(values).astype(np.float32), band, dask="parallelized", output_dtypes=[np.float32]
+        lambda *values: function(*values).astype(np.float32), *bands, dask="parallelized", output_dtypes=[np.float32]
     )
 
 

@@ -53,7 +53,8 @@ def to_cog(
 ) -> list[str]:
     """Write each variable to ``<folder>/<name>.tif``, a north-up cloud-optimised GeoTIFF, and return the paths.
 
-    Targets and times become a file's bands. Flags are bytes with nodata 255, and all else is float32 with NaN.
+    With depths, each target and depth has a file, such as ``soc_0-5cm_ensemble_median.tif``. Otherwise targets
+    become a file's bands, as times always do. Flags are bytes with nodata 255, and all else is float32 with NaN.
     Overviews average the cells that have data, and take the commonest value of flags and classes.
 
     Parameters
@@ -96,19 +97,35 @@ def _planes_of(maps: xr.Dataset) -> tuple[Layers, list[_File]]:
     whole, files = Layers(maps), []
     planes: dict[str, xr.Variable] = {}
     for name in whole.on_grid:
-        variable, own = whole.variable(name), {}
-        others = [dim for dim in variable.dims if dim not in whole.frame.dims]
         attrs = {key: value for key, value in whole.attrs(name).items() if key != HISTORY}
-        for position in np.ndindex(*(variable.sizes[dim] for dim in others)):
-            plane = variable[dict(zip(others, position, strict=True))]
-            planes[f"plane{len(planes)}"] = xr.Variable(plane.dims, plane._data, attrs, variable.encoding)
-            labels = [
-                str(maps[dim].to_index()[i]).removesuffix(" 00:00:00") for dim, i in zip(others, position, strict=True)
-            ]
-            own[f"plane{len(planes) - 1}"] = " ".join([name, *labels])
-        # Whatever a name holds, the file stays in the folder.
-        files.append(_File(f"{quote(name, safe=' ()+,=@').replace('.', '%2E', name.startswith('.'))}.tif", own, attrs))
+        for stem, band in _by_target_and_depth(maps[name], name):
+            own, others = {}, [dim for dim in band.dims if dim not in whole.frame.dims]
+            for position in np.ndindex(*(band.sizes[dim] for dim in others)):
+                at = dict(zip(others, position, strict=True))
+                plane, labels = band.variable[at], [str(band[dim].to_index()[i]) for dim, i in at.items()]
+                planes[f"plane{len(planes)}"] = xr.Variable(plane.dims, plane._data, attrs, band.encoding)
+                own[f"plane{len(planes) - 1}"] = " ".join([stem, *(text.removesuffix(" 00:00:00") for text in labels)])
+            # Whatever a name holds, the file stays in the folder.
+            file = f"{quote(stem, safe=' ()+,=@').replace('.', '%2E', stem.startswith('.'))}.tif"
+            files.append(_File(file, own, _target_units(band) | attrs))
     return Layers(whole.frame.dataset(planes)), files
+
+
+def _by_target_and_depth(band: xr.DataArray, name: str) -> Iterator[tuple[str, xr.DataArray]]:
+    """The parts of a band that each get a file, with its name."""
+    dims = [dim for dim in ("target", "depth") if dim in band.dims]
+    if not {"target", "depth"} <= set(band.coords) or not (dims or "summable" in band.attrs):
+        yield name, band
+        return
+    for position in np.ndindex(*(band.sizes[dim] for dim in dims)):
+        part = band.isel(dict(zip(dims, position, strict=True)))
+        yield f"{part['target'].values}_{part['depth'].values}_{name}", part
+
+
+def _target_units(band: xr.DataArray) -> dict[str, Any]:
+    """The units of a single target, which a band of several cannot hold in its attributes."""
+    units = band.coords.get("target_units")
+    return {"units": units.values.item()} if units is not None and not units.ndim else {}
 
 
 def _write_tiled(layers: Layers, files: list[_File], scratch: Path, progress: bool | None) -> None:

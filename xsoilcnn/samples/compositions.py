@@ -33,6 +33,16 @@ def to_log_ratios(parts: np.ndarray, axis: int = -1, floor: float = FLOOR) -> np
     return np.moveaxis(np.einsum("cp,p...->c...", balances(len(own)), logs), 0, axis)
 
 
+def to_centred(parts: np.ndarray) -> np.ndarray:
+    """The log-ratios as one coordinate per part, along the last axis. Distances stay, and no order of parts matters."""
+    return to_log_ratios(parts) @ balances(parts.shape[-1])
+
+
+def from_centred(coordinates: np.ndarray) -> np.ndarray:
+    """The parts, along the last axis, that sum to 100. The coordinates need not sum to 0."""
+    return from_log_ratios(np.einsum("cp,...p->...c", balances(coordinates.shape[-1]), coordinates))
+
+
 def from_log_ratios(coordinates: np.ndarray, axis: int = -1, total: float = 100.0) -> np.ndarray:
     """The positive parts that sum to `total`.
 

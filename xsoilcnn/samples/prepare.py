@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xsoilcnn._checks import as_names, as_windows, number, require_choice
+from xsoilcnn._checks import as_windows, number, require_choice
 from xsoilcnn._storage import Location, StorageOptions
 from xsoilcnn.cube.grid import Grid
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.predictors import HISTORY, Predictor
 from xsoilcnn.samples.dataset import assemble
 from xsoilcnn.samples.dates import NO_DATE, NO_STEP, Period, match_steps, time_column
-from xsoilcnn.samples.declarations import Dummies, Names, declare_predictors, settle_types, target_units
+from xsoilcnn.samples.declarations import Dummies, Names, declare_predictors, settle_types
+from xsoilcnn.samples.depths import DepthColumns
 from xsoilcnn.samples.inspection import Inspection, inspect_windows, likely_nodata
 from xsoilcnn.samples.keeping import VALUES_IN_MEMORY, InMemory, InStore
 from xsoilcnn.samples.patches import Windows
@@ -24,7 +25,7 @@ from xsoilcnn.samples.recipe import EDGES, Edge, Recipe
 from xsoilcnn.samples.screening import Screening, quality_record
 from xsoilcnn.samples.snapping import snap
 from xsoilcnn.samples.subsample import Subsample
-from xsoilcnn.samples.transforms import Transform, TransformName
+from xsoilcnn.samples.targets import Composition, Minimum, Targets, TransformChoice
 
 
 def prepare(
@@ -33,7 +34,9 @@ def prepare(
     target: Names,
     *,
     windows: int | Iterable[int],
-    transform: TransformName = None,
+    transform: TransformChoice = None,
+    composition: Composition = "auto",
+    depth: DepthColumns = "auto",
     x: str | None = None,
     y: str | None = None,
     crs: Any = None,
@@ -45,7 +48,7 @@ def prepare(
     dummy: Dummies = "auto",
     percentage_limits: tuple[float, float] = (0, 100),
     na_below: Mapping[str, float] | None = None,
-    target_min: float | None = None,
+    target_min: Minimum = None,
     units: str | Mapping[str, str] | None = None,
     edge: Edge = "fill",
     snap_metres: float = 0,
@@ -68,7 +71,14 @@ def prepare(
     windows
         Odd patch sides, in cells. The largest is stored, and smaller ones are crops of it.
     transform
-        The scale to model on: None, "log" or "log1p". Results always come back in native units.
+        The scale to model on: None, "log" or "log1p", or a mapping by target. Results come back in native units.
+    composition
+        Targets that are parts of a whole. They are modelled as log-ratios, and map to percentages that sum to 100.
+        By default, targets called sand, silt and clay. None models each by itself.
+    depth
+        The columns of each row's top and bottom, in cm. A profile's layers then make one sample, and the map gains
+        a ``depth`` dimension. By default ``top`` and ``bottom``, if they hold several standard layers, as from
+        ``xs.harmonize_depths``. None pools the rows.
     x, y, crs
         The coordinate columns and their CRS, where the points have no geometry that says so.
     profile
@@ -87,7 +97,7 @@ def prepare(
     na_below
         Per name or regular expression, a value at or below which the predictor is missing.
     target_min
-        Targets at or below it count as not measured.
+        Targets at or below it count as not measured. It may be a mapping by target, and spares a composition.
     units
         The target's units, or a mapping for several targets. They label the map.
     edge
@@ -113,7 +123,7 @@ def prepare(
     >>> cube.dsm.prepare(profiles, "soc_stock", windows=(3, 9)).patches.shape
     (400, 6, 9, 9)
     """
-    targets, sizes, scale = as_names(target), as_windows(windows), Transform(transform)
+    targets, sizes = Targets.declared(target, transform, composition, units, target_min), as_windows(windows)
     require_choice("edge", edge, EDGES)
     number("snap_metres", snap_metres)
     subsample = Subsample(**subsample) if isinstance(subsample, Mapping) else subsample
@@ -130,9 +140,10 @@ def prepare(
     stack = layers.stack(layers.names, layers.frame.chunks(layers.tile(len(predictors))))
 
     given = read_points(points, x, y, crs)
+    targets, given = targets.by_depth(given, depth, [profile, time_column(given.table, time)])
     placed = given.to_crs(grid.crs)
     placed = Points(placed.table, grid.own_longitude(placed.x), placed.y, grid.crs)
-    screening = Screening(placed, targets, target_min, profile)
+    screening = Screening(placed, targets, profile)
     rows, columns, inside = grid.locate(placed.x, placed.y)
     screening.drop(~inside, "outside the grid", _misplacement(given, grid))
     if time is not None and not layers.steps(layers.names):
@@ -168,14 +179,14 @@ def prepare(
     screening.drop_incomplete(found.missing, predictors)
     lost_to = found.gaps if edge == "strict" else found.missing
     screening.drop_incomplete(lost_to[screening.kept[examined]], predictors, "incomplete window")
-    screening.require_domain(scale)
+    screening.require_domain()
 
     kept = screening.kept
     centres = found.centres[kept[examined]]
     recipe = Recipe(
-        targets,
-        target_units(units, targets),
-        transform,
+        targets.names,
+        targets.each(targets.units),
+        targets.each(targets.scales),
         sizes,
         settle_types(predictors, centres, dummy),
         grid.crs.to_wkt(),
@@ -189,6 +200,7 @@ def prepare(
             "snap_metres": snap_metres,
             "subsample": subsample and asdict(subsample),
         },
+        depths=targets.depths,
     )
     own_coords = {"grid_row": cells[kept, 1], "grid_column": cells[kept, 2]}
     if dated:

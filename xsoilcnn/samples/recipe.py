@@ -9,7 +9,8 @@ import xarray as xr
 from xsoilcnn._checks import require_readable
 from xsoilcnn.cube.grid import Resolution
 from xsoilcnn.cube.predictors import Predictor
-from xsoilcnn.samples.transforms import TransformName
+from xsoilcnn.samples.depths import Layer, depth_label
+from xsoilcnn.samples.transforms import ScaleName, Transforms
 
 Edge = Literal["fill", "strict"]
 EDGES = ("fill", "strict")
@@ -24,6 +25,8 @@ class Recipe:
 
     Attributes
     ----------
+    targets, units, scales
+        One entry for each output. With `depths`, those are each property's layers in turn, as in "soc_0-5cm".
     resolution
         The cube's cell size, or None for samples from a table.
     profile, time
@@ -38,7 +41,7 @@ class Recipe:
 
     targets: tuple[str, ...]
     units: tuple[str, ...]
-    transform: TransformName
+    scales: tuple[ScaleName, ...]
     windows: tuple[int, ...]
     predictors: tuple[Predictor, ...]
     crs: str
@@ -49,6 +52,17 @@ class Recipe:
     origin: tuple[float, float] | None = None
     renamed: dict[str, str] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
+    depths: tuple[Layer, ...] = ()
+
+    @property
+    def transform(self) -> Transforms:
+        return Transforms(self.targets, self.scales, len(self.depths) or 1)
+
+    @property
+    def properties(self) -> tuple[str, ...]:
+        """The targets as the user named them, without their depths."""
+        suffix = f"_{depth_label(self.depths[0])}" if self.depths else ""
+        return tuple(name.removesuffix(suffix) for name in self.targets[:: len(self.depths) or 1])
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION} | asdict(self)
@@ -69,7 +83,8 @@ class Recipe:
     def from_dict(cls, stored: dict[str, Any]) -> "Recipe":
         fields = dict(stored)
         require_readable("The samples' recipe", fields.pop("format_version"), FORMAT_VERSION)
-        fields |= {key: tuple(fields[key]) for key in ("targets", "units", "windows")}
+        fields |= {key: tuple(fields[key]) for key in ("targets", "units", "scales", "windows")}
+        fields["depths"] = tuple(map(tuple, fields["depths"]))
         fields["predictors"] = tuple(map(Predictor.from_dict, fields["predictors"]))
         fields["resolution"] = fields["resolution"] and Resolution(**fields["resolution"])
         fields["origin"] = fields["origin"] and tuple(fields["origin"])

@@ -11,7 +11,7 @@ from xsoilcnn._checks import listing, require_known
 from xsoilcnn.cube.predictors import Predictor
 from xsoilcnn.samples.dataset import DROPPED_ATTRIBUTE, QUALITY_ATTRIBUTE, sample_ids
 from xsoilcnn.samples.points import Points, as_text, target_values
-from xsoilcnn.samples.transforms import Transform
+from xsoilcnn.samples.targets import Targets
 
 logger = logging.getLogger(__name__)
 
@@ -19,19 +19,21 @@ logger = logging.getLogger(__name__)
 class Screening:
     """Drops rows rule by rule. A row is listed under the first rule that it fails."""
 
-    def __init__(self, points: Points, targets: Sequence[str], target_min: float | None, profile: str | None) -> None:
+    def __init__(self, points: Points, targets: Targets, profile: str | None) -> None:
         self._points, self._targets = points, targets
         self._reasons = np.full(len(points.table), "", object)
         self._details = np.full(len(points.table), "", object)
-        self.observed = target_values(points.table, targets, target_min)
+        minima = targets.each(targets.minima)
+        self.observed = target_values(points.table, targets.names, minima)
         if profile is not None:
             require_known([profile], list(points.table.columns), "profile column")
             self.drop(as_text(points.table[profile]).to_numpy() == "", "missing profile id")
         self.drop(np.isnan(points.x) | np.isnan(points.y), "missing coordinates")
         self.drop(np.isnan(self.observed).all(axis=1), "missing target")
-        if target_min is not None:
-            self.observed[self.observed <= target_min] = np.nan
-            self.drop(np.isnan(self.observed).all(axis=1), "target at or below target_min")
+        self.observed[self.observed <= np.array(minima)] = np.nan
+        self.drop(np.isnan(self.observed).all(axis=1), "target at or below target_min")
+        self.observed = targets.closed(self.observed)
+        self.drop(np.isnan(self.observed).all(axis=1), "incomplete composition")
 
     @property
     def kept(self) -> np.ndarray:
@@ -59,9 +61,10 @@ class Screening:
         worst = names[counts == counts.max()]
         self.drop_among_kept(failing, reason, f"Most often missing, and perhaps best left out: {listing(worst)}.")
 
-    def require_domain(self, transform: Transform) -> None:
-        for name, values in zip(self._targets, self.observed[self.kept].T, strict=True):
-            transform.require_domain(name, values)
+    def require_domain(self) -> None:
+        transform = self._targets.transform
+        for name, values in zip(transform.targets, self.observed[self.kept].T, strict=True):
+            transform[name].require_domain(name, values)
 
     def record(self) -> dict[str, str]:
         """The dropped rows, as an attribute."""

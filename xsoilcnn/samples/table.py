@@ -13,12 +13,13 @@ from xsoilcnn._checks import as_names, listing, require_known, require_unique
 from xsoilcnn.cube.predictors import Predictor, code_of, find_missing
 from xsoilcnn.samples.dataset import assemble
 from xsoilcnn.samples.dates import time_column
-from xsoilcnn.samples.declarations import Dummies, Names, declare_predictors, settle_types, target_units
+from xsoilcnn.samples.declarations import Dummies, Names, declare_predictors, settle_types
+from xsoilcnn.samples.depths import DepthColumns
 from xsoilcnn.samples.inspection import likely_nodata
 from xsoilcnn.samples.points import PointSource, as_text, class_codes, numeric_column, read_points
 from xsoilcnn.samples.recipe import Recipe
 from xsoilcnn.samples.screening import Screening, quality_record
-from xsoilcnn.samples.transforms import Transform, TransformName
+from xsoilcnn.samples.targets import Composition, Minimum, Targets, TransformChoice
 
 
 def from_table(
@@ -30,14 +31,16 @@ def from_table(
     y: str | None = None,
     crs: Any = None,
     categorical: Names = (),
-    transform: TransformName = None,
+    transform: TransformChoice = None,
+    composition: Composition = "auto",
+    depth: DepthColumns = "auto",
     profile: str | None = None,
     time: str | None = None,
     percentage: Names = (),
     dummy: Dummies = "auto",
     percentage_limits: tuple[float, float] = (0, 100),
     na_below: Mapping[str, float] | None = None,
-    target_min: float | None = None,
+    target_min: Minimum = None,
     units: str | Mapping[str, str] | None = None,
 ) -> xr.Dataset:
     """Make samples, with a window of one cell, from a table that holds the predictors.
@@ -53,15 +56,16 @@ def from_table(
     >>> samples.sizes["sample"], samples.dsm.dropped.reason.tolist()
     (2, ['missing target'])
     """
-    targets, names, scale = as_names(target), as_names(predictors), Transform(transform)
+    targets, names = Targets.declared(target, transform, composition, units, target_min), as_names(predictors)
     points = read_points(table, x, y, crs)
-    screening = Screening(points, targets, target_min, profile)
     require_known(names, list(points.table.columns), "predictor")
     require_unique(names, "predictor", "Name each once.")
     if not names:
         raise ValueError("predictors is empty. Name the columns to predict from.")
-    if leaked := [name for name in names if name in targets]:
+    if leaked := [name for name in names if name in targets.properties]:
         raise ValueError(f"{listing(leaked)} is both a target and a predictor. Take it out of predictors.")
+    targets, points = targets.by_depth(points, depth, [profile, time_column(points.table, time)], names)
+    screening = Screening(points, targets, profile)
     declared = declare_predictors(
         {name: {} for name in names},
         categorical=categorical,
@@ -83,19 +87,20 @@ def from_table(
             )
     missing = find_missing(examined, described)
     screening.drop_incomplete(missing, described)
-    screening.require_domain(scale)
+    screening.require_domain()
 
     centres = values[screening.kept]
     recipe = Recipe(
-        targets,
-        target_units(units, targets),
-        transform,
+        targets.names,
+        targets.each(targets.units),
+        targets.each(targets.scales),
         (1,),
         settle_types(described, centres, dummy),
         points.crs.to_wkt(),
         profile=profile,
         time=time_column(points.table, time),
         options={"target_min": target_min},
+        depths=targets.depths,
     )
     samples = assemble(centres[:, :, None, None], points, screening.observed, screening.kept, recipe, {})
     return samples.assign_attrs(screening.record() | quality_record(recipe.predictors, missing, centres))

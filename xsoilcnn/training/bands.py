@@ -1,7 +1,7 @@
 """Computing bands for a set of cells, doing only the work that they need."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -10,11 +10,11 @@ import xarray as xr
 
 from xsoilcnn._hardware import CPU, Hardware
 from xsoilcnn.cube.parts import Area
-from xsoilcnn.samples.transforms import Transform
+from xsoilcnn.samples.transforms import Transforms
 from xsoilcnn.training.ensemble import Committee
 from xsoilcnn.uncertainty.applicability import Assessment
 from xsoilcnn.uncertainty.dissimilarity import Dissimilarity
-from xsoilcnn.uncertainty.ensemble import ensemble_statistics
+from xsoilcnn.uncertainty.ensemble import target_statistics
 
 # A committee's (member, row, target) predictions of the valid cells.
 Predict = Callable[[Committee], np.ndarray]
@@ -32,8 +32,7 @@ class Cells:
         committee = committee or self._bands.final
         assert committee is not None
         if id(committee) not in self._statistics:
-            members, transform = self._predict(committee), self._bands.transform
-            each = [ensemble_statistics(members[..., t], transform, clamp) for t, clamp in enumerate(committee.clamps)]
+            each = target_statistics(self._predict(committee), self._bands.transform, committee.clamps)
             self._statistics[id(committee)] = each
         return self._statistics[id(committee)][target]
 
@@ -57,13 +56,14 @@ class Band:
 class BandSet:
     """Requested bands with all that they need and nothing else: the one object that travels to each worker.
 
-    With an `area`, only its cells are mapped.
+    `axes` are the dimensions that the targets span. With an `area`, only its cells are mapped.
     """
 
     bands: tuple[Band, ...]
     dissimilarity: Dissimilarity
     final: Committee | None = None
-    transform: Transform = Transform()  # noqa: RUF009
+    transform: Transforms = Transforms()  # noqa: RUF009
+    axes: dict[str, int] = field(default_factory=dict)
     area: Area | None = None
     hardware: Hardware = CPU
 
@@ -90,7 +90,7 @@ class BandSet:
         """Label the NumPy or Dask `planes`, whose other axes are `dims`."""
         variables, start = {}, 0
         for band in self.bands:
-            several, end = len(band.planes) > 1, start + len(band.planes)
-            data, start = planes[start:end] if several else planes[start], end
-            variables[band.name] = xr.Variable(("target", *dims) if several else tuple(dims), data, band.attrs)
+            axes, end = self.axes if len(band.planes) > 1 else {}, start + len(band.planes)
+            data = planes[start:end].reshape(*axes.values(), *planes.shape[1:]) if axes else planes[start]
+            variables[band.name], start = xr.Variable((*axes, *dims), data, band.attrs), end
         return variables

@@ -1,17 +1,20 @@
 """Which held-out rows calibrate which interval and which smeared mean."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from itertools import product
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
+import numpy as np
 import pandas as pd
 
-from xsoilcnn._checks import require_known
+from xsoilcnn._checks import require_choice, require_known
 from xsoilcnn.training.ensemble import Ensemble, Source
 from xsoilcnn.uncertainty.conformal import MIN_ROWS_FOR_WIDTHS, Conformal, Interval, Weighting, Width
-from xsoilcnn.uncertainty.smearing import Smearing, SmearingMethod
+from xsoilcnn.uncertainty.smearing import PartSmearing, Smearing, SmearingMethod
 
 Method = Literal["cv", "split", "cv_plus"]
 
@@ -30,6 +33,15 @@ class IntervalKind:
     @property
     def residuals(self) -> str:
         return "calibration-set" if self.method == "split" else "out-of-fold"
+
+
+@dataclass(frozen=True)
+class Mean:
+    """`function` gives a target's mean from the medians of the targets that it `needs`. `numbers` calibrated it."""
+
+    needs: list[int]
+    function: Callable[..., np.ndarray]
+    numbers: dict[str, Any]
 
 
 def default_kind(ensemble: Ensemble, weighting: Weighting = "point", source: str | None = None) -> IntervalKind:
@@ -72,8 +84,10 @@ def calibrated(ensemble: Ensemble, kind: IntervalKind, level: Fraction, target: 
 def fitted(
     ensemble: Ensemble, kind: IntervalKind, rows: pd.DataFrame, widths_from: Conformal | None = None
 ) -> Conformal:
-    clamp = ensemble.final.clamps[ensemble.recipe.targets.index(rows.target.iloc[0]) if len(rows) else 0]
-    conformal = Conformal(kind.width, kind.weighting, transform=ensemble.recipe.transform, clamp=clamp)
+    t = ensemble.recipe.targets.index(rows.target.iloc[0]) if len(rows) else 0
+    conformal = Conformal(
+        kind.width, kind.weighting, transform=ensemble.recipe.scales[t], clamp=ensemble.final.clamps[t]
+    )
     return conformal.fit(
         rows.observed, rows.predicted, di=rows.di, groups=rows.group, folds=rows.fold, widths_from=widths_from
     )
@@ -89,8 +103,25 @@ def require_finite(interval: Interval, kind: IntervalKind, band: str) -> None:
 
 
 def smearing(ensemble: Ensemble, method: SmearingMethod, rows: pd.DataFrame, target: str) -> Smearing:
-    clamp = ensemble.final.clamps[ensemble.recipe.targets.index(target)]
-    return Smearing(method, transform=ensemble.recipe.transform, clamp=clamp).fit(rows.observed, rows.predicted)
+    scale, clamp = ensemble.transform[target].name, ensemble.final.clamps[ensemble.recipe.targets.index(target)]
+    return Smearing(method, transform=scale, clamp=clamp).fit(rows.observed, rows.predicted)
+
+
+def mean_of(ensemble: Ensemble, method: SmearingMethod, source: str | None, target: int) -> Mean:
+    """Smearing for a target on a log scale or in a composition. On its native scale, a target needs none."""
+    require_choice("method", method, get_args(SmearingMethod))
+    needs, names = ensemble.transform.parts_with(target), ensemble.recipe.targets
+    rows = [smearing_rows(ensemble, source, names[t]) for t in needs]
+    if not ensemble.transform[target].name:
+        return Mean(needs, np.asarray, {})
+    try:
+        if len(needs) == 1:
+            fitted = smearing(ensemble, method, rows[0], names[target])
+            return Mean(needs, fitted.mean, fitted.numbers)
+        observed, predicted = (np.column_stack([own[name] for own in rows]) for name in ("observed", "predicted"))
+        return Mean(needs, partial(PartSmearing.fit(observed, predicted).mean, needs.index(target)), {})
+    except ValueError as error:
+        raise ValueError(f"{error} That is for {names[target]!r}.") from None
 
 
 def smearing_rows(ensemble: Ensemble, source: str | None, target: str) -> pd.DataFrame:

@@ -15,12 +15,13 @@ import xarray as xr
 from xsoilcnn._checks import as_names, require_choice, require_known
 from xsoilcnn._hardware import CPU, Hardware
 from xsoilcnn.training import calibration
+from xsoilcnn.training.axes import target_axes, target_coords
 from xsoilcnn.training.bands import Band, BandSet, Cells
 from xsoilcnn.training.ensemble import Committee, Ensemble
 from xsoilcnn.uncertainty.applicability import MEASURES
 from xsoilcnn.uncertainty.conformal import Interval, Weighting
 from xsoilcnn.uncertainty.dissimilarity import Dissimilarity
-from xsoilcnn.uncertainty.smearing import Smearing
+from xsoilcnn.uncertainty.smearing import NO_TRANSFORM, SmearingMethod
 
 DEFAULT_BANDS = ("ensemble_median", "ensemble_sd", "smeared_mean", "pi90_lower", "pi90_upper", "di", "aoa")
 STATISTICS = {
@@ -50,7 +51,8 @@ def model_bands(
     if not names:
         raise ValueError("bands is empty. Name at least one, such as 'ensemble_median'.")
     bands = tuple(_model_band(ensemble, name, weighting) for name in names)
-    return BandSet(bands, ensemble.own.dissimilarity, ensemble.final, ensemble.transform, hardware=hardware)
+    axes = target_axes(ensemble.recipe)
+    return BandSet(bands, ensemble.own.dissimilarity, ensemble.final, ensemble.transform, axes, hardware=hardware)
 
 
 def predictor_band(dissimilarity: Dissimilarity, measure: str, name: str | None = None) -> Band:
@@ -66,27 +68,33 @@ def predictor_band(dissimilarity: Dissimilarity, measure: str, name: str | None 
     return Band(name or measure, attrs, (function,), from_members=False)
 
 
-def smearing_attributes(smearings: Sequence[Smearing]) -> dict[str, Any]:
-    comment = f"Duan's smearing with the {smearings[0].method} factor, which undoes the bias of the log transform."
-    return {"summable": "yes", "comment": comment} | _numbers([one.numbers for one in smearings])
+def smeared_means(
+    ensemble: Ensemble, method: SmearingMethod, source: str | None, targets: Iterable[int]
+) -> tuple[list[calibration.Mean], dict[str, Any]]:
+    """The means of some `targets`, and the attributes of their band."""
+    if not ensemble.transform.name:
+        raise ValueError(NO_TRANSFORM)
+    means = [calibration.mean_of(ensemble, method, source, target) for target in targets]
+    comment = f"Duan's smearing with the {method} factor, which undoes the bias of the log transform."
+    attrs = target_attributes(ensemble, "mean") | {"summable": "yes", "comment": comment}
+    return means, attrs | _numbers([mean.numbers for mean in means])
 
 
 def target_attributes(ensemble: Ensemble, meaning: str) -> dict[str, Any]:
     recipe = ensemble.recipe
-    subject = f"{recipe.targets[0]}: " if len(recipe.targets) == 1 else ""
+    subject = f"{recipe.properties[0]}: " if len(recipe.properties) == 1 else ""
     units = {"units": recipe.units[0]} if len(set(recipe.units)) == 1 else {}
     return {"long_name": subject + meaning, "summable": "no"} | units
 
 
 def describe(ensemble: Ensemble, result: xr.Dataset) -> xr.Dataset:
-    """Add the target coordinate and the Dataset's attributes."""
+    """Add the coordinates of targets and depths, and the Dataset's attributes."""
     recipe, final = ensemble.recipe, ensemble.final
-    if "target" in result.dims:
-        labels = {"target": recipe.targets, "target_units": recipe.units}
-        result = result.assign_coords({name: ("target", np.array(text, object)) for name, text in labels.items()})
+    if any("summable" in band.attrs for band in result.values()):
+        result = result.assign_coords(target_coords(recipe))
     return result.assign_attrs(
         Conventions="CF-1.11",
-        title=f"Predicted {', '.join(recipe.targets)}",
+        title=f"Predicted {', '.join(recipe.properties)}",
         source=f"xsoilcnn {final.learner.family}, {len(final.members)} seeds, calibrated on {ensemble.own.design}",
     )
 
@@ -106,11 +114,9 @@ def _model_band(ensemble: Ensemble, name: str, weighting: Weighting) -> Band:
     if match := INTERVAL.fullmatch(name):
         return _interval_band(ensemble, match, weighting)
     if match := SMEARED.fullmatch(name):
-        rows = [calibration.smearing_rows(ensemble, match["source"], target) for target in targets]
         method: Any = match["method"] or "global"
-        smearings = [calibration.smearing(ensemble, method, *pair) for pair in zip(rows, targets, strict=True)]
-        attrs = target_attributes(ensemble, "mean") | smearing_attributes(smearings)
-        return Band(name, attrs, tuple(partial(_smeared, t, one) for t, one in enumerate(smearings)))
+        means, attrs = smeared_means(ensemble, method, match["source"], range(len(targets)))
+        return Band(name, attrs, tuple(partial(_smeared, mean) for mean in means))
     if match := AOA.fullmatch(name):
         return predictor_band(calibration.source_named(ensemble, match["source"]).dissimilarity, "aoa", name)
     if re.match(r"pi\d", name):
@@ -143,7 +149,8 @@ def _interval_band(ensemble: Ensemble, match: re.Match[str], weighting: Weightin
         calibration.require_finite(interval, kind, match[0])
     attrs = target_attributes(ensemble, f"{match['side']} bound of the {float(100 * level):g}% prediction interval")
     attrs |= {"method": kind.method, "width": kind.width, "weighting": weighting, "calibration_source": kind.source}
-    attrs["comment"] = f"Conformal, from {kind.residuals} residuals on the {ensemble.transform.name or 'native'} scale."
+    scales = " or ".join(dict.fromkeys(scale or "native" for scale in ensemble.recipe.scales))
+    attrs["comment"] = f"Conformal, from {kind.residuals} residuals on the {scales} scale."
     folds = ensemble.sources[kind.source].fold_models if kind.method == "cv_plus" else ()
     side = 1 if match["side"] == "upper" else -1
     planes = tuple(partial(_bound, t, interval, side, folds) for t, interval in enumerate(intervals))
@@ -159,8 +166,8 @@ def _statistic(target: int, name: str, cells: Cells) -> np.ndarray:
     return cells.statistics(target)[name]
 
 
-def _smeared(target: int, smearing: Smearing, cells: Cells) -> np.ndarray:
-    return smearing.mean(cells.statistics(target)["median"])
+def _smeared(mean: calibration.Mean, cells: Cells) -> np.ndarray:
+    return mean.function(*(cells.statistics(target)["median"] for target in mean.needs))
 
 
 def _bound(target: int, interval: Interval, side: int, folds: Sequence[Committee], cells: Cells) -> np.ndarray:

@@ -11,7 +11,7 @@ from xsoilcnn.cube.encoding import Encoding
 from xsoilcnn.cube.grid import Resolution
 from xsoilcnn.learners.protocol import Engine, Learner, Member
 from xsoilcnn.samples.recipe import Recipe
-from xsoilcnn.samples.transforms import Transform
+from xsoilcnn.samples.transforms import Transforms
 from xsoilcnn.training.data import Clamp
 from xsoilcnn.uncertainty.dissimilarity import Dissimilarity
 
@@ -86,8 +86,8 @@ class Ensemble:
     selection: dict[str, Any]
 
     @property
-    def transform(self) -> Transform:
-        return Transform(self.recipe.transform)
+    def transform(self) -> Transforms:
+        return self.recipe.transform
 
     @property
     def own(self) -> Source:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from xsoilcnn._checks import require_choice
 from xsoilcnn.evaluation.metrics import score
-from xsoilcnn.samples.transforms import Transform
+from xsoilcnn.samples.transforms import Transforms
 from xsoilcnn.training.data import TrainingData
 
 Breakdown = Literal["fold", "quantile"] | None
@@ -30,7 +30,7 @@ def prediction_table(data: TrainingData, rows: np.ndarray, predicted: np.ndarray
     return pd.DataFrame(columns, index=pd.Index(data.ids[rows[row]], name="sample"))
 
 
-def score_table(predictions: pd.DataFrame, transform: Transform, by: Breakdown = None) -> pd.DataFrame:
+def score_table(predictions: pd.DataFrame, transform: Transforms, by: Breakdown = None) -> pd.DataFrame:
     """The nine metrics by target and role: in native units, and on the modelled scale if that differs."""
     require_choice("by", by, ["fold", "quantile", None])
     levels = ["target", "role", *([by] if by else [])]
@@ -38,13 +38,14 @@ def score_table(predictions: pd.DataFrame, transform: Transform, by: Breakdown =
         groups = predictions.groupby("target")["observed"].transform(_quantile_group).to_numpy(int)
         names = [f"Q{lower}–Q{upper}" for lower, upper in pairwise(QUANTILES)]
         predictions = predictions.assign(quantile=pd.Categorical.from_codes(groups, names))
+    predictions = predictions.iloc[pd.Index(transform.targets).get_indexer(predictions.target).argsort(kind="stable")]
     parts = (predictions.sort_values(by, kind="stable") if by else predictions).groupby(levels, sort=False)
     lines = {}
     for (target, role, *part), rows in parts:
         pairs = rows[["observed", "predicted"]].to_numpy().T
         lines[target, role, "native", *part] = {"n": len(rows)} | score(*pairs)
-        if transform.name:
-            lines[target, role, transform.name, *part] = {"n": len(rows)} | score(*transform.forward(pairs))
+        if (scale := transform[str(target)]).name:
+            lines[target, role, scale.name, *part] = {"n": len(rows)} | score(*scale.forward(pairs))
     table = pd.DataFrame.from_dict(lines, orient="index").rename_axis([*levels[:2], "scale", *levels[2:]])
     blocks = table.groupby(["target", "role", "scale"], sort=False).ngroup()
     return table.iloc[np.argsort(blocks.to_numpy(), kind="stable")]

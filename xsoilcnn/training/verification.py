@@ -106,8 +106,9 @@ def check_intervals(ensemble: Ensemble, levels: Sequence[float], kinds: Sequence
 
 
 def check_smearing(ensemble: Ensemble, source: str | None) -> pd.DataFrame:
-    lines = {}
-    for target in ensemble.recipe.targets:
+    lines, targets = {}, ensemble.recipe.targets
+    # Without any log scale, the first target's refusal says why.
+    for target in [name for name in targets if ensemble.transform[name].name in {"log", "log1p"}] or targets:
         known, tested = calibration.smearing_rows(ensemble, source, target), rows_of(ensemble.reserved, target, "test")
         calibration.smearing(ensemble, "global", known, target)
         pairs = [(known, tested)] if len(tested) else list(_fold_by_fold(known))

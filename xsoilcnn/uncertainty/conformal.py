@@ -14,7 +14,7 @@ from xsoilcnn._caching import Caching
 from xsoilcnn._checks import number, require_choice
 from xsoilcnn._kernel import kernel
 from xsoilcnn.samples.groups import deal_groups
-from xsoilcnn.samples.transforms import Transform, TransformName, inverse
+from xsoilcnn.samples.transforms import ScaleName, Transform, inverse
 from xsoilcnn.uncertainty.cv_plus import FoldScores
 from xsoilcnn.uncertainty.widths import Widths
 
@@ -53,7 +53,7 @@ class Conformal:
         width: Width = "constant",
         weighting: Weighting = "point",
         *,
-        transform: TransformName = None,
+        transform: ScaleName = None,
         clamp: tuple[float, float] = (-math.inf, math.inf),
     ) -> None:
         self.width, self.weighting, self.transform, self.clamp = width, weighting, transform, clamp

@@ -1,12 +1,31 @@
 """Statistics over the members of an ensemble."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from xsoilcnn._kernel import kernel
-from xsoilcnn.samples.transforms import Transform, inverse
+from xsoilcnn.samples.transforms import Transform, Transforms, inverse
 
 STATISTICS = ("median", "mean", "sd", "mad", "min", "max")
 NORMAL_MAD = 1.4826
+
+
+def target_statistics(
+    modelled: np.ndarray, transform: Transforms, clamps: Sequence[tuple[float, float]]
+) -> list[dict[str, np.ndarray]]:
+    """`ensemble_statistics` for each target of (member, row, target) predictions.
+
+    Each member's parts sum to 100, and so do their means. Their medians are rescaled to.
+    """
+    found: dict[int, dict[str, np.ndarray]] = {}
+    for parts in transform.compositions:
+        shares = _shares(np.ascontiguousarray(modelled, np.float32), np.array(parts))
+        found |= {t: ensemble_statistics(own, Transform(), (0, 100)) for t, own in zip(parts, shares, strict=True)}
+        whole = sum(found[t]["median"] for t in parts) / 100
+        for t in parts:
+            found[t]["median"] /= whole
+    return [found.get(t) or ensemble_statistics(modelled[..., t], transform[t], c) for t, c in enumerate(clamps)]
 
 
 def ensemble_statistics(
@@ -15,6 +34,24 @@ def ensemble_statistics(
     """Summarise (member, row) predictions in native units. With one member, both spreads are 0."""
     values = _statistics(np.ascontiguousarray(modelled, np.float32), transform.code, *map(float, clamp))
     return dict(zip(STATISTICS, values, strict=True))
+
+
+@kernel
+def _shares(centred: np.ndarray, parts: np.ndarray) -> np.ndarray:
+    """`from_centred` as (part, member, row), in one pass."""
+    members, rows, _ = centred.shape
+    shares = np.empty((len(parts), members, rows), np.float32)
+    for m in range(members):
+        for row in range(rows):
+            highest, total = centred[m, row, parts[0]], np.float32(0)
+            for part in parts:
+                highest = max(highest, centred[m, row, part])
+            for p, part in enumerate(parts):
+                shares[p, m, row] = np.exp(centred[m, row, part] - highest)
+                total += shares[p, m, row]
+            for p in range(len(parts)):
+                shares[p, m, row] *= 100 / total
+    return shares
 
 
 @kernel

@@ -1,6 +1,7 @@
 """Duan's (1983) smearing estimate: from a back-transformed median to a mean that may be summed."""
 
 import math
+from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -9,13 +10,19 @@ from numpy.typing import ArrayLike
 
 from xsoilcnn._checks import require_choice
 from xsoilcnn._display import Summarised, Summary
-from xsoilcnn.samples.transforms import Transform, TransformName
+from xsoilcnn._kernel import kernel
+from xsoilcnn.samples.compositions import to_centred
+from xsoilcnn.samples.groups import halve_groups
+from xsoilcnn.samples.transforms import PART, ScaleName, Transform
 from xsoilcnn.uncertainty.conformal import to_native
 from xsoilcnn.uncertainty.coverage import fifths
 
 SmearingMethod = Literal["global", "level", "total"]
 
 MIN_RESIDUALS, MIN_RESIDUALS_BY_LEVEL = 30, 250
+# A composition's residuals are halved this often, and each group's mean stands for it.
+HALVINGS = 6
+NO_TRANSFORM = "Smearing undoes the bias of a log transform, and there is none: use ensemble_mean."
 
 
 class Smearing(Summarised):
@@ -42,7 +49,7 @@ class Smearing(Summarised):
         self,
         method: SmearingMethod = "global",
         *,
-        transform: TransformName,
+        transform: ScaleName,
         clamp: tuple[float, float] = (0, math.inf),
     ) -> None:
         self.method, self.transform, self.clamp = method, transform, clamp
@@ -51,7 +58,9 @@ class Smearing(Summarised):
         """Take native values of rows that the predicting model did not train on."""
         require_choice("method", self.method, get_args(SmearingMethod))
         if self.transform is None:
-            raise ValueError("Smearing undoes the bias of a log transform, and there is none: use ensemble_mean.")
+            raise ValueError(NO_TRANSFORM)
+        if self.transform == PART:
+            raise ValueError("The parts of a composition have no single factor. Map smeared_mean for their means.")
         scale, pairs = Transform(self.transform), np.array([observed, predicted], np.float64)
         pairs = pairs[:, np.isfinite(pairs).all(axis=0)]
         scale.require_domain("observed or predicted", pairs.ravel())
@@ -93,3 +102,46 @@ class Smearing(Summarised):
         if spread > 1.25 and self.by_fifth_.n.sum() >= MIN_RESIDUALS_BY_LEVEL:
             facts["Uneven"] = f"It varies {spread:.2f}-fold with the prediction, so totals of parts may be biased."
         return Summary("xsoilcnn.Smearing", facts, self.by_fifth_)
+
+
+@dataclass(frozen=True, eq=False)
+class PartSmearing:
+    """Smearing for a composition: the mean of the prediction as perturbed by each residual. The means sum to 100.
+
+    `factors` is (group, part), for groups of similar residuals that have the given `weights`.
+    """
+
+    factors: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def fit(cls, observed: np.ndarray, predicted: np.ndarray) -> "PartSmearing":
+        """Take the (row, part) values of rows that the predicting model did not train on."""
+        if len(observed) < MIN_RESIDUALS:
+            raise ValueError(f"A composition's mean needs {MIN_RESIDUALS} residuals, and there are {len(observed)}.")
+        residuals = to_centred(observed) - to_centred(predicted)
+        groups = pd.DataFrame(residuals).groupby(halve_groups(residuals, HALVINGS))
+        return cls(np.exp(groups.mean().to_numpy()), groups.size().to_numpy() / len(observed))
+
+    def mean(self, part: int, *medians: ArrayLike) -> np.ndarray:
+        """One part's mean, from the medians of all parts."""
+        flat = np.array([np.ravel(median) for median in medians], np.float64)
+        return _mean_share(flat, self.factors, self.weights, part).reshape(np.shape(medians[0]))
+
+
+@kernel
+def _mean_share(medians: np.ndarray, factors: np.ndarray, weights: np.ndarray, part: int) -> np.ndarray:
+    result, whole = np.zeros(medians.shape[1]), np.empty(512)
+    # In pieces that stay in the cache, with cells innermost so that the loops use vector instructions.
+    for start in range(0, len(result), len(whole)):
+        sums = result[start : start + len(whole)]
+        for group in range(len(weights)):
+            whole[:] = 0
+            for other in range(len(medians)):
+                shares, factor = medians[other, start:], factors[group, other]
+                for cell in range(len(sums)):
+                    whole[cell] += factor * shares[cell]
+            factor = 100 * weights[group] * factors[group, part]
+            for cell in range(len(sums)):
+                sums[cell] += factor / whole[cell]
+    return result * medians[part]

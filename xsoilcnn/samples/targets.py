@@ -1,0 +1,114 @@
+"""What is modelled: properties, their depths, and the scale of each."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from xsoilcnn._checks import as_names, listing, require_choice, require_known, require_unique
+from xsoilcnn.samples.compositions import from_log_ratios, to_log_ratios
+from xsoilcnn.samples.declarations import Names, target_units
+from xsoilcnn.samples.depths import DepthColumns, Layer, find_layers, one_row_per_profile, target_names
+from xsoilcnn.samples.points import Points, target_values
+from xsoilcnn.samples.transforms import PART, ScaleName, TransformName, Transforms
+
+logger = logging.getLogger(__name__)
+
+TransformChoice = TransformName | Mapping[str, TransformName]
+Composition = Literal["auto"] | Sequence[str] | None
+Minimum = float | Mapping[str, float] | None
+
+TEXTURE = ["clay", "sand", "silt"]
+
+
+@dataclass(frozen=True)
+class Targets:
+    """`properties` with the `scales`, `units` and `minima` of each, and the `depths` that they all have."""
+
+    properties: tuple[str, ...]
+    scales: tuple[ScaleName, ...]
+    units: tuple[str, ...]
+    minima: tuple[float, ...]
+    depths: tuple[Layer, ...] = ()
+
+    @classmethod
+    def declared(
+        cls,
+        target: Names,
+        transform: TransformChoice,
+        composition: Composition,
+        units: str | Mapping[str, str] | None,
+        target_min: Minimum,
+    ) -> "Targets":
+        names = as_names(target)
+        scales, minima = _by_name(transform, names, "transform"), _by_name(target_min, names, "target_min")
+        for scale in scales.values():
+            require_choice("transform", scale, [None, "log", "log1p"])
+        parts = _parts(composition, names, list(transform) if isinstance(transform, Mapping) else [])
+        # A part that is 0 was measured, and takes a small share.
+        scales, minima = scales | dict.fromkeys(parts, PART), minima | dict.fromkeys(parts)
+        labels = dict(zip(names, target_units(units, names), strict=True)) | dict.fromkeys(parts, "%")
+        return cls(
+            names,
+            tuple(map(scales.get, names)),
+            tuple(labels[name] for name in names),
+            tuple(-np.inf if minima.get(name) is None else minima[name] for name in names),
+        )
+
+    def by_depth(
+        self, points: Points, depth: DepthColumns, keys: Sequence[str | None], predictors: Sequence[str] = ()
+    ) -> tuple["Targets", Points]:
+        """With the layers that `points` hold, if any. Rows that differ in a column of `keys` stay apart."""
+        bounds = find_layers(points.table, depth, [*self.properties, *predictors])
+        if bounds is None:
+            return self, points
+        values = target_values(points.table, self.properties, self.minima)
+        apart = [*filter(None, keys), *predictors]
+        points, depths = one_row_per_profile(
+            points, bounds, depth, dict(zip(self.properties, values.T, strict=True)), apart
+        )
+        return replace(self, depths=depths), points
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return target_names(self.properties, self.depths)
+
+    def each(self, by_property: Sequence[Any]) -> tuple[Any, ...]:
+        """Repeat each property's value for its depths."""
+        return tuple(value for value in by_property for _ in range(len(self.depths) or 1))
+
+    @property
+    def transform(self) -> Transforms:
+        return Transforms(self.names, self.each(self.scales), len(self.depths) or 1)
+
+    def closed(self, observed: np.ndarray) -> np.ndarray:
+        """(row, target) values with each composition summing to 100 and free of zeros; or NaN, if a part is."""
+        result = observed.copy()
+        for parts in self.transform.compositions:
+            result[:, parts] = from_log_ratios(to_log_ratios(observed[:, parts]))
+        if lost := np.sum(np.isnan(result) & ~np.isnan(observed)):
+            logger.warning("%d values count as not measured, since their composition lacks a part or is all 0.", lost)
+        return result
+
+
+def _by_name(choice: Any, names: Sequence[str], argument: str) -> dict[str, Any]:
+    if not isinstance(choice, Mapping):
+        return dict.fromkeys(names, choice)
+    require_known(choice, names, f"target in {argument}:")
+    return dict(choice)
+
+
+def _parts(composition: Composition, names: Sequence[str], with_transform: Sequence[str]) -> Sequence[str]:
+    if isinstance(composition, str) and composition == "auto":
+        texture = [name for name in names if name.lower() in TEXTURE and name not in with_transform]
+        return texture if sorted(map(str.lower, texture)) == TEXTURE else ()
+    parts = () if composition is None else as_names(composition)
+    require_known(parts, names, "target in composition:")
+    require_unique(parts, "part", "Name each once.")
+    if len(parts) == 1:
+        raise ValueError(f"A composition needs two or more parts, not only {listing(parts)}.")
+    if twice := [name for name in parts if name in with_transform]:
+        raise ValueError(f"{listing(twice)} is modelled as a log-ratio of the composition. Take it out of transform.")
+    return parts
