@@ -41,7 +41,7 @@ class Widths:
         centre, spread = di.mean(), di.std() or 1.0
         design = np.column_stack([hats, (di - centre) / spread])
         unit = float(np.quantile(np.abs(errors), level)) or float(np.abs(errors).max()) or 1.0
-        prior = _trend(predicted, np.abs(errors) / unit, knots, level)
+        prior = trend(predicted, np.abs(errors) / unit, knots, level)
         sides = unit * np.array([_tail(design, sign * errors / unit, (1 + level) / 2, prior) for sign in (-1, 1)])
         slopes, at_knots = sides[:, -1] / spread, sides[:, :-1] - (sides[:, -1] / spread)[:, None] * centre
         # Two outer knots, a whole range away, carry the trend on where it widens.
@@ -55,7 +55,7 @@ class Widths:
         return np.maximum(by_level + self.slopes[:, None] * di, self.floor)
 
 
-def _trend(predicted: np.ndarray, sizes: np.ndarray, knots: np.ndarray, level: float) -> np.ndarray:
+def trend(predicted: np.ndarray, sizes: np.ndarray, knots: np.ndarray, level: float) -> np.ndarray:
     """The reach at `knots` if errors grow in a straight line. All rows tell that, where few tell of a tail."""
     if len(knots) < 2 or not sizes.any():
         return np.ones(len(knots))

@@ -1,0 +1,162 @@
+"""A map's totals by region, with intervals."""
+
+import logging
+from itertools import product
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import xarray as xr
+from pyproj import CRS
+
+from xsoilcnn._checks import listing, number, require_choice, require_known
+from xsoilcnn.cube.frame import Frame
+from xsoilcnn.cube.regions import Regions
+from xsoilcnn.cube.sphere import Space
+from xsoilcnn.cube.stores import require_complete
+from xsoilcnn.mapping.zonal import sum_by_region
+from xsoilcnn.samples.stocks import unit_spelling
+from xsoilcnn.training import calibration
+from xsoilcnn.training.axes import targets_in
+from xsoilcnn.training.ensemble import Ensemble
+from xsoilcnn.uncertainty.aggregation import ErrorField
+
+logger = logging.getLogger(__name__)
+
+COLUMNS = ["area", "mean", "total", "lower", "upper", "outside_aoa", "unmapped_area"]
+SQUARE_METRES = {"m2": 1.0, "ha": 1e4, "km2": 1e6}
+MEANS = ("smeared_mean", "smeared_mean_total", "smeared_mean_level", "ensemble_mean", "ensemble_median")
+# A polygon's area and the sum of its cells' differ by rounding, and by the curvature of their edges.
+SAME_AREA, FOLDED = 1e-4, 1.05
+SIDE_IN_MEMORY = 1024
+
+
+def region_totals(
+    maps: xr.Dataset,
+    source: Any,
+    ensemble: Ensemble,
+    name: str | None,
+    level: float,
+    area_units: str,
+    label: str | None,
+    progress: bool | None,
+) -> pd.DataFrame:
+    require_complete(maps.attrs, "The map")
+    number("level", level, below=1, zero=False)
+    require_choice("area_units", area_units := unit_spelling(str(area_units)), SQUARE_METRES)
+    frame, band = Frame.of(maps), _mean_band(maps, ensemble, name)
+    # The AOA's own dimensions come last, so that its planes repeat along the band's.
+    last = [dim for dim in (maps["aoa"].dims if "aoa" in maps else ()) if dim not in frame.dims]
+    band = band.transpose(..., *last, *frame.dims)
+    planes = {dim: band.sizes[dim] for dim in band.dims[:-2]}
+    targets = targets_in(band, ensemble.recipe).set_dims(planes).values.ravel().tolist()
+    regions = Regions.on(frame.grid, source, label)
+    fields = [error_field(ensemble, target) for target in targets]
+    aoa = _north_up(maps["aoa"].transpose(*last, *frame.dims), frame) if "aoa" in maps else None
+    sizes, space = [field.size for field in fields], Space(CRS.from_wkt(ensemble.recipe.crs))
+    found = sum_by_region(_north_up(band, frame), aoa, frame.grid, regions.shapes, sizes, space, progress)
+
+    lines = [
+        _line(regions, region, found[region].by_plane[plane], found[region].lumps[:, plane], field, level)
+        if region in found
+        else {"unmapped_area": regions.areas[region]}
+        for region, (plane, field) in product(range(len(regions.labels)), enumerate(fields))
+    ]
+    table = pd.DataFrame(lines, _index(regions.labels, band), COLUMNS, np.float64)
+    table[["area", "total", "lower", "upper", "unmapped_area"]] /= SQUARE_METRES[area_units]
+    _log_gaps(table)
+    units = {target: _total_units(ensemble.recipe.units[target], area_units) for target in targets}
+    return table.assign(total_units=[units[target] for target in targets] * len(regions.labels))
+
+
+def error_field(ensemble: Ensemble, target: int) -> ErrorField:
+    """From the out-of-fold errors of a target's mean."""
+    if (key := (ErrorField, target)) not in ensemble.memo:
+        names, mean = ensemble.recipe.targets, calibration.mean_of(ensemble, "global", None, target)
+        rows = {t: calibration.rows_of(ensemble.own.rows, names[t], "cv") for t in mean.needs}
+        means, own = mean.function(*(part.predicted.to_numpy() for part in rows.values())), rows[target]
+        points = Space(CRS.from_wkt(ensemble.recipe.crs)).embed(own.x.to_numpy(), own.y.to_numpy())
+        observed, folds = own.observed.to_numpy(), own.fold.to_numpy()
+        scale, clamp = ensemble.transform[target], ensemble.final.clamps[target]
+        ensemble.memo[key] = ErrorField.fit(points, observed, means, folds, scale, clamp, names[target])
+    return ensemble.memo[key]
+
+
+def _line(
+    regions: Regions, region: int, sums: np.ndarray, lumps: np.ndarray, field: ErrorField, level: float
+) -> dict[str, float]:
+    (area, total, outside, gaps), whole = sums, regions.areas[region]
+    if area > FOLDED * whole and not regions.grid.crs.is_geographic:
+        raise ValueError(
+            f"The region {regions.labels[region]!r} covers more of the map than its own area, since the map's "
+            "projection tears or repeats it. Split it there, or give it in the map's CRS."
+        )
+    # A neighbour that only borders the map gets a sliver of it through rounding.
+    if area <= 1e-9 * whole:
+        return {"unmapped_area": whole}
+    lower, upper = area * field.bounds(total / area, field.standard_error(lumps, area), level)
+    beyond = regions.reaches_edge(region) and whole - area - gaps > SAME_AREA * whole
+    values = area, total / area, total, lower, upper, outside / area, whole - area if beyond else gaps
+    return dict(zip(COLUMNS, values, strict=True))
+
+
+def _mean_band(maps: xr.Dataset, ensemble: Ensemble, name: str | None) -> xr.DataArray:
+    present = list(map(str, maps.data_vars))
+    if name is None and not (name := next((mean for mean in MEANS if mean in present), None)):
+        raise ValueError(f"The map has no mean among {listing(present)}. Map it with the default bands, or pass band=.")
+    require_known([name], present, "band")
+    band = maps[name]
+    if name.startswith("smeared_mean") or band.attrs.get("summable") == "yes":
+        return band
+    if name not in MEANS:
+        raise ValueError(f"{name!r} is no mean, so its sum is no total. Leave band= out.")
+    targets = targets_in(band, ensemble.recipe).values.ravel()
+    if transformed := [ensemble.recipe.targets[t] for t in targets if ensemble.recipe.scales[t]]:
+        raise ValueError(
+            f"{name} of {listing(transformed)} is a back-transformed median, whose sum is biased. Map smeared_mean, "
+            "or add it with maps.assign(smeared_mean=maps.dsm.smear(model))."
+        )
+    return band
+
+
+def _north_up(band: xr.DataArray, frame: Frame) -> da.Array:
+    chunks = {} if band.chunks else dict.fromkeys(band.dims, -1) | dict.fromkeys(frame.dims, SIDE_IN_MEMORY)
+    return frame.flip(band.chunk(chunks).data)
+
+
+def _index(regions: pd.Index, band: xr.DataArray) -> pd.Index:
+    """The regions, and within each the band's planes."""
+    if band.ndim == 2:
+        return regions
+    dims, planes = band.dims[:-2], np.indices((len(regions), *band.shape[:-2])).reshape(band.ndim - 1, -1)
+    levels = [regions.get_level_values(level)[planes[0]] for level in range(regions.nlevels)]
+    levels += [band[dim].to_index()[positions] for dim, positions in zip(dims, planes[1:], strict=True)]
+    # Levels in order of appearance, so that pandas sees a sorted index.
+    codes, labels = zip(*(level.factorize() for level in levels), strict=True)
+    return pd.MultiIndex(labels, codes, names=[*regions.names, *dims])
+
+
+def _total_units(units: str, area_units: str) -> str:
+    amount, _, per = unit_spelling(units).rpartition("/")
+    if per == area_units:
+        return amount
+    if per in SQUARE_METRES:
+        logger.warning(
+            "The map is in %s and areas are in %s. For totals in %s, pass area_units=%r.",
+            units,
+            area_units,
+            amount,
+            per,
+        )
+    return f"({units}) {area_units}"
+
+
+def _log_gaps(table: pd.DataFrame) -> None:
+    missing = table["total"].isna()
+    partial = ~missing & (table["unmapped_area"] > 0.01 * table["area"])
+    if missing.any() or partial.any():
+        logger.warning(
+            "Of %d totals, %d have no mapped cell, and %d leave over 1%% of their region out. See unmapped_area.",
+            len(table), missing.sum(), partial.sum(),
+        )  # fmt: skip
