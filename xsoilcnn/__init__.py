@@ -37,6 +37,8 @@ from xsoilcnn.learners.tabular.regressor import Regressor
 from xsoilcnn.maps import open_map
 from xsoilcnn.model import Model, load_model
 from xsoilcnn.run import Run
+from xsoilcnn.samples.horizons import harmonize_depths
+from xsoilcnn.samples.stocks import carbon_stock
 from xsoilcnn.samples.subsample import Subsample
 from xsoilcnn.samples.table import from_table
 from xsoilcnn.uncertainty.applicability import Applicability
@@ -90,6 +92,7 @@ __all__ = [
     "Subsample",
     "block_bootstrap",
     "block_bootstrap_by_size",
+    "carbon_stock",
     "compare_importance",
     "correlogram",
     "coverage",
@@ -98,6 +101,7 @@ __all__ = [
     "example_run",
     "from_table",
     "geodist",
+    "harmonize_depths",
     "list_models",
     "load_model",
     "load_zones",

@@ -12,7 +12,7 @@ from xsoilcnn.explanations import explain
 from xsoilcnn.features import select_features
 from xsoilcnn.folds.geodist import geodist
 from xsoilcnn.mapping.export import to_cog
-from xsoilcnn.maps import aoa, estimate, predict, smear
+from xsoilcnn.maps import aoa, estimate, predict, smear, totals
 from xsoilcnn.run import train
 from xsoilcnn.samples.dataset import Samples
 from xsoilcnn.samples.prepare import prepare
@@ -50,6 +50,7 @@ class DSMAccessor:
     convert = _method(convert)
     zones = _method(zones)
     smear = _method(smear)
+    totals = _method(totals)
     to_cog = _method(to_cog)
     train = _method(train)
     select_features = _method(select_features)

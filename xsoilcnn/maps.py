@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import pandas as pd
 import xarray as xr
 
 from xsoilcnn._checks import whole_number
@@ -14,6 +15,7 @@ from xsoilcnn.mapping.estimate import Estimate, estimate_cost
 from xsoilcnn.mapping.lazy import map_lazily
 from xsoilcnn.mapping.request import Request, TileSize
 from xsoilcnn.mapping.stored import map_to_store
+from xsoilcnn.mapping.totals import region_totals
 from xsoilcnn.model import Model, ensemble_of
 from xsoilcnn.samples.recipe import Edge
 from xsoilcnn.training.bands import BandSet
@@ -190,3 +192,50 @@ def smear(
     `method` is that of `Smearing`. `source` names the run whose residuals to use, or "split" for the calibration set.
     """
     return smear_map(maps, ensemble_of(model), method, source)
+
+
+def totals(
+    maps: xr.Dataset,
+    regions: Any,
+    model: Model,
+    *,
+    band: str | None = None,
+    level: float = 0.9,
+    area_units: str = "m2",
+    label: str | None = None,
+    progress: bool | None = None,
+) -> pd.DataFrame:
+    """Sum the map that `model` made over each polygon, with an interval that allows for correlated errors.
+
+    Cells count by their true area and by the share of them that the polygon covers. Only the chunks under the
+    polygons are computed. ``model.variogram()`` shows the correlation that is assumed.
+
+    Parameters
+    ----------
+    regions
+        A GeoDataFrame, a file of polygons, or shapes in the map's CRS.
+    band
+        By default the mean surface: ``smeared_mean``, or for a target without a transform the seeds' mean or median.
+    level
+        The coverage of `lower` to `upper`.
+    area_units
+        "m2", "ha" or "km2". For a map in t/ha, "ha" gives totals in tonnes.
+    label
+        The column that names the regions. By default, their index.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row per region, and per target, depth and time if the map has several: the mapped `area`, its `mean` and
+        `total`, the total's `lower` and `upper` bounds, the share `outside_aoa`, the region's `unmapped_area`, and
+        `total_units`. A region without mapped cells has NaN.
+
+    Examples
+    --------
+    >>> import shapely, xsoilcnn as xs
+    >>> cube, model = xs.example_landscape().cube, xs.example_run().finalize(seeds=2)
+    >>> row = cube.dsm.predict(model).dsm.totals(shapely.box(*cube.rio.bounds()), model, area_units="ha").iloc[0]
+    >>> bool(row.lower < row.total < row.upper), row.total_units
+    (True, 't')
+    """
+    return region_totals(maps, regions, ensemble_of(model), band, level, area_units, label, progress)

@@ -19,6 +19,7 @@ from xsoilcnn.explain.variables import Groups
 from xsoilcnn.learners.protocol import Learner
 from xsoilcnn.mapping.at_samples import predict_samples
 from xsoilcnn.mapping.derived import model_error_profile
+from xsoilcnn.mapping.totals import error_field
 from xsoilcnn.training import calibration, report, verification
 from xsoilcnn.training.catalogue import model_bands
 from xsoilcnn.training.contributions import contributions
@@ -29,6 +30,7 @@ from xsoilcnn.uncertainty.applicability import Applicability, Weights
 from xsoilcnn.uncertainty.conformal import Weighting
 from xsoilcnn.uncertainty.error_profile import ErrorProfile, Variable
 from xsoilcnn.uncertainty.smearing import Smearing, SmearingMethod
+from xsoilcnn.uncertainty.variogram import Variogram
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -183,6 +185,10 @@ class Model:
     ) -> ErrorProfile:
         """Relate out-of-fold errors to "di", "lpd" or "distance". `options` are those of `ErrorProfile`."""
         return model_error_profile(self._ensemble, ErrorProfile(variable, **options), self._target(target), source)
+
+    def variogram(self, target: str | None = None) -> Variogram:
+        """The variogram of the out-of-fold residuals, behind the intervals of ``maps.dsm.totals``."""
+        return error_field(self._ensemble, self.targets.index(self._target(target))).variogram
 
     def save(
         self, path: str | os.PathLike[str], *, overwrite: bool = False, storage_options: StorageOptions = None

@@ -160,9 +160,9 @@ def _layer(explainer: Committee, layer: int, cells: Cells) -> np.ndarray:
 
 
 def _attributes(ensemble: Ensemble, target: str, names: tuple[str, ...]) -> dict[str, dict[str, Any]]:
-    recipe = ensemble.recipe
-    modelled, units = f"{recipe.transform}({target})", recipe.units[recipe.targets.index(target)]
-    modelled, scale = (modelled, {"units": "1"}) if recipe.transform else (target, {"units": units})
+    recipe, transform = ensemble.recipe, ensemble.transform[target].name
+    modelled, units = f"{transform}({target})", recipe.units[recipe.targets.index(target)]
+    modelled, scale = (modelled, {"units": "1"}) if transform else (target, {"units": units})
     adds_up = "Summed over the variables and added to `reference`, they give `modelled`."
     flags = {"flag_values": list(range(len(names))), "flag_meanings": " ".join("_".join(n.split()) for n in names)}
     return {

@@ -12,7 +12,7 @@ from xsoilcnn.cube.encoding import ALMOST_ZERO
 from xsoilcnn.explain.variables import Variables
 from xsoilcnn.learners.inspection import Inspector
 from xsoilcnn.learners.protocol import Patches
-from xsoilcnn.samples.transforms import Transform
+from xsoilcnn.samples.transforms import PART, Transform, Transforms
 from xsoilcnn.training.ensemble import Committee
 from xsoilcnn.uncertainty.ensemble import ensemble_statistics
 
@@ -49,9 +49,20 @@ class Study(Caching):
     groups: np.ndarray
     parts: tuple[Part, ...]
     variables: Variables
-    transform: Transform
+    transforms: Transforms
     target: int
     on_sphere: bool
+
+    def __post_init__(self) -> None:
+        if self.transform.name == PART:
+            raise ValueError(
+                f"{self.transforms.targets[self.target]!r} is a part of a composition, so it follows from several "
+                "outputs, and explanations take one. To explain it, fit a model with composition=None."
+            )
+
+    @property
+    def transform(self) -> Transform:
+        return self.transforms[self.target]
 
     @property
     def n_rows(self) -> int:

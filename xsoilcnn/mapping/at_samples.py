@@ -8,6 +8,7 @@ from xsoilcnn.cube.predictors import find_complete
 from xsoilcnn.learners.protocol import Patches
 from xsoilcnn.mapping.request import way_to_model
 from xsoilcnn.samples.dataset import Samples
+from xsoilcnn.training.axes import target_coords
 from xsoilcnn.training.bands import BandSet
 from xsoilcnn.training.catalogue import describe
 from xsoilcnn.training.ensemble import Committee, Ensemble
@@ -27,6 +28,6 @@ def predict_samples(dataset: xr.Dataset, ensemble: Ensemble, bands: BandSet) -> 
         return committee.engine.predict_patches(patches)
 
     variables = bands.variables(bands.compute(valid, predict, lambda: raw[valid, :, middle, middle]), ["sample"])
-    taken = {*variables, "target", "target_units"} if len(ensemble.recipe.targets) > 1 else set(variables)
+    taken = {*variables, *target_coords(ensemble.recipe)}
     coords = {name: c.variable for name, c in dataset.coords.items() if c.dims == ("sample",) and name not in taken}
     return describe(ensemble, xr.Dataset(variables, coords))

@@ -118,7 +118,7 @@ def plan_probe(ensemble: Ensemble, layers: Layers, span: Span) -> Probe | str:
         ensemble.own.dissimilarity.reference[chosen],
         known.gaps.to_numpy()[chosen],
         expected[chosen],
-        np.array([ensemble.transform.forward(own.to_numpy()).std() for own in _observed_by_target(ensemble)]),
+        np.array([ensemble.transform[t].forward(own.to_numpy()).std() for t, own in enumerate(_observed(ensemble))]),
     )
 
 
@@ -126,7 +126,7 @@ def probe_note(planned: Probe | str) -> str:
     return planned if isinstance(planned, str) else NOTE.format(len(planned.cells))
 
 
-def _observed_by_target(ensemble: Ensemble) -> list[pd.Series]:
+def _observed(ensemble: Ensemble) -> list[pd.Series]:
     rows = ensemble.own.rows
     return [rows.observed[rows.target == target] for target in ensemble.recipe.targets]
 

@@ -52,7 +52,7 @@ def contributions(ensemble: Ensemble, against: str | None = None) -> pd.DataFram
     tables = {}
     for target, rows in ensemble.own.rows.groupby("target", sort=False):
         columns = [*(PREFIX + name for name in names[:-1]), "predicted", "observed"]
-        values = ensemble.transform.forward(rows[columns].to_numpy(np.float64))
+        values = ensemble.transform[str(target)].forward(rows[columns].to_numpy(np.float64))
         errors = pd.DataFrame(values[:, :-1] - values[:, -1:], columns=names)
         tables[target] = rmse_differences(errors, against or names[0], rows.block.to_numpy())
     return pd.concat(tables, names=["target", "model"])

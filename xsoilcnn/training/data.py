@@ -20,7 +20,7 @@ from xsoilcnn.learners.neural.schedule import STOPPING_PARTS
 from xsoilcnn.learners.protocol import Patches
 from xsoilcnn.samples.dataset import Samples
 from xsoilcnn.samples.recipe import Recipe
-from xsoilcnn.samples.transforms import Transform
+from xsoilcnn.samples.transforms import Transforms
 
 Clamp = tuple[float, float]
 UserClamp = tuple[float | None, float | None] | None
@@ -100,8 +100,8 @@ class TrainingData(Caching):
         )
 
     @property
-    def transform(self) -> Transform:
-        return Transform(self.recipe.transform)
+    def transform(self) -> Transforms:
+        return self.recipe.transform
 
     @cached_property
     def centres(self) -> np.ndarray:
@@ -141,13 +141,13 @@ def _require_enough_rows(rows: int, what: str) -> None:
     if rows < MIN_ROWS:
         raise ValueError(
             f"Too few points: {rows} {what}, and training needs at least {MIN_ROWS}. "
-            "samples.dsm.dropped lists any that were lost in preparation."
+            "samples.dsm.dropped lists any that were lost in preparation. Leave out a target or depth that is rare."
         )
 
 
 def _check_targets(recipe: Recipe, observed: np.ndarray, plan: FoldPlan, clamp: Clamp | None) -> None:
     for name, values in zip(recipe.targets, observed.T, strict=True):
-        Transform(recipe.transform).require_domain(name, values)
+        recipe.transform[name].require_domain(name, values)
         known = values[plan.final][~np.isnan(values[plan.final])]
         _require_enough_rows(len(known), f"outside the test set have a value of {name!r}")
         if known.min() == known.max():

@@ -50,7 +50,7 @@ def hyperparameters(ensemble: Ensemble) -> pd.DataFrame:
 def summary(ensemble: Ensemble) -> Summary:
     selection, learner, dropped = ensemble.selection, ensemble.final.learner, ensemble.dropped.reason.value_counts()
     facts = {
-        "Target": f"{listing(ensemble.recipe.targets)}, transform {ensemble.recipe.transform}",
+        "Target": f"{listing(ensemble.recipe.targets)}, transform {ensemble.transform.name}",
         "Model": f"{learner.family} on windows {learner.used_windows}, {len(ensemble.final.members)} seed(s)",
         "Predictors": listing(predictor.name for predictor in ensemble.recipe.predictors),
         "Cell": str(ensemble.recipe.resolution or "any (trained on a table)"),
@@ -106,7 +106,7 @@ def plot_predictions(ensemble: Ensemble, target: str, ax: "Axes | None") -> "Axe
         ax.scatter(*pair, s=10, color=colour, alpha=0.6, linewidths=0, label=label, rasterized=True)
     values = rows[["observed", "predicted"]].to_numpy()
     ax.plot(*[[values.min(), values.max()]] * 2, color="black", linewidth=0.8)
-    if recipe.transform and values.min() > 0 and values.max() > 20 * values.min():
+    if recipe.transform[target].name and values.min() > 0 and values.max() > 20 * values.min():
         ax.set(xscale="log", yscale="log")
     units = recipe.units[recipe.targets.index(target)]
     quantity = literal(target if units == "unknown" else f"{target} ({units})")

@@ -9,7 +9,7 @@ import numpy as np
 from xsoilcnn.cube.encoding import Encoding
 from xsoilcnn.learners.protocol import Learner, Member
 from xsoilcnn.training.data import TrainingData
-from xsoilcnn.uncertainty.ensemble import ensemble_statistics
+from xsoilcnn.uncertainty.ensemble import target_statistics
 
 
 @dataclass(eq=False)
@@ -75,8 +75,7 @@ class Unit:
 def median_of(outcomes: Sequence[Outcome], data: TrainingData, train: np.ndarray) -> np.ndarray:
     """The native (row, target) median of units that trained on `train` and scored the same rows."""
     members = np.stack([outcome.predicted for outcome in outcomes])
-    clamps = enumerate(data.clamps(train))
-    return np.column_stack([ensemble_statistics(members[..., t], data.transform, c)["median"] for t, c in clamps])
+    return np.column_stack([own["median"] for own in target_statistics(members, data.transform, data.clamps(train))])
 
 
 def raise_first_failure(outcomes: Sequence[Outcome], context: str) -> None:
