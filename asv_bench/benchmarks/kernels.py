@@ -68,10 +68,3 @@ class Forest:
     def track_training_speedup(self):
         ours, theirs = (cpu_seconds(lambda model=model: self._train(model), 1) for model in self.models)
         return theirs / ours
-
-    def track_mapping_speedup(self):
-        finals = [self._train(model).finalize(5) for model in self.models]
-        ours, theirs = (
-            cpu_seconds(lambda m=m: self.cube.dsm.predict(m, bands="ensemble_median").compute()) for m in finals
-        )
-        return theirs / ours

@@ -1,6 +1,7 @@
 """Each headline speed beside its baseline, in cells per CPU second, through the public API.
 
-``python -m benchmarks.speed [row ...]`` prints the table. Add ``--tuning`` for the search, which takes an hour.
+``python -m benchmarks.speed [row ...]`` prints the table. ``--all`` adds bfloat16's error and the search, which
+take twenty minutes.
 """
 
 import sys
@@ -28,6 +29,7 @@ class Rates(NamedTuple):
     ours: float
     baseline: float
     limit: float = np.nan
+    by_map_cost: float = np.nan
 
 
 def continent_model(shape, side=256, n_profiles=60):
@@ -50,13 +52,18 @@ def peak_multiply_adds(precision):
         return 96**2 * kernel.numel() / cpu_seconds(lambda: F.conv2d(cells, kernel), 5)
 
 
+def expected(model):
+    """The rate that the tuning summary's `map_cost` promises."""
+    return 1e6 / sum(member.info["map_cost"] for member in model._ensemble.final.members)
+
+
 def network(name, side, bands=("ensemble_median",), n_profiles=60, precision="float32"):
     """From building the graph to the computed map, beside the yardstick's network alone."""
     baseline = yardstick("network")
     cube, model = continent_model(baseline.SHAPES[name][0], side, n_profiles)
     ours = side**2 / cpu_seconds(lambda: cube.dsm.predict(model, bands=bands, precision=precision).compute())
     work = 10 * work_per_cell(Network(model.config, 181, 1))[0]
-    return Rates(ours, baseline.pixels_per_core_second(name), peak_multiply_adds(precision) / work)
+    return Rates(ours, baseline.pixels_per_core_second(name), peak_multiply_adds(precision) / work, expected(model))
 
 
 def dissimilarity():
@@ -89,7 +96,21 @@ def forest(peer):
     theirs.fit(samples.patches.values[:, :, 0, 0], np.log(samples[s.target].values))
     cells = stack.values if peer == "sklearn-raster" else table
     ours = cpu_seconds(lambda: cube.dsm.predict(model, bands="ensemble_median").compute())
-    return Rates(len(table) / ours, len(table) / cpu_seconds(lambda: theirs.predict(cells)))
+    return Rates(len(table) / ours, len(table) / cpu_seconds(lambda: theirs.predict(cells)), np.nan, expected(model))
+
+
+def bfloat16_error():
+    """Its RMS error in the median of four seeds of the deployed shape on Macedonia, over their RMS spread."""
+    s = survey("macedonia")
+    config = xs.CNN(**vars(yardstick("network").SHAPES["deployed"][0]), cycle_epochs=4)
+    brief = {"resampling": xs.SpatialCV(k=2, test_frac=0), "n_seeds": 1, "seeds": 4}
+    model = s.cube.dsm.fit(s.points, s.target, model=config, **brief, **s.options)
+    exact, rough = (s.cube.dsm.predict(model, precision=precision).compute() for precision in ("float32", "bfloat16"))
+    error, spread = (
+        float(np.sqrt((own**2).mean())) for own in (rough.ensemble_median - exact.ensemble_median, exact.ensemble_sd)
+    )
+    print(f"bfloat16: RMS error {error:.4f}, seed spread {spread:.3f}, mean {float(exact.ensemble_median.mean()):.2f}")
+    return error / spread
 
 
 ROWS = {
@@ -122,11 +143,19 @@ class Speed:
     track_speedup.unit = "times the baseline"
 
 
+def track_bfloat16_error_over_seed_spread():
+    return bfloat16_error()
+
+
+track_bfloat16_error_over_seed_spread.timeout = 900
+
+
 if __name__ == "__main__":
-    print(f"{'':24} {'cells/s':>9} {'baseline':>9} {'ratio':>6} {'of limit':>8}")
+    print(f"{'':24} {'cells/s':>9} {'baseline':>9} {'ratio':>6} {'of limit':>8} {'map_cost':>9}")
     for row in [row for row in sys.argv[1:] if row in ROWS] or ROWS:
-        ours, baseline, limit = ROWS[row]()
+        ours, baseline, limit, promised = ROWS[row]()
         share = "" if np.isnan(limit) else f"{ours / limit:.0%}"
-        print(f"{row:24} {ours:9.0f} {baseline:9.0f} {ours / baseline:6.1f} {share:>8}", flush=True)
-    if "--tuning" in sys.argv:
+        print(f"{row:24} {ours:9.0f} {baseline:9.0f} {ours / baseline:6.1f} {share:>8} {promised:9.0f}", flush=True)
+    if "--all" in sys.argv:
+        bfloat16_error()
         print("tuning", tuning.search())

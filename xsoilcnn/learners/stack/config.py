@@ -18,6 +18,8 @@ from xsoilcnn.samples.groups import deal_groups
 
 # Two weights need no more rows than this, and an inner fold with fewer training rows would tell nothing.
 MOST_INNER_ROWS, FEWEST_INNER_ROWS = 6000, 8
+# Many targets share the trees of two, or a model of every depth and property would take a gigabyte.
+FEWEST_TREES = 10
 PARTS = {"cnn": CNN, "forest": ContextForest}
 
 
@@ -144,8 +146,9 @@ class Stack(Learner):
     ) -> tuple[dict[str, Member], np.ndarray]:
         """Both members, and their (member, row, target) predictions of `scored`."""
         members, predicted = {}, []
-        for part in PARTS:
-            learner = getattr(self, part)
+        trees = min(self.forest.n_estimators, max(FEWEST_TREES, 2 * self.forest.n_estimators // targets.shape[1]))
+        learners: list[Learner] = [self.cnn, replace(self.forest, n_estimators=trees)]
+        for part, learner in zip(PARTS, learners, strict=True):
             members[part] = learner.fit(patches, targets, groups, seed)
             engine = learner.engine([members[part]], patches.n_channels, targets.shape[1])
             predicted.append(engine.predict_patches(scored)[0])
