@@ -99,7 +99,14 @@ def test_bad_devices_are_refused_at_once(cube, points, model):
         cube.dsm.predict(model, precision="float16")
 
 
-def test_the_users_torch_settings_are_restored(cube, model):
-    before = torch.get_num_threads(), torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic
-    cube.dsm.predict(model, tile_size=10).compute()
-    assert (torch.get_num_threads(), torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic) == before
+def test_the_users_torch_settings_change_nothing_and_are_restored(cube, model):
+    exact, threads = cube.dsm.predict(model, tile_size=30).compute(), torch.get_num_threads()
+    products, before = torch.backends.mkldnn.matmul, torch.backends.mkldnn.matmul.fp32_precision
+    products.fp32_precision = "bf16"
+    try:
+        assert_same_map(cube.dsm.predict(model, tile_size=30).compute(), exact, 0, 0)
+        assert (torch.get_num_threads(), products.fp32_precision) == (threads, "bf16")
+    finally:
+        products.fp32_precision = before
+    assert torch.backends.cudnn.allow_tf32
+    assert not torch.backends.cudnn.deterministic

@@ -14,7 +14,7 @@ from scipy.ndimage import minimum_filter
 import xsoilcnn as xs
 from xsoilcnn import _tensors
 from xsoilcnn._hardware import Hardware
-from xsoilcnn.learners.cnn import dense, winograd
+from xsoilcnn.learners.cnn import dense, network, winograd
 from xsoilcnn.learners.cnn.engine import NetworkEngine
 from xsoilcnn.training.bands import BandSet
 from xsoilcnn.uncertainty.dissimilarity import Dissimilarity
@@ -50,6 +50,7 @@ def architectures(draw):
         context=draw(st.sampled_from([False, False, (1,), (3,), (5, 13)])),
         context_bins=3,
         zero_sum_kernels=draw(st.booleans()),
+        bounded=draw(st.booleans()),
     )
 
 
@@ -61,7 +62,8 @@ def randomised(cube, config, seed=0):
 @given(architectures(), st.integers(0, 999), st.integers(4, 30), st.booleans())
 def test_every_pixel_equals_its_patch_prediction(config, seed, tile_size, by_winograd):
     cube = make_cube(19, 23)
-    with patch.multiple(winograd, LEAST_WEIGHTS=0 if by_winograd else 10**9, ROWS_PER_STRIP=4):
+    strips = patch.multiple(winograd, LEAST_WEIGHTS=0 if by_winograd else 10**9, ROWS_PER_STRIP=4)
+    with strips, patch.object(network, "BOUND", 1.0):
         maps = assert_map_equals_patches(with_holes(cube, seed), randomised(cube, config, seed), tile_size=tile_size)
     assert max(maps.ensemble_min.std(), maps.ensemble_max.std()) > 2e-4, "a flat map would prove nothing"
 

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import ttest_rel
+from scipy.stats import sem, ttest_rel
 from sklearn.dummy import DummyRegressor
 
 import xsoilcnn as xs
@@ -25,14 +25,20 @@ def test_heats_hold_every_unit_once_and_every_fold_first(n_folds, n_seeds):
 @given(st.integers(2, 9), st.integers(0, 999))
 def test_between_two_it_is_the_paired_t_test(folds, seed):
     gains = np.random.default_rng(seed).normal([[1], [0]], 1, (2, folds))
-    assert bool(hopeless(pd.DataFrame(gains))) == (ttest_rel(*gains).pvalue < 0.1)
+    beyond_one_se = np.ptp(gains.mean(axis=1)) > sem(gains[gains.mean(axis=1).argmax()])
+    assert bool(hopeless(pd.DataFrame(gains))) == (ttest_rel(*gains).pvalue < 0.1 and beyond_one_se)
 
 
 def test_the_best_configuration_is_seldom_stopped():
     rng, truth = np.random.default_rng(0), np.linspace(0, -0.2, 12)[:, None]
     stopped = [hopeless(pd.DataFrame(truth + rng.normal(0, 0.1, 2) + rng.normal(0, 0.03, (12, 2)))) for _ in range(200)]
     assert np.mean([0 in own for own in stopped]) < 0.03
-    assert np.mean([11 in own for own in stopped]) > 0.97
+    assert np.mean([11 in own for own in stopped]) > 0.8
+
+
+def test_equal_configurations_are_seldom_stopped():
+    rng = np.random.default_rng(0)
+    assert np.mean([len(hopeless(pd.DataFrame(rng.normal(size=(30, 3))))) / 30 for _ in range(100)]) < 0.05
 
 
 def test_a_race_stops_the_hopeless_and_changes_no_other_score(samples):

@@ -12,6 +12,7 @@ from sklearn.ensemble import ExtraTreesRegressor
 import xsoilcnn as xs
 from xsoilcnn import workflow
 from xsoilcnn.learners.cnn.context import RAMP_GAIN, Context
+from xsoilcnn.learners.grids import configurations
 from xsoilcnn.learners.means import patch_means
 from xsoilcnn.learners.neural.layers import window_means
 from xsoilcnn.learners.stack import kriging
@@ -238,6 +239,23 @@ def test_a_cycle_rises_and_falls_within_max_epochs():
     assert max(rates[0, 0], rates[-1, -1]) < 2e-4
     assert xs.CNN(cycle_epochs=8).cycle(4).size == 120
     assert len(xs.CNN(cycle_epochs=8, max_epochs=2).cycle(4)) == 2
+
+
+@pytest.mark.parametrize("value", [255, -3000])
+def test_an_extreme_cell_leaves_its_neighbours_in_the_range_of_the_data(value):
+    cube, profiles = xs.example_landscape(48, 200)
+    cube.ndvi[20, 20] = value
+    model = quick_fit(cube, profiles, "soc_stock", model="cnn", transform="log")
+    cube.ndvi[40, 40] = cube.elevation[8, 8] = 1000 * value
+    median = cube.dsm.predict(model, probe=False).ensemble_median
+    assert profiles.soc_stock.min() / 2 < median.min() < median.max() < 2 * profiles.soc_stock.max()
+    assert model.scores.nse["soc_stock", "cv", "log"] > 0.5
+
+
+def test_a_search_round_the_cnn_stays_small():
+    grid = configurations("cnn", (3, 9, 31), 1000, tune_length=20)
+    assert len(grid) == 20
+    assert max(config.n_parameters(15) for config in grid) < 300_000
 
 
 def test_the_cnn_clearly_beats_a_centre_forest_where_position_matters():

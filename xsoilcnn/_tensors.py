@@ -6,41 +6,48 @@ from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, backends
 
 from xsoilcnn._hardware import Hardware, require_device
 
 LEAST_FOR_ONEDNN = 20_480  # torch's own limit, in values
 
+# TF32 or bfloat16 inside a float32 product would break the exactness of maps, and the DI shortlist's bounds.
+PINNED = [
+    *((part, "fp32_precision", "ieee") for part in (backends.cudnn.conv, backends.cuda.matmul)),  # type: ignore[attr-defined]
+    *((part, "fp32_precision", "ieee") for part in (backends.mkldnn.conv, backends.mkldnn.matmul)),  # type: ignore[attr-defined]
+    (backends.cudnn, "deterministic", True),
+]
+
 _lock = threading.Lock()
 _inside = 0
-_users_settings = (1, True, False)
+_users_threads, _users_settings = 1, list[object]()
 
 
 @contextmanager
 def torch_task(device: str = "cpu") -> Iterator[None]:
-    """Run torch on the calling thread alone, since Dask fills the cores; and on a GPU, repeatably and in full float32.
+    """Run torch on the calling thread alone, since Dask fills the cores; repeatably, and in full float32.
 
     These settings outlive the thread that makes them, so only a task that starts alone can read the user's own.
     """
-    global _inside, _users_settings
+    global _inside, _users_threads, _users_settings
     require_device(device)
-    cudnn = torch.backends.cudnn
     with _lock:
-        current = torch.get_num_threads(), cudnn.allow_tf32, cudnn.deterministic
+        current = torch.get_num_threads()
         if not _inside:
-            _users_settings = current
+            _users_threads, _users_settings = current, [getattr(part, name) for part, name, _ in PINNED]
+            for setting in PINNED:
+                setattr(*setting)
         _inside += 1
         torch.set_num_threads(1)
-        cudnn.allow_tf32, cudnn.deterministic = False, True
     try:
         yield
     finally:
         with _lock:
             _inside -= 1
-            torch.set_num_threads(_users_settings[0])
-            if not _inside:
-                cudnn.allow_tf32, cudnn.deterministic = _users_settings[1:]
+            torch.set_num_threads(_users_threads)
+            for (part, name, _), value in zip(PINNED, _users_settings, strict=True) if not _inside else ():
+                setattr(part, name, value)
 
 
 def dtype_on(hardware: Hardware) -> torch.dtype:

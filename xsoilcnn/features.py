@@ -8,6 +8,7 @@ import xarray as xr
 
 from xsoilcnn._checks import listing
 from xsoilcnn._display import Summarised, Summary
+from xsoilcnn._hardware import Device, Hardware
 from xsoilcnn.folds.base import Design
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.families import ModelChoice
@@ -95,6 +96,7 @@ def select_features(
     n_seeds: int = 1,
     random_state: int = 42,
     clamp: UserClamp = None,
+    device: Device = None,
     progress: bool | None = None,
 ) -> FeatureSelection:
     """Keep the predictors that help on the folds. Spatial folds drop those that only mark a location.
@@ -118,7 +120,7 @@ def select_features(
         Score all out-of-fold rows together instead of fold by fold.
     early_stopping
         End a forward search at the first round that does not improve. Otherwise go on through all predictors.
-    resampling, n_seeds, random_state, clamp, progress
+    resampling, n_seeds, random_state, clamp, device, progress
         As in ``train``.
 
     Examples
@@ -131,6 +133,7 @@ def select_features(
     ['geology', 'ndvi']
     """
     shared: dict[str, Any] = {"n_seeds": n_seeds, "random_state": random_state, "clamp": clamp, "progress": progress}
+    shared["device"] = Hardware.of(device).device
     search = search_predictors(
         samples,
         model,

@@ -1,6 +1,7 @@
 """`fit`: prepare, train and finalize in one call."""
 
 import math
+import warnings
 from collections.abc import Iterable, Mapping
 from inspect import signature
 from typing import Any
@@ -71,6 +72,10 @@ def fit(
         windows = windows_for(model, training.get("param_grid"), training.get("fixed"), widest)
     samples = prepare(cube, points, target, windows=windows, **options)
     run = train(samples, model, resampling=resampling, tune_length=tune_length, progress=progress, **training)
+    if tune_length > 1 and len(run.configs) == 1:
+        warnings.warn(
+            "tune_length has no effect, since this model has nothing to search. Try model='cnn'.", stacklevel=3
+        )
     return run.finalize(seeds, cv_plus=cv_plus, progress=progress)
 
 

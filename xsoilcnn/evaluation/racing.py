@@ -23,7 +23,8 @@ def heats(n_folds: int, n_seeds: int) -> list[list[tuple[int, int]]]:
 def hopeless(gains: pd.DataFrame) -> list[str]:
     """The rows of (configuration, fold) `gains` that trail the leader by more than chance explains.
 
-    It is a one-sided t test, whose noise is the residual of an analysis of variance by configuration and fold.
+    It is a one-sided t test, whose noise is the residual of an analysis of variance by configuration and fold. Any
+    of the rivals might have led, so they share the risk. None is stopped that the one-standard-error rule might take.
 
     >>> hopeless(pd.DataFrame([[0.60, 0.40], [0.58, 0.41], [0.59, 0.38], [0.30, 0.11]], index=list("abcd")))
     ['d']
@@ -37,4 +38,5 @@ def hopeless(gains: pd.DataFrame) -> list[str]:
     means, freedom = gains.mean(axis=1), (rivals - 1) * (folds - 1)
     residuals = gains.sub(means, axis=0) - gains.mean(axis=0) + means.mean()
     error = np.sqrt(np.square(residuals.to_numpy()).sum() / freedom * 2 / folds)
-    return list(means.index[means.max() - means > t.ppf(1 - RISK, freedom) * error])
+    least_gap = max(t.ppf(1 - RISK / (rivals - 1), freedom) * error, gains.loc[means.idxmax()].sem())
+    return list(means.index[means.max() - means > least_gap])

@@ -85,6 +85,7 @@ def search_predictors(
     n_seeds: int,
     random_state: int,
     clamp: UserClamp,
+    device: str,
     progress: bool | None,
 ) -> Search:
     require_choice("method", method, get_args(Method))
@@ -92,7 +93,7 @@ def search_predictors(
     seeds = consecutive_seeds(random_state, n_seeds)
     samples, plan = planned(dataset, resampling)
     learner = as_learner(model).adapted(samples.windows)
-    data = TrainingData.load(samples, plan, learner.used_windows[-1], clamp)
+    data = TrainingData.load(samples, plan, learner.used_windows[-1], clamp, device)
     names = [predictor.name for predictor in data.recipe.predictors]
     if whole_number("min_features", min_features) > len(names):
         raise ValueError(f"min_features is {min_features}, but only {len(names)} predictors vary. Lower it.")

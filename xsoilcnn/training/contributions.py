@@ -11,6 +11,7 @@ from xsoilcnn.evaluation.bootstrap import rmse_differences
 from xsoilcnn.folds.blocks import automatic_block_size, blocks_of
 from xsoilcnn.training.data import TrainingData
 from xsoilcnn.training.ensemble import Ensemble
+from xsoilcnn.training.folder import run_resumably
 from xsoilcnn.training.tuning import Tuning
 from xsoilcnn.training.units import Unit, raise_first_failure
 
@@ -22,8 +23,10 @@ def with_contributions(rows: pd.DataFrame, run: Tuning, config: str, workers: Wo
     """`config`'s out-of-fold `rows`, with a column for each rival and each part, and the blocks to resample."""
     by_fold, columns = run.by_fold(config), {}
     for name, rival in run.grid[config].rivals().items():
-        units = [Unit(rival, *fold, run.seeds[0]) for fold in run.plan.folds]
-        raise_first_failure(outcomes := workers.run(units, f"Training the {name}"), f"for the {name}")
+        settled = rival.adapted(run.grid[config].used_windows)
+        units = {n: (Unit(settled, *fold, run.seeds[0]), f"fold{n}") for n, fold in enumerate(run.plan.folds)}
+        outcomes = list(run_resumably(workers, units, run.folder, f"Training the {name}").values())
+        raise_first_failure(outcomes, f"for the {name}")
         columns[name] = [[outcome] for outcome in outcomes]
     for name in sorted(by_fold[0][0].parts):
         columns[name] = [[replace(outcome, predicted=outcome.parts[name]) for outcome in own] for own in by_fold]

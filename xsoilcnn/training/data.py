@@ -61,9 +61,7 @@ class TrainingData(Caching):
     device: str
 
     @classmethod
-    def load(
-        cls, samples: Samples, plan: FoldPlan, window: int, user_clamp: UserClamp, device: str = "cpu"
-    ) -> "TrainingData":
+    def load(cls, samples: Samples, plan: FoldPlan, window: int, user_clamp: UserClamp, device: str) -> "TrainingData":
         observed, clamp = samples.observed, _as_clamp(user_clamp)
         _check_targets(samples.recipe, observed, plan, clamp)
         predictors = samples.predictors

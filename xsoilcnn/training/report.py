@@ -13,6 +13,7 @@ from xsoilcnn._checks import listing
 from xsoilcnn._display import Summary, short
 from xsoilcnn._figures import axes_or_new, literal
 from xsoilcnn.evaluation.metrics import ccc, rmse
+from xsoilcnn.learners.stack.config import Stack
 from xsoilcnn.training.calibration import default_kind, every_kind
 from xsoilcnn.training.contributions import WHOLE, contributions, names_of
 from xsoilcnn.training.ensemble import Ensemble
@@ -66,7 +67,7 @@ def summary(ensemble: Ensemble) -> Summary:
             f"covers {line.coverage:.1%} on {checked_on(ensemble)}; {line.worst_fifth:.1%} in its worst fifth"
             + (", which is over 10 points short" if line.worst_fifth < 0.8 else "")
         )
-    if names_of(ensemble):
+    if isinstance(learner, Stack):
         facts |= _earnings(ensemble)
     if features := ensemble.recipe.options.get("selection"):
         facts["Features"] = f"chosen from {features['candidates']} by a {features['method']} search"
@@ -81,19 +82,21 @@ def summary(ensemble: Ensemble) -> Summary:
 
 
 def _earnings(ensemble: Ensemble) -> dict[str, str]:
-    def change(name: str, against: str) -> str:
-        table = contributions(ensemble, against).xs(name, level="model")
-        percent = 100 * table[["difference", "lower", "upper"]].div(table.rmse - table.difference, axis=0)
-        return "RMSE " + ", ".join("{:+.1f}% ({:+.1f} to {:+.1f})".format(*line) for line in percent.to_numpy())
+    whole, blend = contributions(ensemble), contributions(ensemble, "context_forest")
 
-    def weight(name: str) -> float:
-        return float(np.mean([member.info[f"{name}_weight"] for member in ensemble.final.members]))
+    def change(line: pd.Series) -> str:
+        percent = 100 * line[["difference", "lower", "upper"]] / (line.rmse - line.difference)
+        return "{:+.1f}% ({:+.1f} to {:+.1f})".format(*percent)
 
-    return {
-        "Weights": f"CNN {weight('cnn'):.2f}, context forest {1 - weight('cnn'):.2f}, kriging {weight('kriging'):.2f}",
-        "Against a plain forest": change(WHOLE, "plain_forest"),
-        "Adding the CNN to the context forest": change("forest_and_cnn", "context_forest"),
-    }
+    facts, infos = {}, pd.DataFrame([member.info for member in ensemble.final.members])
+    weights = zip(*(np.mean(list(infos[name]), axis=0) for name in ("cnn_weight", "kriging_weight")), strict=True)
+    for target, (cnn, kriging) in zip(ensemble.recipe.targets, weights, strict=True):
+        facts[f"Stack for {target}"] = (
+            f"CNN {cnn:.2f}, context forest {1 - cnn:.2f}, kriging {kriging:.2f}. "
+            f"RMSE {change(whole.loc[target, WHOLE])} against a plain forest, "
+            f"and {change(blend.loc[target, 'forest_and_cnn'])} from adding the CNN"
+        )
+    return facts
 
 
 def plot_predictions(ensemble: Ensemble, target: str, ax: "Axes | None") -> "Axes":

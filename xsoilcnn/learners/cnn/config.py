@@ -34,6 +34,16 @@ SEARCH_SPACE: dict[str, Sequence[Any]] = {
     "loss_fn": get_args(Loss),
     "weight_decay": [0.0, 1e-5, 1e-4, 1e-3],
 }
+CONTEXT_SPACE: dict[str, Sequence[Any]] = {
+    "conv_channels": [(16,), (16, 16), (32, 32)],
+    "embedding_dim": [64, 128],
+    "context_bins": [4, 8, 16],
+    "context_dropout": [0.2, 0.4, 0.6],
+    "dropout": [0.0, 0.1, 0.25],
+    "cycle_epochs": [5, 8, 16],
+    "base_lr": [2e-3, 4e-3, 8e-3],
+    "loss_fn": ["mse", "smooth_l1"],
+}
 
 
 @dataclass(frozen=True)
@@ -70,6 +80,9 @@ class CNN(NeuralLearner):
         Into how many ramps, between training quantiles, each continuous mean is split; and their dropout rate.
     zero_sum_kernels
         Make a branch's first kernels sum to zero, so that it learns texture and leaves levels to the `context`.
+    bounded
+        Cap a branch's inputs and features at six standard deviations, so that an extreme cell cannot throw its
+        neighbours' predictions far out.
     **training
         `max_epochs`, `base_lr`, `loss_fn` and the other keywords of `NeuralLearner`.
 
@@ -96,10 +109,11 @@ class CNN(NeuralLearner):
     context_bins: int = field(default=8, kw_only=True)
     context_dropout: float = field(default=0.4, kw_only=True)
     zero_sum_kernels: bool = field(default=False, kw_only=True)
+    bounded: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ["use_residual", "use_se_block", "augment", "zero_sum_kernels"]:
+        for name in ["use_residual", "use_se_block", "augment", "zero_sum_kernels", "bounded"]:
             require_choice(name, getattr(self, name), [True, False])
             self._settle(**{name: bool(getattr(self, name))})
         for name, kind in {"conv_padding": Padding, "gate_type": Gate, "embed_pool": Pool}.items():
@@ -184,6 +198,8 @@ class CNN(NeuralLearner):
 
     def search_space(self, windows: tuple[int, ...], n_train: int) -> dict[str, list[Any]]:
         space = {"windows": [*combinations(windows, 1), *combinations(windows, 2)], **SEARCH_SPACE}
+        if self.context:
+            space = {"windows": sorted({(min(side, windows[-1]),) for side in (5, 7, 9)}), **CONTEXT_SPACE}
         return {name: list(options) for name, options in space.items()} | {
             "batch_size": usable_batch_sizes([128, 256, 512], n_train)
         }
@@ -219,6 +235,7 @@ CONTEXT_CNN = CNN(
     use_residual=False,
     context=True,
     zero_sum_kernels=True,
+    bounded=True,
     cycle_epochs=8,
     base_lr=4e-3,
     loss_fn="mse",

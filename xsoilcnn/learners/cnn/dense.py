@@ -83,7 +83,7 @@ class _Inputs(NamedTuple):
     @classmethod
     def of(cls, branch: Branch, piece: Tensor, window: int, parts: list[Box], corners: list[Tensor]) -> list["_Inputs"]:
         margin, pairs = (window - branch.window) // 2, zip(parts, corners, strict=True)
-        cells = piece[margin : piece.shape[0] - margin, margin : piece.shape[1] - margin]
+        cells = branch.capped(piece[margin : piece.shape[0] - margin, margin : piece.shape[1] - margin])
         if branch.padded:
             # Its many maps would not fit the cache for a whole piece.
             shares = [(_with_halo(cells, part, branch.window), [own]) for part, own in pairs]

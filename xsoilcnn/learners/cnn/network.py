@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 
 GAP_PENALTY = 25.0
+BOUND = 6.0
 
 
 def crop(x: Tensor, margin: int) -> Tensor:
@@ -62,7 +63,7 @@ class Branch(nn.Module):
         widths = config.conv_channels
         self.window, self.padded = window, config.is_padded(window)
         self.side = window if self.padded else window - 2 * len(widths)
-        self.averages = config.embed_pool == "gap"
+        self.averages, self._bounded = config.embed_pool == "gap", config.bounded
         self.blocks = nn.Sequential(
             *(Block(a, b, config.use_residual, self.padded) for a, b in pairwise((n_channels, *widths)))
         )
@@ -74,12 +75,17 @@ class Branch(nn.Module):
         self.embed = nn.Sequential(*_hidden(pooled, config.embedding_dim, config.dropout_at("embedding")))
 
     def forward(self, patches: Tensor) -> Tensor:
-        features = self.blocks(patches)
+        features = self.capped(patches)
+        for block in self.blocks:
+            features = self.capped(block(features))
         if self.averages and self.side > 1:
             # Excitation and dropout scale whole channels, so averaging may come first.
             weights = self.pooling_weights(patches)
             features = (features * (weights / weights.sum((2, 3), keepdim=True))).sum((2, 3), keepdim=True)
         return self.summarise(features)
+
+    def capped(self, values: Tensor) -> Tensor:
+        return values.clamp(-BOUND, BOUND) if self._bounded else values
 
     def pooling_weights(self, cells: Tensor) -> Tensor:
         """How much each position counts in the average."""

@@ -54,8 +54,7 @@ def feature_maps(branch: Branch, cells: Tensor) -> Maps:
         else:
             (inner,), (source,) = stretches(branch.window, depth, False), maps.values()
             maps = {(inner, inner): block.convolve(source)}
-        for features in maps.values():
-            F.silu(features, inplace=True)
+        maps = {key: branch.capped(F.silu(sums, inplace=True)) for key, sums in maps.items()}
     return maps
 
 

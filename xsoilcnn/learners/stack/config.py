@@ -103,10 +103,8 @@ class Stack(Learner):
     def fit(self, patches: Patches, targets: np.ndarray, groups: np.ndarray, seed: int) -> Member:
         patches = self._screened(patches.with_means(self.forest.used_windows), targets)
         places = places_of(patches.coordinates, patches.on_sphere)
-        trials = [
-            _Trial(train, held, self._members(patches.subset(train), targets[train], groups[train], seed, patches)[1])
-            for train, held in self._inner_folds(targets, groups, seed)
-        ]
+        folds = self._inner_folds(targets, groups, seed)
+        trials = [self._trial(patches, targets, groups, seed, *fold) for fold in folds]
         members, fitted = self._members(patches, targets, groups, seed, patches)
         arrays = {f"{part}.{name}": values for part in PARTS for name, values in members[part].arrays.items()}
         arrays |= {} if patches.kept is None else {"kept": patches.kept}
@@ -141,6 +139,14 @@ class Stack(Learner):
         folds = [(rows[fold != own], rows[fold == own]) for own in np.unique(fold)]
         return [(a, b) for a, b in folds if np.isfinite(targets[a]).sum(axis=0).min() >= FEWEST_INNER_ROWS]
 
+    def _trial(
+        self, patches: Patches, targets: np.ndarray, groups: np.ndarray, seed: int, train: np.ndarray, held: np.ndarray
+    ) -> "_Trial":
+        predicted, both = np.full((len(PARTS), *targets.shape), np.nan), np.r_[train, held]
+        own = patches.subset(train), targets[train], groups[train]
+        predicted[:, both] = self._members(*own, seed, patches.subset(both))[1]
+        return _Trial(train, held, predicted)
+
     def _members(
         self, patches: Patches, targets: np.ndarray, groups: np.ndarray, seed: int, scored: Patches
     ) -> tuple[dict[str, Member], np.ndarray]:
@@ -172,7 +178,7 @@ class Stack(Learner):
 
 
 class _Trial(NamedTuple):
-    """An inner fold, with both members' (member, row, target) predictions of all rows."""
+    """An inner fold, with both members' (member, row, target) predictions of its rows."""
 
     train: np.ndarray
     held: np.ndarray
