@@ -16,7 +16,7 @@ def save(figure, name):
 
 if __name__ == "__main__":
     cube, profiles = xs.example_landscape()
-    model = cube.dsm.fit(profiles, "soc_stock", transform="log", units="t ha-1", model="cnn", seeds=3)
+    model = cube.dsm.fit(profiles, "soc_stock", transform="log", units="t ha-1", seeds=3)
     results = {method: model.importance(method) for method in ["permutation", "shap", "sage", "ale"]}
     results["context"] = model.importance("context", by="variable")
     results["comparison"] = xs.compare_importance([results["permutation"], results["sage"]])

@@ -235,10 +235,8 @@ def test_reports_and_zones_take_depths(fitted):
     assert int(maps.dsm.zones(zones).zone.count()) == maps.aoa.size
 
 
-def test_a_depth_is_explained_as_its_own_model_would_be_and_a_part_is_refused(fitted):
+def test_a_depth_is_explained_as_its_own_model_would_be(fitted):
     layers = make_layers()
     alone = quick_fit(CUBE, layers[layers.top == 0], model=Ridge(), transform="log")
     importance = fitted[0].importance(target="soc_0-5cm").table.importance
     pd.testing.assert_series_equal(importance, alone.importance().table.importance, rtol=1e-4)
-    with pytest.raises(ValueError, match="composition=None"):
-        fitted[0].importance(target="clay_0-5cm")

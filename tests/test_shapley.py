@@ -139,7 +139,9 @@ def test_wrong_gradients_are_noticed(monkeypatch, estimator):
     table = linear_table(200)
     model, honest = fit_table(table, model=xs.MLP(hidden=(8,), max_epochs=10), seeds=1), NeuralInspector.gradients
     model.importance("shap", estimator=estimator)
-    monkeypatch.setattr(NeuralInspector, "gradients", lambda self, cells: (0.5 * one for one in honest(self, cells)))
+    monkeypatch.setattr(
+        NeuralInspector, "gradients", lambda self, cells, path: (0.5 * one for one in honest(self, cells))
+    )
     with pytest.raises(ArithmeticError, match="miss the prediction less the reference"):
         model.importance("shap", estimator=estimator)
 

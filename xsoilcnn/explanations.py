@@ -32,8 +32,8 @@ def explain(
 ) -> xr.Dataset:
     """Map SHAP values, lazily. ``xs.plot_explanation`` draws the result.
 
-    A cell costs a hundred predictions or more, so start with a `stride` or an `extent`. Every cell takes the same
-    `max_draws` draws, so its values depend on neither. Only the backgrounds are read at once.
+    A cell costs up to a hundred predictions a variable, so start with a `stride` or an `extent`. Every cell takes the
+    same `max_draws` draws, so its values depend on neither. Only the backgrounds are read at once.
 
     Parameters
     ----------

@@ -80,6 +80,7 @@ class Macedonia:
     """Each method with its defaults, on the model that `fit` gives with its own."""
 
     params = ["permutation", "context", "context by window", "context by variable", "occlusion", "shap", "sage", "ale"]
+    params += ["map of every tenth cell"]
     param_names = ["method"]
     timeout = 900
     unit = "seconds"
@@ -91,5 +92,8 @@ class Macedonia:
     def track_defaults(self, model, method):
         name, _, by = method.partition(" by ")
         start = time.perf_counter()
-        model.importance(name, **({"by": by} if by else {}))
+        if name.startswith("map"):
+            survey("macedonia").cube.dsm.explain(model, stride=10).compute()
+        else:
+            model.importance(name, **({"by": by} if by else {}))
         return time.perf_counter() - start

@@ -93,13 +93,14 @@ def _draws(estimator: Estimator, most: int, seed: int, batch: Batch) -> Iterator
     references = _References(batch)
     for draw in count():
         drawn = ((start * pool).astype(int) + draw) % pool
-        donated = batch.donated(batch.backgrounds[drawn])
+        donors = batch.backgrounds[drawn]
         if estimator == "expected_gradients":
+            donated = batch.donated(donors)
             # Steps of the golden ratio cover the path evenly, wherever the draws stop.
             yield _gradient_draw(batch, donated, (place + draw * GOLDEN_STEP) % 1, references.of(drawn, donated))
         else:
             yield Draw(
-                *shapley_draw(batch, donated[None], lambda own: own[:, 0], estimator == "exact", [seed, 1 + draw])
+                *shapley_draw(batch, donors[None], lambda own: own[:, 0], estimator == "exact", [seed, 1 + draw])
             )
 
 
@@ -109,7 +110,7 @@ def _gradient_draw(batch: Batch, start: np.ndarray, along: np.ndarray, reference
     point = way * along.astype(np.float32)[:, None, None, None]
     point += start
     by_channel, pixels = [], np.zeros(way.shape[:3])
-    for gradient in batch.inspector.gradients(point):
+    for gradient in batch.inspector.gradients(point, (start, batch.cells)):
         by_channel.append(np.einsum("nyxc,nyxc->nc", gradient, way))
         pixels += np.einsum("nyxc,nyxc->nyx", gradient, way)
     values = np.array(by_channel, np.float64) @ np.eye(len(batch.study.variables))[batch.owner]

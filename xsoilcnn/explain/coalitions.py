@@ -24,14 +24,15 @@ def require_few(variables: Variables) -> None:
 
 
 def shapley_draw(
-    batch: Batch, donated: np.ndarray, worth: Callable[[np.ndarray], np.ndarray], exact: bool, seed: Sequence[int]
+    batch: Batch, donors: np.ndarray, worth: Callable[[np.ndarray], np.ndarray], exact: bool, seed: Sequence[int]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The (line, row, variable) values, over all coalitions or one random order; and the empty coalition's worth.
 
-    `donated` is (background, row, y, x, channel). `worth` turns (coalition, background, member, row) predictions
-    into (coalition, line, row).
+    `donors` are the study's rows, as (background, row). `worth` turns (coalition, background, member, row)
+    predictions into (coalition, line, row).
     """
     count = len(batch.study.variables)
+    donated = np.stack([batch.inspector.condensed(batch.donated(own)) for own in donors])
     if exact:
         present, weights = _all_coalitions(count)
         worths = worth(_predict(batch, donated, present[:, None]))
@@ -54,8 +55,8 @@ def _predict(batch: Batch, donated: np.ndarray, present: np.ndarray) -> np.ndarr
     step, results = max(1, 2 * VALUES_PER_BATCH // donated.size), []
     for start in range(0, len(present), step):
         kept = present[start : start + step][..., batch.owner]
-        mixed = np.where(kept[:, None, :, None, None], batch.cells, donated)
+        mixed = np.where(kept[:, None, :, None], batch.condensed, donated)
         coordinates = np.tile(batch.coordinates, (len(kept) * len(donated), 1))
-        predicted = batch.inspector.predict(mixed.reshape(-1, *mixed.shape[3:]), coordinates)
+        predicted = batch.inspector.predict_condensed(mixed.reshape(-1, *mixed.shape[3:]), coordinates)
         results.append(np.moveaxis(predicted.reshape(-1, *mixed.shape[:3]), 0, 2))
     return np.concatenate(results, dtype=np.float64)

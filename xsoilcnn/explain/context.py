@@ -1,8 +1,9 @@
 """How far from a point the model reads, and through which window."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, get_args
 
 import numpy as np
@@ -10,6 +11,7 @@ import pandas as pd
 
 from xsoilcnn._checks import require_choice, whole_number
 from xsoilcnn.evaluation.metrics import score
+from xsoilcnn.explain.continuation import Continuation
 from xsoilcnn.explain.inquiry import Inquiry
 from xsoilcnn.explain.permutation import Permutation, Region, hiding
 from xsoilcnn.explain.results import Importance, axes_for, draw_bars, labelled, ranked
@@ -23,11 +25,16 @@ if TYPE_CHECKING:
 By = Literal["ring", "window", "variable"]
 
 BARS = ["importance", "lower", "upper", "seed_sd"]
+# More rings than this, which a model only averages together, make one band: singly, none would seem to matter.
+MOST_SINGLE_RINGS = 7
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ContextImportance(Importance):
     """The score lost by hiding parts of the patch. Rings and windows are in the table's index, from the centre out.
+
+    The table's `beyond_centre` is the score lost when the donor's cells are first moved to fit the row's centre.
+    The rest of the importance is what the centre implies anyway, and the step between it and a stranger's cells.
 
     Attributes
     ----------
@@ -48,13 +55,13 @@ class ContextImportance(Importance):
     def plot(self, ax: "Axes | None" = None, *, top: int = 20) -> Any:
         """Draw the cost of each ring and its pixels, of each window, or of each variable's centre and context."""
         if self.method.by == "variable":
-            return self._titled(_draw_pairs(self.table.head(whole_number("top", top)), self.quantity, ax))
+            return self._titled(_draw_sides(self.table.head(whole_number("top", top)), self.quantity, ax))
         table = self.table.drop("baseline", errors="ignore")
         if self.method.by == "ring":
             table.index = pd.Index(
                 [f"{band.Index}: {band.pixels} × {band.per_pixel:.2g}" for band in table.itertuples()]
             )
-        ax = draw_bars(table, self.quantity, ax)
+        ax = (_draw_sides if "beyond_centre" in table else draw_bars)(table, self.quantity, ax)
         ax.set_ylabel("Pixels × cost of each" if self.method.by == "ring" else "")
         return self._titled(ax)
 
@@ -66,8 +73,9 @@ class Context(Permutation):
     Parameters
     ----------
     by
-        "ring" hides the centre, each ring, and all rings together. "variable" hides the centre and then the
-        context of each variable. "window" replaces what one window reads and leaves the others.
+        "ring" hides the centre, each ring, and all rings together; those that only a wide window's mean reads make
+        one band. "variable" hides the centre and then the context of each variable. "window" replaces what one
+        window reads and leaves the others.
     rings
         For "ring", bands of your own, such as ``{"near": [1, 2], "far": [3, 4]}``. Ring 0 is the centre.
     """
@@ -86,7 +94,7 @@ class Context(Permutation):
     def settled(self, committee: Committee, variables: Variables) -> "Context":
         if committee.window == 1:
             raise ValueError("This model reads only the centre cell, so it has no context. Train with larger windows.")
-        self._bands(committee.window)
+        self._own_bands(committee.window)
         return self
 
     def measure(self, inquiry: Inquiry) -> ContextImportance:
@@ -94,8 +102,9 @@ class Context(Permutation):
         return measure(inquiry)
 
     def _by_ring(self, inquiry: Inquiry) -> ContextImportance:
-        bands = self._bands(inquiry.study.window)
-        table, scores = self._tables(inquiry, list(bands), hiding([Region(None, cells) for cells in bands.values()]))
+        study = inquiry.study
+        bands = self._own_bands(study.window) or _default_bands(study.window, *study.inspectors[0].reads)
+        table, scores = self._hidden(inquiry, list(bands), [Region(None, cells) for cells in bands.values()])
         table.insert(0, "pixels", [cells.sum() for cells in bands.values()])
         table["per_pixel"] = table.importance / table.pixels
         verdict = {} if self.rings else {"Verdict": _verdict(table.loc["centre"], table.loc["context"])}
@@ -105,10 +114,10 @@ class Context(Permutation):
         names, context = inquiry.study.variables.names, ring_numbers(inquiry.study.window) > 0
         regions = [Region(variable, cells) for cells in (context, ~context) for variable in range(len(names))]
         labels = [f"{name}: {part}" for part in ("context", "centre") for name in names]
-        both, scores = self._tables(inquiry, labels, hiding(regions))
+        both, scores = self._hidden(inquiry, labels, regions)
         index = pd.Index(names, name="variable")
         table, centre = both.iloc[: len(names)].set_axis(index), both.iloc[len(names) :].set_axis(index)
-        table = table.join(centre[BARS].add_prefix("centre_").rename(columns={"centre_importance": "centre"}))
+        table = table.join(_bars_as("centre", centre))
         table["rank"] = table["rank"].rank(method="min").astype("Int64")
         table["per_pixel_ratio"] = table.importance / context.sum() / table.centre.where(table.centre > 0)
         return self._result(
@@ -121,31 +130,42 @@ class Context(Permutation):
         names = [f"window_{window}" for window in windows]
         if not inspector_of(committee).has_window_inputs:
             shells = [Region(None, np.searchsorted(windows, sides) == index) for index in range(len(windows))]
-            table, scores = self._tables(inquiry, names, hiding(shells))
+            table, scores = self._hidden(inquiry, names, shells)
             hidden = "the cells that each window adds, as this family has no separate input per window"
             return self._result(inquiry, table.rename_axis("window"), scores, Hidden=hidden)
-        table, scores = self._tables(inquiry, names, partial(_swap_windows, windows))
+        table, scores = self._tables(inquiry, names, self.predict(inquiry, partial(_swap_windows, windows)))
         gate = pd.concat(inquiry.over_rows(_internals, "Reading the gate")).set_axis(inquiry.lines.index)
         facts = {"Hidden": "one window's input, while the others keep theirs"}
         if "gate" in gate:
             facts["Gate"] = f"{gate.gate.mean():.2f} on average, where 1 is {names[0]} and 0 is {names[-1]}"
         return self._result(inquiry, table.rename_axis("window"), scores, None if gate.empty else gate, **facts)
 
-    def _bands(self, window: int) -> dict[str, np.ndarray]:
-        numbers = ring_numbers(window)
-        if self.rings is None:
-            rings = {f"ring_{ring}": numbers == ring for ring in range(1, window // 2 + 1)}
-            return {"centre": numbers == 0, **rings, "context": numbers > 0}
-        bands = {}
-        for name, given in self.rings.items():
+    def _own_bands(self, window: int) -> dict[str, np.ndarray]:
+        numbers, bands = ring_numbers(window), {}
+        for name, given in (self.rings or {}).items():
             listed = [whole_number("A ring", ring, 0) for ring in (given if isinstance(given, Iterable) else [given])]
             bands[str(name)] = cells = np.isin(numbers, listed)
             if not cells.any():
                 raise ValueError(f"The band {name!r} has no cell in the model's window. Use rings 0 to {window // 2}.")
         return bands
 
-    def _tables(self, inquiry: Inquiry, names: list[str], variants: Any) -> tuple[pd.DataFrame, pd.DataFrame]:
-        changed = self.predict(inquiry, variants)
+    def _hidden(self, inquiry: Inquiry, names: list[str], regions: list[Region]) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """`_tables`, with `beyond_centre` for the regions that leave the centre cell."""
+        study, middle = inquiry.study, inquiry.study.window // 2
+        outer = {
+            name: region
+            for name, region in zip(names, regions, strict=True)
+            if region.cells is not None and not region.cells[middle, middle]
+        }
+        continuations = [Continuation.of(study, part.committee.encoding) for part in study.parts]
+        changed = self.predict(inquiry, partial(_plain_and_fitted, regions, list(outer.values()), continuations))
+        table, scores = self._tables(inquiry, names, changed[: len(names)])
+        if outer:
+            beyond = self.losses(inquiry, list(outer), changed[len(names) :], inquiry.native)[0]
+            table = table.join(_bars_as("beyond_centre", beyond))
+        return table, scores
+
+    def _tables(self, inquiry: Inquiry, names: list[str], changed: np.ndarray) -> tuple[pd.DataFrame, pd.DataFrame]:
         scores = [
             pd.DataFrame([score(inquiry.observed, median) for median in draws]).mean()
             for draws in [inquiry.native[:1], *changed[:, :, 0]]
@@ -172,7 +192,8 @@ class Occlusion(Context):
     def _result(
         self, inquiry: Inquiry, table: pd.DataFrame, scores: pd.DataFrame, gate: Any = None, **facts: str
     ) -> ContextImportance:
-        report = table[["pixels", *BARS, "percent", "per_pixel"]].reindex(scores.index, fill_value=0).join(scores)
+        columns = ["pixels", *BARS, "percent", "per_pixel", *table.filter(like="beyond_centre")]
+        report = table[columns].reindex(scores.index, fill_value=0).join(scores)
         return super()._result(inquiry, report.rename_axis("band"), scores, **facts)
 
 
@@ -185,15 +206,46 @@ def ring_numbers(window: int) -> np.ndarray:
     return np.abs(np.indices((window, window)) - window // 2).max(axis=0)
 
 
+def _default_bands(window: int, side: int, averaged: Sequence[int]) -> dict[str, np.ndarray]:
+    """The centre, the rings and all of them, for a model that reads a patch of `side` and means over `averaged`.
+
+    >>> list(_default_bands(31, 7, (1, 3, 9, 31)))
+    ['centre', 'ring_1', 'ring_2', 'ring_3', 'ring_4', 'rings_5_to_15', 'context']
+    """
+    numbers, bands = ring_numbers(window), {}
+    for inner, outer in pairwise(sorted({*range(side // 2 + 1), *(size // 2 for size in (*averaged, window))})):
+        if outer - inner > MOST_SINGLE_RINGS:
+            bands[f"rings_{inner + 1}_to_{outer}"] = (inner < numbers) & (numbers <= outer)
+        else:
+            bands |= {f"ring_{ring}": numbers == ring for ring in range(inner + 1, outer + 1)}
+    return {"centre": numbers == 0, **bands, "context": numbers > 0}
+
+
+def _bars_as(name: str, table: pd.DataFrame) -> pd.DataFrame:
+    return table[BARS].add_prefix(f"{name}_").rename(columns={f"{name}_importance": name})
+
+
 def _verdict(centre: pd.Series, context: pd.Series) -> str:
     larger = "The centre cell carries more than the whole neighbourhood"
     if context.importance > centre.importance:
         larger = "The neighbourhood carries more than the centre cell"
     apart = centre.lower > context.upper or context.lower > centre.upper
     doubt = "" if apart else ", but their intervals overlap"
-    return (
-        f"{larger}{doubt}. Hiding the neighbourhood {'costs' if context.lower > 0 else 'has no clear cost in'} skill."
-    )
+    if not context.lower > 0:
+        return f"{larger}{doubt}. Hiding the neighbourhood has no clear cost in skill."
+    beyond = f"{context.beyond_centre:.2g}" if context.beyond_centre_lower > 0 else "nothing clear"
+    return f"{larger}{doubt}. Hiding the neighbourhood costs {context.importance:.2g}, and {beyond} beyond the centre."
+
+
+def _plain_and_fitted(
+    regions: Sequence[Region],
+    outer: Sequence[Region],
+    continuations: Sequence[Continuation],
+    batch: Batch,
+    donated: np.ndarray,
+) -> Iterator[np.ndarray]:
+    yield from hiding(regions)(batch, donated)
+    yield from hiding(outer)(batch, continuations[batch.part].fitted(donated, batch.cells))
 
 
 def _swap_windows(windows: Iterable[int], batch: Batch, donated: np.ndarray) -> Iterator[np.ndarray]:
@@ -205,13 +257,17 @@ def _internals(batch: Batch) -> pd.DataFrame:
     return pd.DataFrame(means, range(len(batch)))
 
 
-def _draw_pairs(table: pd.DataFrame, quantity: str, ax: "Axes | None") -> "Axes":
+def _draw_sides(table: pd.DataFrame, quantity: str, ax: "Axes | None") -> "Axes":
     ax, lines = axes_for(table.index, ax), np.arange(len(table))
     sides = {
-        "centre cell hidden": (-0.2, "#fdb863", table.centre, table.centre_lower, table.centre_upper),
-        "context hidden": (0.2, "#9ec5e0", table.importance, table.lower, table.upper),
+        "centre": ("centre cell hidden", "#fdb863"),
+        "importance": ("context hidden" if "centre" in table else "hidden", "#9ec5e0"),
+        "beyond_centre": ("beyond what the centre implies", "#3182bd"),
     }
-    for label, (shift, colour, value, lower, upper) in sides.items():
-        ax.barh(lines + shift, value, 0.38, color=colour, label=label)
-        ax.hlines(lines + shift, lower, upper, color="black", linewidth=1)
+    columns = [column for column in sides if column in table]
+    for place, column in enumerate(columns):
+        (label, colour), height = sides[column], 0.8 / len(columns)
+        prefix, at = "" if column == "importance" else f"{column}_", lines - 0.4 + (place + 0.5) * height
+        ax.barh(at, table[column], 0.95 * height, color=colour, label=label)
+        ax.hlines(at, table[f"{prefix}lower"], table[f"{prefix}upper"], color="black", linewidth=1)
     return labelled(ax, f"{quantity}, with 95% intervals")

@@ -93,11 +93,11 @@ class Inquiry:
         self._dataset, self._positions = dataset, positions[: len(self.lines)]
         self.bootstrap = Bootstrap(self._blocks(blocks), method.random_state)
         self.workers = Workers(self.study, progress)
-        self.modelled = np.hstack(self.over_rows(_predict, "Checking the model"))
+        self.modelled, mapped = map(np.hstack, zip(*self.over_rows(_predict, "Checking the model"), strict=True))
         self.native = self.study.all_native(self.modelled)
         # A model of a table stores no prediction of its training rows, whose every value was compared instead.
         if "predicted" in self.lines and not (
-            (found := deviation(self.study, self.native[0], self.lines.predicted.to_numpy())) <= TOLERANCE
+            (found := deviation(self.study, mapped, self.lines.predicted.to_numpy())) <= TOLERANCE
         ):
             refuse(f"its stored predictions come back changed, by up to {found:.2g} of their size")
 
@@ -154,5 +154,6 @@ def _on_batch(job: Callable[[Batch], Result], part: int, rows: np.ndarray, study
     return job(study.batch(part, rows))
 
 
-def _predict(batch: Batch) -> np.ndarray:
-    return batch.inspector.predict(batch.cells, batch.coordinates)
+def _predict(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    outputs = batch.inspector.outputs(batch.cells, batch.coordinates)
+    return batch.inspector.of_target(outputs), batch.study.mapped(batch.part, outputs)

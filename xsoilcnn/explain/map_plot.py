@@ -12,26 +12,36 @@ from xsoilcnn.cube.frame import Frame
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+LAYERS = ["shap", "dominant", "prediction", "reference"]
 MOST_COLOURS = 9
+# As a share of the colour scale. Less would be a blank panel.
+FAINTEST_PLACE = 0.02
 
 
 def plot_explanation(maps: xr.Dataset, *, top: int = 12) -> "Figure":
-    """Draw the `top` layers of ``cube.dsm.explain`` on one scale, the dominant variable, and the prediction."""
+    """Draw the `top` layers of ``cube.dsm.explain`` on one scale, the dominant variable, and the prediction.
+
+    Where the `reference` varies, as with a stack's kriging, one more panel shows that part of the map.
+    """
     import matplotlib.pyplot as plt
     from matplotlib.colors import ListedColormap
 
-    if not {"shap", "dominant", "prediction"} <= set(maps) or maps.shap.ndim != 3:
+    if not set(LAYERS) <= set(maps) or maps.shap.ndim != 3:
         raise ValueError("This draws the result of cube.dsm.explain(model). If that has times, select one.")
     whole_number("top", top)
-    frame, maps = Frame.of(maps), maps[["shap", "dominant", "prediction"]].compute()
+    frame, maps = Frame.of(maps), maps[LAYERS].compute()
     shap, names = maps.shap.values, [literal(str(name)) for name in maps["variable"].values]
     if np.isnan(shap).all():
         raise ValueError("No cell of this map has a prediction. Choose another extent, or a smaller stride.")
     shown = np.argsort(-np.nanmean(np.abs(shap), axis=(1, 2)), kind="stable")[:top]
+    limit = np.nanquantile(np.abs(shap[shown]).max(axis=0), 0.98) or 1
+    layers, place = [(shap[layer], names[layer]) for layer in shown], (maps.reference - maps.reference.mean()).values
+    if np.nanmax(np.abs(place)) > FAINTEST_PLACE * limit:
+        layers.append((place, "(place: kriging, gaps)"))
     west, south, east, north = frame.grid.bounds
     aspect = 1 / np.cos(np.radians(np.clip((south + north) / 2, -80, 80))) if frame.grid.crs.is_geographic else 1
-    columns = min(len(shown), 3 if len(shown) <= 9 else 4)
-    rows, shape = -(-len(shown) // columns), np.clip(aspect * (north - south) / (east - west), 0.3, 1.5)
+    columns = min(len(layers), 3 if len(layers) <= 9 else 4)
+    rows, shape = -(-len(layers) // columns), np.clip(aspect * (north - south) / (east - west), 0.3, 1.5)
     heights = [0.4 + rows * (0.3 + shape * 7.5 / max(columns, 3)), 0.5 + 3 * shape]
     figure = plt.figure(figsize=(9, sum(heights)), layout="constrained")
     halves = figure.add_gridspec(2, 1, height_ratios=heights)
@@ -42,10 +52,9 @@ def plot_explanation(maps: xr.Dataset, *, top: int = 12) -> "Figure":
         ax.set_title(title, fontsize="medium")
         return ax.imshow(frame.flip(values), aspect=aspect * frame.grid.cell_height / frame.grid.cell_width, **colours)
 
-    limit = np.nanquantile(np.abs(shap[shown]).max(axis=0), 0.98) or 1
-    panels = [upper.add_subplot(rows, columns, n + 1) for n in range(len(shown))]
-    for ax, layer in zip(panels, shown, strict=True):
-        image = draw(ax, shap[layer], names[layer], cmap="RdBu_r", vmin=-limit, vmax=limit)
+    panels = [upper.add_subplot(rows, columns, n + 1) for n in range(len(layers))]
+    for ax, layer in zip(panels, layers, strict=True):
+        image = draw(ax, *layer, cmap="RdBu_r", vmin=-limit, vmax=limit)
     upper.colorbar(image, ax=panels, label=literal(maps.shap.long_name), extend="both", shrink=0.8, aspect=30)
 
     left, right = lower.subplots(1, 2)

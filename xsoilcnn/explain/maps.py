@@ -57,7 +57,8 @@ class _Explaining(Engine):
     def _layers(self, cells: np.ndarray, coordinates: np.ndarray) -> np.ndarray:
         batches = (Batch(self.study, part, cells, coordinates) for part in range(len(self.study.parts)))
         found = Attribution.of_members(list(map(self.method.job(), batches)))
-        values, median = found.adding_up().mean(axis=0).T, self.study.native(0, found.prediction)[0]
+        outputs = np.concatenate([inspector.outputs(cells, coordinates) for inspector in self.study.inspectors])
+        values, median = found.adding_up().mean(axis=0).T, self.study.mapped(0, outputs)
         ends = found.prediction.mean(axis=0), found.reference.mean(axis=0)
         return np.vstack([values, found.se.T, np.abs(values).argmax(axis=0), median, *ends])
 

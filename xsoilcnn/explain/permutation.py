@@ -105,8 +105,9 @@ def _hide(regions: Sequence[Region], batch: Batch, donated: np.ndarray) -> Itera
     def change(region: Region) -> Change:
         channels = np.arange(len(batch.owner)) if region.variable is None else batch.channels_of(region.variable)
         if region.cells is None:
-            return channels, donated[..., channels]
-        return channels, np.where(region.cells[..., None], donated[..., channels], batch.cells[..., channels])
+            return channels, donated.take(channels, axis=-1)
+        own, other = (one if region.variable is None else one.take(channels, axis=-1) for one in (batch.cells, donated))
+        return channels, np.where(region.cells[..., None].repeat(len(channels), axis=-1), other, own)
 
     return batch.inspector.predict_changed(batch.cells, batch.coordinates, map(change, regions))
 

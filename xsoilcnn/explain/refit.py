@@ -49,7 +49,8 @@ class _Retraining(NamedTuple):
         scored = replace(train, rows=part.rows)
         targets = study.transforms.forward(study.observed[part.train])
         member = learner.fit(train, targets, study.groups[part.train], self.seed)
-        return learner.engine([member], len(own.channels), targets.shape[1]).predict_patches(scored)[0, :, study.target]
+        outputs = learner.engine([member], len(own.channels), targets.shape[1]).predict_patches(scored)
+        return study.inspectors[self.part].of_target(outputs)[0]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -117,9 +117,8 @@ class SAGE(Method):
         for draw in draws:
             # With replacement, since the jackknife takes the backgrounds to be independent.
             drawn = (pool * batch.uniform([self.random_state, draw, 1], BACKGROUNDS_PER_DRAW[self.loss])).astype(int)
-            donated = np.stack([batch.donated(batch.backgrounds[own]) for own in drawn.T])
             worth, seed = partial(self._worth, observed), [self.random_state, draw, 2]
-            lines = np.dstack(shapley_draw(batch, donated, worth, self.estimator == "exact", seed))
+            lines = np.dstack(shapley_draw(batch, batch.backgrounds[drawn.T], worth, self.estimator == "exact", seed))
             total = total + np.concatenate([lines[:1] ** 2, lines])
         return total
 

@@ -12,9 +12,11 @@ from xsoilcnn.cube.encoding import ALMOST_ZERO
 from xsoilcnn.explain.variables import Variables
 from xsoilcnn.learners.inspection import Inspector
 from xsoilcnn.learners.protocol import Patches
-from xsoilcnn.samples.transforms import PART, Transform, Transforms
+from xsoilcnn.learners.stack.config import Stack
+from xsoilcnn.learners.stack.inspector import StackInspector
+from xsoilcnn.samples.transforms import Transform, Transforms
 from xsoilcnn.training.ensemble import Committee
-from xsoilcnn.uncertainty.ensemble import ensemble_statistics
+from xsoilcnn.uncertainty.ensemble import ensemble_statistics, target_statistics
 
 # Enough rows to keep a network's convolutions busy, and few enough to stay in the processor's cache.
 VALUES_PER_BATCH = 2**21
@@ -53,13 +55,6 @@ class Study(Caching):
     target: int
     on_sphere: bool
 
-    def __post_init__(self) -> None:
-        if self.transform.name == PART:
-            raise ValueError(
-                f"{self.transforms.targets[self.target]!r} is a part of a composition, so it follows from several "
-                "outputs, and explanations take one. To explain it, fit a model with composition=None."
-            )
-
     @property
     def transform(self) -> Transform:
         return self.transforms[self.target]
@@ -81,10 +76,14 @@ class Study(Caching):
         return int(np.clip(VALUES_PER_BATCH // (self.window**2 * len(self.variables.owner)), 8, most))
 
     def native(self, part: int, members: np.ndarray) -> np.ndarray:
-        """From (member, row) on the modelled scale to float32 (1 + member, row): the map's median, then each member."""
+        """From (member, row) on the modelled scale to float32 (1 + member, row): their median, then each member."""
         clamp = self.parts[part].committee.clamps[self.target]
         median = ensemble_statistics(members, self.transform, clamp)["median"]
         return np.vstack([median, self.transform.inverse(members).clip(*clamp)]).astype(np.float32)
+
+    def mapped(self, part: int, outputs: np.ndarray) -> np.ndarray:
+        """The map's median of (member, row, target) `outputs`. Unlike `native`, it rescales a composition to 100."""
+        return target_statistics(outputs, self.transforms, self.parts[part].committee.clamps)[self.target]["median"]
 
     def all_native(self, members: np.ndarray) -> np.ndarray:
         """`native` for all explained rows."""
@@ -96,8 +95,9 @@ class Study(Caching):
 
     @cached_property
     def inspectors(self) -> list[Inspector]:
+        others = tuple(other for other in self.transforms.parts_with(self.target) if other != self.target)
         return [
-            inspector_of(own)(own.learner, own.members, own.engine, own.encoding, len(own.clamps), self.target)
+            inspector_of(own)(own.learner, own.members, own.engine, own.encoding, len(own.clamps), self.target, others)
             for own in (part.committee for part in self.parts)
         ]
 
@@ -107,7 +107,7 @@ class Study(Caching):
 
 
 def inspector_of(committee: Committee) -> type[Inspector]:
-    return committee.learner.inspector() or Inspector
+    return committee.learner.inspector() or (StackInspector if isinstance(committee.learner, Stack) else Inspector)
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +139,10 @@ class Batch:
     def owner(self) -> np.ndarray:
         """Each channel's variable."""
         return self.study.variables.owners_in(self.inspector.encoding)
+
+    @cached_property
+    def condensed(self) -> np.ndarray:
+        return self.inspector.condensed(self.cells)
 
     def channels_of(self, variable: int) -> np.ndarray:
         return np.flatnonzero(self.owner == variable)

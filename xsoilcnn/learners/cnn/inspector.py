@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from xsoilcnn._tensors import torch_task
+from xsoilcnn.learners.cnn.context import Context
 from xsoilcnn.learners.cnn.incremental import Incremental
 from xsoilcnn.learners.cnn.network import Network, as_batch, crop
 from xsoilcnn.learners.inspection import Change, each_change
@@ -29,6 +30,10 @@ class NetworkInspector(NeuralInspector):
 
     learner: "CNN"
 
+    @property
+    def reads(self) -> tuple[int, tuple[int, ...]]:
+        return self.learner.widest_branch, self.learner.context_windows
+
     def trained(self, member: Member) -> Network:
         return Network.trained(self.learner, len(self.encoding.channels), self.n_targets, member.arrays)
 
@@ -44,9 +49,21 @@ class NetworkInspector(NeuralInspector):
     def inputs(self, cells: Tensor) -> Tensor:
         return cells.permute(0, 3, 1, 2)
 
+    def gradients(self, cells: np.ndarray, path: tuple[np.ndarray, np.ndarray] | None = None) -> Iterator[np.ndarray]:
+        if path is None or not self.learner.context_windows:
+            return super().gradients(cells)
+        networks, ends = self._copies(), [torch.from_numpy(self._means(end)) for end in path]
+        for context in (network.context for network in networks if network.context):
+            context.inputs = partial(_along_chords, context, *ends)  # type: ignore[method-assign]
+        return self._gradients(networks, cells)
+
     def predict_changed(
         self, cells: np.ndarray, coordinates: np.ndarray, changes: Iterable[Change]
     ) -> Iterator[np.ndarray]:
+        if self.learner.context_windows:
+            # Its convolutions are small, and averaging only the changed channels saves more.
+            yield from super().predict_changed(cells, coordinates, changes)
+            return
         original, copy = cells.copy(), cells.copy()
         incremental = Incremental(as_batch(original), as_batch(copy))
         networks = self._copies()
@@ -93,11 +110,23 @@ class NetworkInspector(NeuralInspector):
     def _run(self, networks: Iterable[nn.Module], cells: np.ndarray, means: np.ndarray | None = None) -> np.ndarray:
         inputs = as_batch(cells), torch.from_numpy(self._means(cells) if means is None else means)
         with torch_task(), torch.inference_mode():
-            return torch.stack([network(*inputs)[:, self.target] for network in networks]).numpy()
+            return self.of_target(torch.stack([network(*inputs) for network in networks]).numpy())
 
     def _means(self, cells: np.ndarray) -> np.ndarray:
         windows = self.learner.context_windows
         return patch_means(cells, windows) if windows else np.empty((len(cells), 0), np.float32)
+
+
+def _along_chords(context: Context, start: Tensor, end: Tensor, table: Tensor) -> Tensor:
+    """`Context.inputs`, with each ramp rising evenly between its values at the two ends of a path.
+
+    Tied quantiles make a ramp a step, whose whole gradient lies where no draw and no midpoint would find it.
+    """
+    first, last, own = (Context.inputs(context, one) for one in (start, end, table))
+    origin, goal, here = (one.index_select(1, context.continuous.flatten()) for one in (start, end, table))
+    way, ramps = goal - origin, context.low.numel()
+    along = ((here - origin) / way.where(way != 0, torch.inf)).repeat(1, len(context.low))
+    return torch.cat([torch.lerp(first[:, :ramps], last[:, :ramps], along), own[:, ramps:]], 1)
 
 
 def _keep_channels_last(_module: nn.Module, _inputs: Any, output: Tensor) -> None:

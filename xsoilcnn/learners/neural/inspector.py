@@ -1,7 +1,7 @@
 """Gradients of trained networks with respect to their input."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -32,9 +32,14 @@ class NeuralInspector(Inspector, ABC):
         with torch_task():
             return [self.prepared(self.trained(member)).requires_grad_(False) for member in self.members]
 
-    def gradients(self, cells: np.ndarray) -> Iterator[np.ndarray]:
-        for network in self.networks:
+    def gradients(self, cells: np.ndarray, path: tuple[np.ndarray, np.ndarray] | None = None) -> Iterator[np.ndarray]:
+        return self._gradients(self.networks, cells)
+
+    def _gradients(self, networks: Iterable[nn.Module], cells: np.ndarray) -> Iterator[np.ndarray]:
+        for network in networks:
             with torch_task(), torch.enable_grad():
                 leaf = torch.from_numpy(cells).requires_grad_()
-                (gradient,) = torch.autograd.grad(network(self.inputs(leaf))[:, self.target].sum(), leaf)
+                outputs = network(self.inputs(leaf))
+                rest = outputs[:, self.other_parts].logsumexp(1) if self.other_parts else 0
+                (gradient,) = torch.autograd.grad((outputs[:, self.target] - rest).sum(), leaf)
             yield gradient.numpy()

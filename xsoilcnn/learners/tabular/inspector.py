@@ -16,12 +16,16 @@ class TabularInspector(Inspector):
 
     learner: "TabularLearner"
 
+    @property
+    def reads(self) -> tuple[int, tuple[int, ...]]:
+        return 1, self.learner.used_windows
+
     def predict_window_from(
         self, cells: np.ndarray, coordinates: np.ndarray, donors: np.ndarray, window: int
     ) -> np.ndarray:
         own, other = (self.learner.table(self._as_patches(part, coordinates)) for part in (cells, donors))
         swapped = np.repeat(np.equal(self.learner.used_windows, window), cells.shape[-1])
-        return self._predictor(np.where(swapped, other, own))[..., self.target]
+        return self.of_target(self._predictor(np.where(swapped, other, own)))
 
     @property
     def n_features(self) -> int:
