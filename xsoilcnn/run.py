@@ -24,8 +24,9 @@ from xsoilcnn.training.comparison import compare
 from xsoilcnn.training.data import UserClamp
 from xsoilcnn.training.final import as_seeds, finalize, named_runs
 from xsoilcnn.training.optimism import Optimism, score_test_grid
+from xsoilcnn.training.search import tune
 from xsoilcnn.training.tables import Breakdown, score_table
-from xsoilcnn.training.tuning import Tuning, tune
+from xsoilcnn.training.tuning import Tuning
 
 Seeds = int | Iterable[int]
 

@@ -12,8 +12,6 @@ from xsoilcnn.cube.encoding import ALMOST_ZERO
 from xsoilcnn.explain.variables import Variables
 from xsoilcnn.learners.inspection import Inspector
 from xsoilcnn.learners.protocol import Patches
-from xsoilcnn.learners.stack.config import Stack
-from xsoilcnn.learners.stack.inspector import StackInspector
 from xsoilcnn.samples.transforms import Transform, Transforms
 from xsoilcnn.training.ensemble import Committee
 from xsoilcnn.uncertainty.ensemble import ensemble_statistics, target_statistics
@@ -107,7 +105,7 @@ class Study(Caching):
 
 
 def inspector_of(committee: Committee) -> type[Inspector]:
-    return committee.learner.inspector() or (StackInspector if isinstance(committee.learner, Stack) else Inspector)
+    return committee.learner.inspector() or Inspector
 
 
 @dataclass(frozen=True, eq=False)

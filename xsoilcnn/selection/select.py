@@ -18,7 +18,7 @@ from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE, Recipe
 from xsoilcnn.selection import searches
 from xsoilcnn.selection.trials import Judge
 from xsoilcnn.training.data import TrainingData, UserClamp, planned
-from xsoilcnn.training.tuning import consecutive_seeds
+from xsoilcnn.training.search import consecutive_seeds
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

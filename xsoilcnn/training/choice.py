@@ -7,7 +7,8 @@ from datetime import UTC, datetime
 
 from xsoilcnn._checks import as_names, listing
 from xsoilcnn.training.folder import SELECTION
-from xsoilcnn.training.tuning import Tuning, frozen_selection, search_record
+from xsoilcnn.training.search import frozen_selection, search_record
+from xsoilcnn.training.tuning import Tuning
 
 RULES = ("one_se", "rank1")
 

@@ -16,8 +16,9 @@ from xsoilcnn.training.data import TrainingData
 from xsoilcnn.training.ensemble import Committee, Ensemble, Source
 from xsoilcnn.training.folder import run_resumably
 from xsoilcnn.training.report import report_files, shown
+from xsoilcnn.training.search import consecutive_seeds, suits_cv_plus
 from xsoilcnn.training.tables import prediction_table
-from xsoilcnn.training.tuning import Tuning, consecutive_seeds, suits_cv_plus
+from xsoilcnn.training.tuning import Tuning
 from xsoilcnn.training.units import Outcome, Unit, median_of, raise_first_failure, seeds_for
 from xsoilcnn.uncertainty.applicability import Assessment
 from xsoilcnn.uncertainty.dissimilarity import Dissimilarity

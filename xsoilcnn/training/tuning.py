@@ -1,33 +1,24 @@
-"""Cross-validating configurations."""
+"""The result of cross-validating configurations: scores, ranking and out-of-fold rows."""
 
-import warnings
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
-from xsoilcnn._checks import require_known, whole_number
-from xsoilcnn._storage import Location
+from xsoilcnn._checks import require_known
 from xsoilcnn._workers import Workers
 from xsoilcnn.evaluation.metrics import METRICS, score
-from xsoilcnn.evaluation.racing import FIRST_LOOK, MIN_RIVALS, heats, hopeless
+from xsoilcnn.evaluation.racing import hopeless
 from xsoilcnn.evaluation.ranking import direction, folds_are_scored_apart, one_standard_error
-from xsoilcnn.folds.base import Design
 from xsoilcnn.folds.plan import FoldPlan
-from xsoilcnn.learners.families import ModelChoice
-from xsoilcnn.learners.grids import ParamGrid, configurations
 from xsoilcnn.learners.protocol import Learner
-from xsoilcnn.training.data import TrainingData, UserClamp, planned
-from xsoilcnn.training.folder import SELECTION, RunFolder, run_resumably
+from xsoilcnn.training.data import TrainingData
+from xsoilcnn.training.folder import RunFolder
 from xsoilcnn.training.tables import prediction_table
 from xsoilcnn.training.units import Outcome, Unit, median_of, raise_first_failure, seeds_for
-
-MOST_CV_PLUS_FOLDS = 20
 
 UnitKey = tuple[str, int, int]  # configuration, fold and seed
 
@@ -176,122 +167,3 @@ class Tuning:
             outcomes = workers.run(units, f"Fold models of {config}")
         raise_first_failure(outcomes, "as fold models")
         return [outcomes[start : start + len(seeds)] for start in range(0, len(outcomes), len(seeds))]
-
-
-def tune(
-    dataset: xr.Dataset,
-    model: ModelChoice,
-    *,
-    resampling: Design | FoldPlan,
-    tune_length: int,
-    n_seeds: int,
-    param_grid: ParamGrid | None,
-    fixed: Mapping[str, Any] | None,
-    metric: str,
-    race: bool,
-    output_dir: Location | None,
-    random_state: int,
-    clamp: UserClamp,
-    device: str,
-    progress: bool | None,
-) -> Tuning:
-    seeds = consecutive_seeds(random_state, n_seeds)
-    samples, plan = planned(dataset, resampling)
-    direction(metric, len(samples.recipe.targets))
-    search = {"tune_length": whole_number("tune_length", tune_length), "param_grid": param_grid, "fixed": fixed}
-    smallest_fold = min(len(train) for train, _ in plan.folds)
-    learners = configurations(model, samples.windows, smallest_fold, seed=seeds[0], **search)  # type: ignore[arg-type]
-    grid = {f"cfg_{number:03d}": learner for number, learner in enumerate(learners, 1)}
-    # A folder's fingerprint must not depend on which windows this grid happens to use.
-    window = max(samples.window if output_dir else 1, *(learner.used_windows[-1] for learner in learners))
-    data = TrainingData.load(samples, plan, window, clamp, device)
-    folder = None if output_dir is None else RunFolder(output_dir, data, plan)
-    if folder:
-        frozen_selection(folder, grid, seeds, metric)
-    _warn_if_selected_on(samples.recipe.options.get("selection"), plan)
-
-    # A single configuration is the one that will be finalised, which needs its fold models.
-    keeps_members = not folder and len(grid) == 1 and suits_cv_plus(plan)
-    units = {
-        (config, fold, seed): (Unit(learner, *rows, seed, keeps_member=keeps_members), f"fold{fold}")
-        for config, learner in grid.items()
-        for fold, rows in enumerate(plan.folds)
-        for seed in seeds_for(learner, seeds)
-    }
-    tuning = _run_heats(Tuning(data, plan, grid, seeds, {}, metric, folder), units, race, Workers(data, progress))
-    _report_failures(tuning)
-    return tuning
-
-
-def _run_heats(
-    tuning: Tuning, units: Mapping[UnitKey, tuple[Unit, str]], race: bool, workers: Workers[TrainingData]
-) -> Tuning:
-    """Run `units`, less those of configurations that trail their own family after a heat."""
-    families: defaultdict[tuple[str, bool], list[str]] = defaultdict(list)
-    for config, learner in tuning.grid.items():
-        families[learner.family, learner.is_random].append(config)
-    fields = [configs for configs in families.values() if len(configs) >= MIN_RIVALS]
-    folds, dropped = tuning.plan.folds, set[str]()
-    racing = race and fields and len(folds) > FIRST_LOOK and folds_are_scored_apart([len(held) for _, held in folds])
-    rounds = heats(len(folds), len(tuning.seeds)) if racing else [list(np.ndindex(len(folds), len(tuning.seeds)))]
-    for number, heat in enumerate(rounds, 1):
-        due = {
-            (config, fold, seeds[position % len(seeds)])
-            for config, seeds in ((c, seeds_for(learner, tuning.seeds)) for c, learner in tuning.grid.items())
-            for fold, position in heat
-        }
-        waiting = {
-            key: units[key] for key in units if key in due and key[0] not in dropped and key not in tuning.outcomes
-        }
-        label = f"Heat {number} of {len(rounds)}" if racing else "Cross-validating"
-        outcomes = tuning.outcomes | run_resumably(workers, waiting, tuning.folder, label)
-        tuning = replace(tuning, outcomes={key: outcomes[key] for key in units if key in outcomes})
-        for configs in fields if number < len(rounds) else ():
-            dropped.update(tuning.trailing([config for config in configs if config not in dropped]))
-    return tuning
-
-
-def suits_cv_plus(plan: FoldPlan) -> bool:
-    return 2 <= len(plan.folds) <= MOST_CV_PLUS_FOLDS
-
-
-def consecutive_seeds(random_state: int, count: int) -> tuple[int, ...]:
-    first = whole_number("random_state", random_state, 0)
-    return tuple(range(first, first + whole_number("The number of seeds", count)))
-
-
-def search_record(grid: Mapping[str, Learner], seeds: tuple[int, ...], metric: str) -> dict[str, Any]:
-    return {"configs": [learner.digest for learner in grid.values()], "seeds": list(seeds), "metric": metric}
-
-
-def frozen_selection(
-    folder: RunFolder, grid: Mapping[str, Learner], seeds: tuple[int, ...], metric: str
-) -> dict[str, Any] | None:
-    """The selection that `folder` holds, which must come from this very search: ids mean nothing in another."""
-    frozen = folder.read(SELECTION)
-    if frozen and frozen["search"] != search_record(grid, seeds, metric):
-        raise ValueError(
-            f"The run in {folder.path} has a frozen selection from another search, which cannot change any more. "
-            "Repeat that search's call to reopen it, or choose a new output_dir."
-        )
-    return frozen
-
-
-def _warn_if_selected_on(selection: Mapping[str, Any] | None, plan: FoldPlan) -> None:
-    if selection and not {*plan.test_ids, *plan.calibration_ids} <= set(selection["reserved"]):
-        warnings.warn(
-            "Some test or calibration rows helped to select these predictors, so they will flatter the model. "
-            "Use selection.train(...), which keeps the rows that the selection reserved.",
-            stacklevel=5,
-        )
-
-
-def _report_failures(tuning: Tuning) -> None:
-    if tuning.failed.all():
-        raise_first_failure(list(tuning.outcomes.values()), "and no configuration finished")
-    for config, count in tuning.failed[tuning.failed > 0].items():
-        error = next(o.error for (own, *_), o in tuning.outcomes.items() if own == config and o.error)
-        warnings.warn(
-            f"{count} units of {config} failed, so it is not ranked. The first: {type(error).__name__}: {error}",
-            stacklevel=5,
-        )

@@ -11,6 +11,7 @@ from xsoilcnn.learners.cnn.config import CNN, CONTEXT_CNN
 from xsoilcnn.learners.costs import map_cost
 from xsoilcnn.learners.protocol import Engine, Learner, Member, Patches
 from xsoilcnn.learners.stack.engine import StackEngine, places_of
+from xsoilcnn.learners.stack.inspector import StackInspector
 from xsoilcnn.learners.stack.kriging import Surface
 from xsoilcnn.learners.stack.weights import kriging_weight, network_weight
 from xsoilcnn.learners.tabular.forest import ContextForest, RandomForest
@@ -124,6 +125,9 @@ class Stack(Learner):
 
     def engine(self, members: Sequence[Member], n_channels: int, n_targets: int) -> Engine:
         return StackEngine(self, members, n_channels, n_targets)
+
+    def inspector(self) -> type:
+        return StackInspector
 
     def _screened(self, patches: Patches, targets: np.ndarray) -> Patches:
         """Every seed keeps the same channels, so that they can share their work on a map."""
