@@ -26,7 +26,7 @@ def random_pit(rng, n, gaps):
 
 
 def by_the_paper(own, lam):
-    """Bishop et al.'s dense equations, with Malone et al.'s gaps: the spline as a function of depth."""
+    """The dense equations for the fitted means, with gaps: the spline as a function of depth."""
     top, bottom, y = own[["from", "to", "soc"]].to_numpy(float).T
     n, delta = len(y), bottom - top
     r = np.diag(2 * (delta[:-1] + delta[1:]) + 6 * (top[1:] - bottom[:-1]))
@@ -117,11 +117,12 @@ def test_faulty_profiles_are_reported_and_the_rest_proceed(caplog):
         "missing depth": pit([0, 10], [10, np.nan], 1.0, "F"),
         "negative depth; overlapping horizons": pit([-5, 0], [5, 30], 1.0, "G"),
         "missing profile id": pit([0, 0], [10, 30], 1.0, ""),
+        "summary row": pit([30], [120], 9.0, "Total"),
     }
     result = harmonize(*faulty.values(), sound)
     assert json.loads(json.dumps(result.attrs["faults"])) == {own.id[0]: reason for reason, own in faulty.items()}
     pd.testing.assert_frame_equal(result, harmonize(sound))
-    assert "Left out 7 of 8 profiles" in caplog.text
+    assert "Left out 8 of 9 profiles" in caplog.text
 
 
 def test_what_describes_a_whole_profile_rides_along():
@@ -131,6 +132,26 @@ def test_what_describes_a_whole_profile_rides_along():
     assert list(result) == ["id", "top", "bottom", "soc", "x", "land", "geometry"]
     assert result.id.tolist() == result.geometry.x.tolist() == [7, 7, 7, 3, 3, 3]
     assert result.crs == table.crs
+
+
+@pytest.mark.parametrize("as_geometry", [False, True])
+def test_one_row_may_place_a_profile_and_two_places_are_a_fault(as_geometry):
+    places = {"A": [np.nan, 1], "B": [2, 2], "C": [3, 4], "D": [np.nan, np.nan]}
+    table = pd.concat([pit([0, 2], [2, 5], 1.0, name, X=x, Y=x) for name, x in places.items()])
+    if as_geometry:
+        points = gpd.points_from_xy(table.X, table.Y, crs=4326)
+        points[table.X.isna().to_numpy()] = None
+        table = gpd.GeoDataFrame(table.drop(columns=["X", "Y"]), geometry=points)
+    before, result = table.copy(), xs.harmonize_depths(table, **COLUMNS)
+    np.testing.assert_array_equal(result.to_crs(4326).geometry.x if as_geometry else result.X, [1, 2, np.nan])
+    assert result.attrs["faults"] == {"C": "several places"}
+    pd.testing.assert_frame_equal(table, before)
+
+
+@pytest.mark.parametrize(("ids", "expected"), [(["1.1", "1.10"], ["1.1", "1.10"]), (["7", "8"], [7, 8])])
+def test_a_files_ids_are_numbers_only_if_that_keeps_them_apart(tmp_path, ids, expected):
+    pit([0, 5], [5, 15], [3.0, 1], ids).to_csv(tmp_path / "horizons.csv", index=False)
+    assert xs.harmonize_depths(tmp_path / "horizons.csv", **COLUMNS).id.tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -143,6 +164,7 @@ def test_what_describes_a_whole_profile_rides_along():
         ({}, {"limits": (0, 1.5)}, "outside its limits in 1 horizons, such as 2 in row 0"),
         ({}, {"min_coverage": 50}, "up to 1"),
         ({"soc": ["2", "<0.1"]}, {}, "'<0.1' in row 1"),
+        ({"id": ["A", None]}, {}, "1 of 2 horizons have no 'id'.*ffill"),
         ({"soc": [2, -9999]}, {}, "code for 'not measured'"),
         ({"from": [0, 0.1], "to": [0.1, 0.9]}, {}, "must be in cm"),
         ({"from": [0, -10], "to": [-10, -30]}, {}, "No profile is sound.*count downwards"),

@@ -45,6 +45,8 @@ def test_cubes_stay_lazy_and_must_share_a_grid():
         ((2, 1.25, 20, 30), {"density_units": "kg/m3"}, "bulk_density is impossible"),
         ((2, 1.25, [0.1, 20], 30), {"coarse_units": "fraction"}, "coarse_fragments is impossible in 1 of 2"),
         ((2, 1.25, 20, -30), {}, "thickness is impossible"),
+        ((2, 1.25, 20, 30), {"thickness_units": "m"}, "thickness is impossible"),
+        ((pd.Series([2, 1]), pd.Series([1.2, 1.4], [1, 2]), 20, 30), {}, "different rows"),
         (("soc", 1.25, 20, 30), {}, "concentration must be numbers"),
         ((2, 1.25, 20, 30), {"units": "tons"}, "units must be one of 't/ha'"),
     ],

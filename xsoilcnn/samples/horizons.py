@@ -10,7 +10,15 @@ import pandas as pd
 from xsoilcnn._checks import as_names, listing, number, require_choice, require_known, require_unique
 from xsoilcnn.samples.declarations import Names
 from xsoilcnn.samples.depths import DEPTH_COLUMNS, constant_within
-from xsoilcnn.samples.points import PointSource, as_text, named_columns, numeric_column, read_table, target_values
+from xsoilcnn.samples.points import (
+    COORDINATE_NAMES,
+    PointSource,
+    as_text,
+    named_columns,
+    numeric_column,
+    read_table,
+    target_values,
+)
 from xsoilcnn.samples.splines import layer_means
 
 logger = logging.getLogger(__name__)
@@ -21,6 +29,8 @@ Limits = tuple[float | None, float | None]
 STANDARD_DEPTHS = (0, 5, 15, 30, 60, 100, 200)
 # In cm: depths that were converted from other units meet only up to rounding.
 TOLERANCE = 1e-6
+SUMMARY_ROW = r"(?i)((grand|sub)[ -]?)?totals?:?|(sum|mean|average):?"
+MOST_WITHOUT_ID = 0.25
 
 
 def harmonize_depths(
@@ -52,7 +62,7 @@ def harmonize_depths(
         "spline" is the equal-area quadratic spline (Bishop et al. 1999; Malone et al. 2009), which crosses gaps
         between horizons in a straight line. "weighted_mean" weighs the horizons by their thickness in the layer.
     lam
-        The spline's smoothing. At 0, each horizon keeps its mean exactly. The customary 0.1 treats values as
+        The spline's smoothing. At 0, each horizon keeps its mean exactly. More, such as 0.1, treats values as
         noisy, and moves some mass between horizons.
     min_coverage
         The share of a layer that the profile must cover. The value is the mean of that part.
@@ -78,7 +88,7 @@ def harmonize_depths(
     3  A   30      60  0.67
     """
     require_choice("method", method, get_args(Method))
-    names, edges, table = as_names(values), _as_edges(depths), named_columns(read_table(horizons))
+    names, edges, table = as_names(values), _as_edges(depths), named_columns(read_table(horizons, profile))
     lam = number("lam", lam) if method == "spline" else 0.0
     if number("min_coverage", min_coverage) > 1:
         raise ValueError(f"min_coverage is a share of the layer, up to 1, not {min_coverage}.")
@@ -87,10 +97,16 @@ def harmonize_depths(
     ranges, measured = _as_ranges(limits, names), target_values(table, names)
     upper, lower = (numeric_column(table, name, "depth column") for name in (top, bottom))
     ids = table[profile] if table[profile].dtype.kind in "iuf" else as_text(table[profile]).replace("", None)
+    if (unnamed := ids.isna().to_numpy() & np.isfinite(upper)).mean() > MOST_WITHOUT_ID:
+        raise ValueError(
+            f"{unnamed.sum()} of {len(table)} horizons have no {profile!r}. If only a profile's first row names it, "
+            f"fill the others with table[{profile!r}].ffill(). Otherwise drop them."
+        )
     codes, labels = pd.factorize(ids, use_na_sentinel=False)
+    table, moved = _one_place_each(table, codes, [profile, top, bottom, *names])
 
     order = np.lexsort((lower, upper, codes))
-    faults = _find_faults(codes[order], upper[order], lower[order], np.asarray(labels.isna()))
+    faults = _find_faults(codes[order], upper[order], lower[order], labels, moved[order])
     report = dict(zip(labels[faults.index].astype(object).fillna("").tolist(), faults, strict=True))
     order = order[~np.isin(codes[order], faults.index)]
     if not len(order):
@@ -150,11 +166,31 @@ def _as_ranges(limits: Limits | Mapping[str, Limits], names: Sequence[str]) -> l
     return [(-np.inf if least is None else least, np.inf if most is None else most) for least, most in pairs]
 
 
-def _find_faults(codes: np.ndarray, upper: np.ndarray, lower: np.ndarray, unnamed: np.ndarray) -> pd.Series:
+def _one_place_each(table: pd.DataFrame, codes: np.ndarray, inputs: Sequence[str]) -> tuple[pd.DataFrame, np.ndarray]:
+    """Give each horizon its profile's first coordinates, which one row may hold for all. Mark those that had others."""
+    pairs = [pair for pair in COORDINATE_NAMES if set(pair) <= set(table.columns.str.lower())]
+    table, moved = table.copy(deep=False), np.zeros(len(table), bool)
+    for name in table.columns.difference(inputs):
+        if table[name].dtype == "geometry" or any(name.lower() in pair for pair in pairs):
+            known = pd.factorize(table[name])[0]
+            rows = pd.Series(np.arange(len(table))).where(known >= 0)
+            first = rows.groupby(codes).transform("min").fillna(rows.index.to_series()).to_numpy(np.int64)
+            moved |= (known >= 0) & (known != known[first])
+            table[name] = table[name].array[first]
+    return table, moved
+
+
+def _find_faults(
+    codes: np.ndarray, upper: np.ndarray, lower: np.ndarray, labels: pd.Index, moved: np.ndarray
+) -> pd.Series:
     """What is wrong with each faulty profile, by its code. Horizons are sorted by profile and depth."""
+    unnamed, summary = np.asarray(labels.isna()), np.bincount(codes) == 1
+    summary[summary] = labels[summary].astype(str).str.fullmatch(SUMMARY_ROW, na=False)
     follows = np.r_[False, codes[1:] == codes[:-1]] & ~unnamed[codes]
     rules = {
         "missing profile id": unnamed[codes],
+        "summary row": summary[codes],
+        "several places": moved & ~unnamed[codes],
         "missing depth": ~(np.isfinite(upper) & np.isfinite(lower)),
         "negative depth": (upper < 0) | (lower < 0),
         "inverted horizon": lower < upper,

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -139,8 +140,11 @@ def class_codes(text: pd.Series) -> np.ndarray:
     return text.map({label: code_of(label) for label in text.unique() if label}).to_numpy(np.float64)
 
 
-def read_table(location: PointSource) -> pd.DataFrame:
-    """Read a file of rows, with its geometry if it has one. A table is returned as it is."""
+def read_table(location: PointSource, ids: str | None = None) -> pd.DataFrame:
+    """Read a file of rows, with its geometry if it has one. A table is returned as it is.
+
+    The column `ids` stays text where numbers would merge two of them, as 1.1 and 1.10.
+    """
     import geopandas as gpd
 
     if isinstance(location, pd.DataFrame):
@@ -153,7 +157,11 @@ def read_table(location: PointSource) -> pd.DataFrame:
     suffix = path.suffix.lower()
     try:
         if suffix in {".csv", ".tsv", ".txt"}:
-            table = pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig", index_col=False)
+            read = partial(pd.read_csv, path, sep=None, engine="python", encoding="utf-8-sig", index_col=False)
+            table = read()
+            if ids in table.columns and table[ids].dtype.kind in "iuf":
+                written = read(usecols=[ids], dtype=str)[ids].str.strip()
+                table[ids] = written if written.nunique() > table[ids].nunique() else table[ids]
             return table.dropna(how="all")
         if suffix in {".parquet", ".geoparquet"}:
             table = pd.read_parquet(path)

@@ -49,8 +49,7 @@ def _solve_slopes(
 ) -> None:
     """Fill slopes[i], the spline's slope between horizons i − 1 and i. It is level at both ends.
 
-    Bishop et al. (1999) solve a dense system for the fitted means. The same equations in the slopes b,
-    (R + 6nλ QQ')b = 6Qy, are tridiagonal.
+    The equations for the fitted means are dense. In the slopes b, (R + 6nλ QQ')b = 6Qy, they are tridiagonal.
     """
     ratios[0] = 0
     for i in range(1, len(means)):

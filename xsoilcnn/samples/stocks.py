@@ -19,7 +19,7 @@ UNITS = {
     "units": {"t/ha": 0.1, "Mg/ha": 0.1, "kg/m2": 1.0, "g/m2": 1e-3},
 }
 # In SI, and wide: these catch a wrong unit, not an unusual soil.
-POSSIBLE = {"concentration": (0, 1), "bulk_density": (10, 3500), "coarse_fragments": (0, 1), "thickness": (0, np.inf)}
+POSSIBLE = {"concentration": (0, 1), "bulk_density": (10, 3500), "coarse_fragments": (0, 1), "thickness": (0, 20)}
 
 
 def carbon_stock(
@@ -61,6 +61,9 @@ def carbon_stock(
     given = concentration_units, density_units, coarse_units, thickness_units
     factors = [_factor(argument, name) for argument, name in zip(UNITS, (*given, units), strict=True)]
     inputs, converted = (concentration, bulk_density, coarse_fragments, thickness), []
+    rows = [values.index for values in inputs if isinstance(values, pd.Series)]
+    if any(not own.equals(rows[0]) and len(own.symmetric_difference(rows[0])) for own in rows):
+        raise ValueError("The columns have different rows. Take them from one table, merging the tables if need be.")
     for name, values, unit, factor in zip(POSSIBLE, inputs, given, factors, strict=False):
         in_si = partial(_in_si, name=name, unit=unit, factor=factor)
         if isinstance(values, xr.DataArray):
