@@ -171,7 +171,15 @@ def test_regions_off_the_map_are_missing_and_half_off_ones_say_so(fitted, tmp_pa
     assert set(table.total_units) == {"t"}
     assert "3 have no mapped cell, and 1 leave" in caplog.text
     assert maps.dsm.totals(shapes["far"], model).total.isna().all()
-    assert "pass area_units='ha'" in caplog.text
+
+
+def test_a_map_in_tonnes_a_hectare_sums_to_tonnes_whatever_the_areas_units(fitted):
+    model, maps = fitted
+    for units, area in {"m2": 1.11e7, "ha": 1110, "km2": 11.1}.items():
+        row = maps.dsm.totals(WHOLE, model, area_units=units).iloc[0]
+        assert (row["area"], row.total_units) == (pytest.approx(area), "t")
+        assert row.total == pytest.approx(float(maps.smeared_mean.sum()))  # a cell is a hectare
+        assert [row.lower, row.upper] == pytest.approx([1110 * row.mean_lower, 1110 * row.mean_upper])
 
 
 def test_a_lazy_map_runs_once_and_only_under_the_regions(fitted, monkeypatch):

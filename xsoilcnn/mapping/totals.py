@@ -64,10 +64,13 @@ def region_totals(
         for region, (plane, field) in product(range(len(regions.labels)), enumerate(fields))
     ]
     table = pd.DataFrame(lines, _index(regions.labels, band), COLUMNS, np.float64)
-    table[["area", "total", "lower", "upper", "unmapped_area"]] /= SQUARE_METRES[area_units]
+    table[["mean_lower", "mean_upper"]] = table[["lower", "upper"]].div(table["area"], axis=0)
+    by_plane = [_total_units(ensemble.recipe.units[target], area_units) for target in targets]
+    units, per = zip(*by_plane * len(regions.labels), strict=True)
+    table[["total", "lower", "upper"]] /= np.array(per)[:, None]
+    table[["area", "unmapped_area"]] /= SQUARE_METRES[area_units]
     _log_gaps(table)
-    units = {target: _total_units(ensemble.recipe.units[target], area_units) for target in targets}
-    return table.assign(total_units=[units[target] for target in targets] * len(regions.labels))
+    return table.assign(total_units=units)
 
 
 def error_field(ensemble: Ensemble, target: int) -> ErrorField:
@@ -137,19 +140,16 @@ def _index(regions: pd.Index, band: xr.DataArray) -> pd.Index:
     return pd.MultiIndex(labels, codes, names=[*regions.names, *dims])
 
 
-def _total_units(units: str, area_units: str) -> str:
+def _total_units(units: str, area_units: str) -> tuple[str, float]:
+    """Those of a total, and the m² that the map's values are taken to be per.
+
+    >>> _total_units("t C ha-1", "m2"), _total_units("g/kg", "km2")
+    (('t C', 10000.0), ('(g/kg) km2', 1000000.0))
+    """
     amount, _, per = unit_spelling(units).rpartition("/")
-    if per == area_units:
-        return amount
-    if per in SQUARE_METRES:
-        logger.warning(
-            "The map is in %s and areas are in %s. For totals in %s, pass area_units=%r.",
-            units,
-            area_units,
-            amount,
-            per,
-        )
-    return f"({units}) {area_units}"
+    if amount and per in SQUARE_METRES:
+        return amount, SQUARE_METRES[per]
+    return f"({units}) {area_units}", SQUARE_METRES[area_units]
 
 
 def _log_gaps(table: pd.DataFrame) -> None:
