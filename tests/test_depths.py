@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import rasterio
+import shapely
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,12 +19,13 @@ from xsoilcnn.training.bands import BandSet
 from xsoilcnn.uncertainty.ensemble import target_statistics
 from xsoilcnn.uncertainty.smearing import PartSmearing
 
-from .helpers import TINY, UTM, assert_same_map, make_cube, make_points, quick_fit
+from .helpers import TINY, UTM, assert_same_map, make_cube, make_points, on_grid, quick_fit
 
 TEXTURE, LAYERS = ["sand", "silt", "clay"], [(0, 5), (5, 15), (15, 30)]
 SOIL, DEPTHS = ["soc", *TEXTURE, "ph"], ["0-5cm", "5-15cm", "15-30cm"]
 OPTIONS = {"transform": {"soc": "log"}, "units": {"soc": "g/kg", "ph": "1"}, "profile": "id"}
 CUBE = make_cube()
+SMALL_STACK = xs.Stack(inner_folds=2).changed({"cnn__max_epochs": 1, "forest__n_estimators": 3})
 
 
 def make_layers(n=150, seed=0):
@@ -75,6 +77,43 @@ def test_rows_stay_as_they_are_unless_they_are_layers(caplog):
     assert "all depths are pooled" in caplog.text
     with pytest.raises(ValueError, match="through xs.harmonize_depths"):
         CUBE.dsm.prepare(uneven, "soc", windows=1, depth=("top", "bottom"))
+
+
+def test_depth_columns_are_known_in_any_case():
+    layers = make_layers(30).rename(columns={"top": "Top", "bottom": "BOTTOM"})
+    assert CUBE.dsm.prepare(layers, "soc", windows=1).dsm.recipe.depths == tuple(LAYERS)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"top": lambda t: t.top.mask(t.index == 3)}, "1 of 80 rows do not fit them, such as row 3"),
+        ({"bottom": lambda t: t.bottom.mask(t.index == 3, 50)}, "row 3 with 0-50cm"),
+        ({"top": lambda t: t.top / 100, "bottom": lambda t: t.bottom / 100}, "looks like metres"),
+        ({"top": "Ap"}, "not numeric.*depth=None"),
+    ],
+)
+def test_a_slip_in_the_depths_neither_pools_nor_mislabels_them(changes, message):
+    with pytest.raises(ValueError, match=message):
+        CUBE.dsm.prepare(make_layers(30).assign(**changes), "soc", windows=1)
+
+
+def test_a_negative_code_is_no_part_but_an_overshoot_is(caplog):
+    parts = [[50, 30, 20]] * 3 + [[70, 32, -2], [-1, 30, 20], [-9999, 30, 20], [20, 20, 20]]
+    table = pd.DataFrame(parts, columns=TEXTURE).assign(x=range(7), y=0, dem=1)
+    samples = xs.from_table(table, TEXTURE, "dem", crs=UTM, target_min=-9999)
+    np.testing.assert_allclose(samples.clay, [20, 20, 20, 0.1, 100 / 3], atol=1e-3)
+    assert samples.dsm.dropped.reason.tolist() == ["incomplete composition"] * 2
+    assert "1 compositions were rescaled" in caplog.text
+
+
+def test_a_thin_layer_does_not_cost_the_map_its_mean():
+    layers = make_layers(60).query("top == 0 or (top == 5 and id < 22)")
+    model = quick_fit(CUBE, layers, SOIL, model=Ridge(), **OPTIONS)
+    maps = CUBE.dsm.predict(model).compute()
+    assert (maps.smeared_mean > 0).all()
+    table = maps.dsm.totals(shapely.box(*CUBE.rio.bounds()), model)
+    assert ((table.lower < table.total) & (table.total < table.upper)).all()
 
 
 def test_layers_whose_predictors_differ_stay_apart_but_share_a_fold():
@@ -165,7 +204,9 @@ def test_the_parts_intervals_cover_new_profiles(fitted):
 
 
 @pytest.mark.parametrize(
-    "learner", [TINY, xs.MLP(max_epochs=3), xs.RandomForest(n_estimators=5)], ids=["cnn", "mlp", "rf"]
+    "learner",
+    [TINY, xs.MLP(max_epochs=3), xs.RandomForest(n_estimators=5), SMALL_STACK],
+    ids=["cnn", "mlp", "rf", "auto"],
 )
 def test_every_family_maps_depths_and_parts_that_sum_to_100(learner):
     model = quick_fit(CUBE, make_layers(), SOIL, model=learner, seeds=3, **OPTIONS)
@@ -205,6 +246,30 @@ def test_exporting_a_lazy_map_runs_the_model_once_for_all_files(fitted, tmp_path
     monkeypatch.setattr(BandSet, "compute", lambda *args, **kwargs: tiles.append(1) or compute(*args, **kwargs))
     maps = CUBE.dsm.predict(fitted[0], bands=["ensemble_median", "di"], probe=False)
     assert (len(maps.sel(target=["soc", "ph"]).dsm.to_cog(tmp_path)), len(tiles)) == (7, 1)
+
+
+def test_targets_that_share_a_file_keep_their_units(fitted, tmp_path):
+    (path,) = fitted[1][["smeared_mean"]].isel(depth=0, drop=True).dsm.to_cog(tmp_path)
+    with rasterio.open(path) as raster:
+        assert raster.units == ("g/kg", "%", "%", "%", "1")
+
+
+def test_more_files_than_a_process_may_hold_open(tmp_path, monkeypatch):
+    resource = pytest.importorskip("resource")
+    monkeypatch.setattr("xsoilcnn.mapping.export.VALUES_AT_ONCE", 1)
+    monkeypatch.setattr("xsoilcnn.mapping.export.MOST_OPEN", 2)
+    values, limits = np.arange(1200.0).reshape(2, 600), resource.getrlimit(resource.RLIMIT_NOFILE)
+    values[:, :512] = np.nan
+    maps = on_grid({f"band{i}": values[:, :: (-1) ** i] + i for i in range(30)})
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(list(Path("/dev/fd").iterdir())) + 20, limits[1]))
+    try:
+        paths = maps.dsm.to_cog(tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    for path, band in zip(paths, maps.values(), strict=True):
+        with rasterio.open(path) as raster:
+            np.testing.assert_array_equal(raster.read(1), band)
+            assert raster.descriptions == (band.name,)
 
 
 def test_one_property_has_depths_but_no_target_dimension_and_keeps_time(tmp_path):

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -27,14 +27,17 @@ from xsoilcnn.cube.stores import require_complete
 BLOCK = 512
 VALUES_AT_ONCE = 2**25
 GDAL_CACHE_BYTES = 2**27
+# A process may have as few as 256 handles. Further files are reopened for each window, which is slower.
+MOST_OPEN = 64
 
 
 @dataclass(frozen=True)
 class _File:
-    """One variable's GeoTIFF. `planes` maps each band's layer to its description."""
+    """One variable's GeoTIFF. `planes` maps each band's layer to its description, and `units` holds each one's."""
 
     name: str
     planes: dict[str, str]
+    units: list[str]
     attrs: dict[Any, Any]
 
     @property
@@ -99,15 +102,16 @@ def _planes_of(maps: xr.Dataset) -> tuple[Layers, list[_File]]:
     for name in whole.on_grid:
         attrs = {key: value for key, value in whole.attrs(name).items() if key != HISTORY}
         for stem, band in _by_target_and_depth(maps[name], name):
-            own, others = {}, [dim for dim in band.dims if dim not in whole.frame.dims]
+            own, units, others = {}, [], [dim for dim in band.dims if dim not in whole.frame.dims]
             for position in np.ndindex(*(band.sizes[dim] for dim in others)):
                 at = dict(zip(others, position, strict=True))
                 plane, labels = band.variable[at], [str(band[dim].to_index()[i]) for dim, i in at.items()]
                 planes[f"plane{len(planes)}"] = xr.Variable(plane.dims, plane._data, attrs, band.encoding)
                 own[f"plane{len(planes) - 1}"] = " ".join([stem, *(text.removesuffix(" 00:00:00") for text in labels)])
+                units.append(str((_target_units(band[at]) | attrs).get("units", "")))
             # Whatever a name holds, the file stays in the folder.
             file = f"{quote(stem, safe=' ()+,=@').replace('.', '%2E', stem.startswith('.'))}.tif"
-            files.append(_File(file, own, _target_units(band) | attrs))
+            files.append(_File(file, own, units, _target_units(band) | attrs))
     return Layers(whole.frame.dataset(planes)), files
 
 
@@ -133,14 +137,18 @@ def _write_tiled(layers: Layers, files: list[_File], scratch: Path, progress: bo
     # All variables of a window are computed together, since a lazy map's bands share their tasks.
     spans = list(_spans(grid, len(layers.names)))
     with ExitStack() as opened, counter("Writing", len(spans), "window", progress) as bar:
-        rasters = [opened.enter_context(_create(scratch / file.name, file, grid)) for file in files]
+        kept = {file.name: opened.enter_context(_create(scratch / file.name, file, grid)) for file in files[:MOST_OPEN]}
+        for file in files[MOST_OPEN:]:
+            _create(scratch / file.name, file, grid).close()
         for span in spans:
             part = layers.part(span, layers.names)
             values, start = part.stack(layers.names, part.chunks(len(layers.names)))[0].compute(), 0
-            for file, raster in zip(files, rasters, strict=True):
+            for file in files:
                 own, start = values[start : start + len(file.planes)], start + len(file.planes)
                 own = _as_bytes(own, file) if file.is_bytes else own
-                raster.write(own, window=Window(span.left, span.top, span.columns, span.rows))
+                path = scratch / file.name
+                with nullcontext(kept[file.name]) if file.name in kept else rasterio.open(path, "r+") as raster:
+                    raster.write(own, window=Window(span.left, span.top, span.columns, span.rows))
             bar.update()
 
 
@@ -161,9 +169,9 @@ def _create(path: Path, file: _File, grid: Grid) -> Any:
     layout = {"tiled": True, "blockxsize": BLOCK, "blockysize": BLOCK, "interleave": "band", "bigtiff": "yes"}
     raster = rasterio.open(
         path, "w", "GTiff", grid.columns, grid.rows, len(file.planes), grid.crs.to_wkt(), grid.transform, dtype, nodata,
-        compress="zstd", zstd_level=1, **layout,
+        compress="zstd", zstd_level=1, sparse_ok=True, **layout,
     )  # fmt: skip
     raster.descriptions = tuple(file.planes.values())
-    raster.units = (file.attrs.get("units", ""),) * len(file.planes)
+    raster.units = file.units
     raster.update_tags(**{str(k): str(v) for k, v in file.attrs.items() if k not in {*STALE_ATTRIBUTES, "bidx", "ns"}})
     return raster

@@ -18,6 +18,9 @@ Layer = tuple[float, float]
 DepthColumns = Literal["auto"] | tuple[str, str] | None
 
 DEPTH_COLUMNS = ("top", "bottom")
+DEEPEST_IN_METRES = 3
+# Up to this share of rows that break a set of layers are slips. More make it a table of horizons.
+STRAY_SHARE = 0.05
 
 
 def depth_label(layer: Layer) -> str:
@@ -32,20 +35,37 @@ def target_names(properties: Sequence[str], layers: Sequence[Layer]) -> tuple[st
     return tuple(f"{name}_{depth_label(layer)}" for name, layer in product(properties, layers)) or tuple(properties)
 
 
-def find_layers(table: pd.DataFrame, depth: DepthColumns, inputs: Sequence[str]) -> np.ndarray | None:
-    """Each row's (top, bottom), if the rows are layers to be modelled apart. `inputs` are the model's columns."""
-    automatic = isinstance(depth, str) and depth == "auto"
-    if depth is None or (automatic and not set(DEPTH_COLUMNS) <= set(table.columns) - set(inputs)):
+def find_layers(table: pd.DataFrame, depth: DepthColumns, inputs: Sequence[str]) -> pd.DataFrame | None:
+    """The columns of top and bottom, if the rows are layers to be modelled apart. `inputs` are the model's columns."""
+    automatic, names = isinstance(depth, str) and depth == "auto", depth
+    if automatic:
+        # Sorted, so that "top" wins over "Top".
+        by_case = {name.lower(): name for name in sorted(set(table.columns) - set(inputs))}
+        names = (by_case["top"], by_case["bottom"]) if set(DEPTH_COLUMNS) <= set(by_case) else None
+    if names is None:
         return None
-    if not automatic and np.shape(depth) != (2,):
+    if np.shape(names) != (2,):
         raise ValueError(f"depth must be the columns of the layers' top and bottom, 'auto' or None, not {depth!r}.")
-    bounds = np.column_stack([numeric_column(table, name, "depth column") for name in _columns(depth)])
-    layers = np.unique(bounds, axis=0)
+    try:
+        bounds = np.column_stack([numeric_column(table, name, "depth column") for name in names])
+    except ValueError as error:
+        raise ValueError(f"{error} If the rows are not layers, pass depth=None.") from None
+    layers, member, counts = np.unique(bounds, axis=0, return_inverse=True, return_counts=True)
     if automatic and len(layers) == 1:
         return None
-    if np.isfinite(layers).all() and (np.diff(layers.ravel(), prepend=0) >= 0).all() and np.diff(layers).all():
-        return bounds
-    finding = f"The columns {listing(_columns(depth))} hold horizons that overlap or lack a depth, not standard layers"
+    subject = f"The columns {listing(names)}"
+    if _are_layers(layers):
+        if layers.max() <= DEEPEST_IN_METRES and np.diff(layers).min() < 1:
+            raise ValueError(f"{subject} end at {layers.max():g}, which looks like metres. Give depths in cm.")
+        return pd.DataFrame(bounds, columns=list(names))
+    common = counts > STRAY_SHARE * len(bounds)
+    if common.sum() > 1 and _are_layers(layers[common]) and (stray := ~common[member]).mean() <= STRAY_SHARE:
+        raise ValueError(
+            f"{subject} hold layers, but {stray.sum()} of {len(stray)} rows do not fit them, such as row "
+            f"{table.index[stray][0]} with {depth_label(bounds[stray][0])}. Correct or drop those rows, or put the "
+            "table through xs.harmonize_depths. depth=None pools all depths."
+        )
+    finding = f"{subject} hold horizons that overlap or lack a depth, not standard layers"
     if not automatic:
         raise ValueError(f"{finding}. Put the table through xs.harmonize_depths first.")
     logger.warning("%s, so all depths are pooled. To map by depth, use xs.harmonize_depths first.", finding)
@@ -53,11 +73,11 @@ def find_layers(table: pd.DataFrame, depth: DepthColumns, inputs: Sequence[str])
 
 
 def one_row_per_profile(
-    points: Points, bounds: np.ndarray, depth: DepthColumns, values: Mapping[str, np.ndarray], keys: Sequence[str]
+    points: Points, bounds: pd.DataFrame, values: Mapping[str, np.ndarray], keys: Sequence[str]
 ) -> tuple[Points, tuple[Layer, ...]]:
     """Join the rows that share a place and `keys`. A layer that repeats there starts another row, so none is lost."""
     table, properties = points.table, list(values)
-    distinct, layer = np.unique(bounds, axis=0, return_inverse=True)
+    distinct, layer = np.unique(bounds.to_numpy(), axis=0, return_inverse=True)
     layers = tuple(map(tuple, distinct.tolist()))
     columns = [points.x, points.y, *(table[name] for name in keys if name in table.columns)]
     place = number_groups(*(pd.factorize(column)[0] for column in columns))
@@ -67,7 +87,7 @@ def one_row_per_profile(
 
     wide = np.full((len(first), len(properties), len(layers)), np.nan)
     wide[row, :, layer] = np.column_stack(list(values.values()))
-    others = table.drop(columns=[*properties, *_columns(depth)])
+    others = table.drop(columns=[*properties, *bounds.columns])
     shared, names = others[constant_within(others, row)].iloc[first], target_names(properties, layers)
     require_unique([*shared.columns, *names], "column", "It is the name of a target at a depth, so rename it.")
     joined = pd.concat([shared, pd.DataFrame(wide.reshape(len(first), -1), shared.index, names)], axis=1)
@@ -81,5 +101,6 @@ def constant_within(table: pd.DataFrame, groups: np.ndarray) -> list[str]:
     return [str(name) for name, own in codes.items() if (own == own[first][members]).all()]
 
 
-def _columns(depth: DepthColumns) -> Sequence[str]:
-    return depth if isinstance(depth, tuple | list) else DEPTH_COLUMNS
+def _are_layers(layers: np.ndarray) -> bool:
+    """Whether sorted, distinct (top, bottom) pairs lie one below another."""
+    return bool(np.isfinite(layers).all() and (np.diff(layers.ravel(), prepend=0) >= 0).all() and np.diff(layers).all())

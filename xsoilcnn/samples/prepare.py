@@ -97,7 +97,7 @@ def prepare(
     na_below
         Per name or regular expression, a value at or below which the predictor is missing.
     target_min
-        Targets at or below it count as not measured. It may be a mapping by target, and spares a composition.
+        Targets at or below it count as not measured. It may be a mapping by target. A composition keeps its zeros.
     units
         The target's units, or a mapping for several targets. They label the map.
     edge

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 
 from xsoilcnn._checks import as_names, listing, require_choice, require_known, require_unique
 from xsoilcnn.samples.compositions import from_log_ratios, to_log_ratios
@@ -21,6 +22,7 @@ Composition = Literal["auto"] | Sequence[str] | None
 Minimum = float | Mapping[str, float] | None
 
 TEXTURE = ["clay", "sand", "silt"]
+UNUSUAL_SUM = 0.1
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,9 @@ class Targets:
         for scale in scales.values():
             require_choice("transform", scale, [None, "log", "log1p"])
         parts = _parts(composition, names, list(transform) if isinstance(transform, Mapping) else [])
-        # A part that is 0 was measured, and takes a small share.
-        scales, minima = scales | dict.fromkeys(parts, PART), minima | dict.fromkeys(parts)
+        # A part that is 0 was measured, and takes a small share. Only a negative minimum, a code, applies to parts.
+        minima |= {name: None for name in parts if (minima.get(name) or 0) >= 0}
+        scales |= dict.fromkeys(parts, PART)
         labels = dict(zip(names, target_units(units, names), strict=True)) | dict.fromkeys(parts, "%")
         return cls(
             names,
@@ -66,9 +69,7 @@ class Targets:
             return self, points
         values = target_values(points.table, self.properties, self.minima)
         apart = [*filter(None, keys), *predictors]
-        points, depths = one_row_per_profile(
-            points, bounds, depth, dict(zip(self.properties, values.T, strict=True)), apart
-        )
+        points, depths = one_row_per_profile(points, bounds, dict(zip(self.properties, values.T, strict=True)), apart)
         return replace(self, depths=depths), points
 
     @property
@@ -85,9 +86,19 @@ class Targets:
 
     def closed(self, observed: np.ndarray) -> np.ndarray:
         """(row, target) values with each composition summing to 100 and free of zeros; or NaN, if a part is."""
-        result = observed.copy()
+        result, rescaled = observed.copy(), 0
         for parts in self.transform.compositions:
-            result[:, parts] = from_log_ratios(to_log_ratios(observed[:, parts]))
+            own = observed[:, parts]
+            sums = pd.Series(own.sum(axis=1))
+            unusual = ((sums / sums[(own >= 0).all(axis=1)].median() - 1).abs() > UNUSUAL_SUM).to_numpy()
+            # A spline's overshoot below 0 keeps the sum. A code such as -1 does not.
+            own[unusual & (own < 0).any(axis=1)] = np.nan
+            result[:, parts] = from_log_ratios(to_log_ratios(own))
+            rescaled += np.sum(unusual & np.isfinite(result[:, parts[0]]))
+        if rescaled:
+            logger.warning(
+                "%d compositions were rescaled from a sum over %g%% off the usual.", rescaled, 100 * UNUSUAL_SUM
+            )
         if lost := np.sum(np.isnan(result) & ~np.isnan(observed)):
             logger.warning("%d values count as not measured, since their composition lacks a part or is all 0.", lost)
         return result

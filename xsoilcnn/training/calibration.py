@@ -12,9 +12,10 @@ import numpy as np
 import pandas as pd
 
 from xsoilcnn._checks import require_choice, require_known
+from xsoilcnn.training.data import MIN_ROWS
 from xsoilcnn.training.ensemble import Ensemble, Source
 from xsoilcnn.uncertainty.conformal import MIN_ROWS_FOR_WIDTHS, Conformal, Interval, Weighting, Width
-from xsoilcnn.uncertainty.smearing import PartSmearing, Smearing, SmearingMethod
+from xsoilcnn.uncertainty.smearing import MIN_RESIDUALS, PartSmearing, Smearing, SmearingMethod
 
 Method = Literal["cv", "split", "cv_plus"]
 
@@ -104,7 +105,7 @@ def require_finite(interval: Interval, kind: IntervalKind, band: str) -> None:
 
 def smearing(ensemble: Ensemble, method: SmearingMethod, rows: pd.DataFrame, target: str) -> Smearing:
     scale, clamp = ensemble.transform[target].name, ensemble.final.clamps[ensemble.recipe.targets.index(target)]
-    return Smearing(method, transform=scale, clamp=clamp).fit(rows.observed, rows.predicted)
+    return Smearing(method, transform=scale, clamp=clamp).fit(rows.observed, rows.predicted, fewest=_fewest(ensemble))
 
 
 def mean_of(ensemble: Ensemble, method: SmearingMethod, source: str | None, target: int) -> Mean:
@@ -119,7 +120,8 @@ def mean_of(ensemble: Ensemble, method: SmearingMethod, source: str | None, targ
             fitted = smearing(ensemble, method, rows[0], names[target])
             return Mean(needs, fitted.mean, fitted.numbers)
         observed, predicted = (np.column_stack([own[name] for own in rows]) for name in ("observed", "predicted"))
-        return Mean(needs, partial(PartSmearing.fit(observed, predicted).mean, needs.index(target)), {})
+        parts = PartSmearing.fit(observed, predicted, fewest=_fewest(ensemble))
+        return Mean(needs, partial(parts.mean, needs.index(target)), {})
     except ValueError as error:
         raise ValueError(f"{error} That is for {names[target]!r}.") from None
 
@@ -131,6 +133,11 @@ def smearing_rows(ensemble: Ensemble, source: str | None, target: str) -> pd.Dat
             raise ValueError("A split factor needs a calibration set. Give the design a calibration_frac.")
         return rows_of(ensemble.reserved, target, "calibration")
     return rows_of(source_named(ensemble, source).rows, target, "cv")
+
+
+def _fewest(ensemble: Ensemble) -> int:
+    """A band has all targets or none, so a thin layer that could be trained must not cost the others their mean."""
+    return MIN_ROWS if len(ensemble.recipe.targets) > 1 else MIN_RESIDUALS
 
 
 def _lack(ensemble: Ensemble, kind: IntervalKind) -> str | None:

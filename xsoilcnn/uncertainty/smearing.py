@@ -54,8 +54,8 @@ class Smearing(Summarised):
     ) -> None:
         self.method, self.transform, self.clamp = method, transform, clamp
 
-    def fit(self, observed: ArrayLike, predicted: ArrayLike) -> "Smearing":
-        """Take native values of rows that the predicting model did not train on."""
+    def fit(self, observed: ArrayLike, predicted: ArrayLike, *, fewest: int = MIN_RESIDUALS) -> "Smearing":
+        """Take native values of at least `fewest` rows that the predicting model did not train on."""
         require_choice("method", self.method, get_args(SmearingMethod))
         if self.transform is None:
             raise ValueError(NO_TRANSFORM)
@@ -64,7 +64,7 @@ class Smearing(Summarised):
         scale, pairs = Transform(self.transform), np.array([observed, predicted], np.float64)
         pairs = pairs[:, np.isfinite(pairs).all(axis=0)]
         scale.require_domain("observed or predicted", pairs.ravel())
-        needed = MIN_RESIDUALS_BY_LEVEL if self.method == "level" else MIN_RESIDUALS
+        needed = MIN_RESIDUALS_BY_LEVEL if self.method == "level" else fewest
         if pairs.shape[1] < needed:
             raise ValueError(f"A {self.method} factor needs {needed} residuals, and there are {pairs.shape[1]}.")
         truth, level = scale.forward(pairs)
@@ -115,10 +115,10 @@ class PartSmearing:
     weights: np.ndarray
 
     @classmethod
-    def fit(cls, observed: np.ndarray, predicted: np.ndarray) -> "PartSmearing":
+    def fit(cls, observed: np.ndarray, predicted: np.ndarray, *, fewest: int = MIN_RESIDUALS) -> "PartSmearing":
         """Take the (row, part) values of rows that the predicting model did not train on."""
-        if len(observed) < MIN_RESIDUALS:
-            raise ValueError(f"A composition's mean needs {MIN_RESIDUALS} residuals, and there are {len(observed)}.")
+        if len(observed) < fewest:
+            raise ValueError(f"A composition's mean needs {fewest} residuals, and there are {len(observed)}.")
         residuals = to_centred(observed) - to_centred(predicted)
         groups = pd.DataFrame(residuals).groupby(halve_groups(residuals, HALVINGS))
         return cls(np.exp(groups.mean().to_numpy()), groups.size().to_numpy() / len(observed))
