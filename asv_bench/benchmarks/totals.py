@@ -73,15 +73,22 @@ def simulate(seed, correlation, nugget, transform=None, clustered=False, model=N
     )
 
 
+def simulate_stack(seed):
+    """The default model, briefly trained. Its kriging takes up some of the error. Fields take the cases in turn."""
+    stack = xs.Stack().changed({"cnn__max_epochs": 4})
+    return simulate(seed, **list(CASES.values())[seed % len(CASES)] | {"model": stack})
+
+
 class Coverage:
     """Of the 90% interval, over 150 fields with 400 profiles each, for the map cut into 1, 4 and 36 regions."""
 
-    params = [list(CASES), [1, 4, 36]]
+    params = [[*CASES, "stack"], [1, 4, 36]]
     param_names = ["errors", "regions"]
-    timeout = 900
+    timeout = 1800
 
     def setup_cache(self, fields=150):
         runs = {name: pd.concat(simulate(seed, **case) for seed in range(fields)) for name, case in CASES.items()}
+        runs["stack"] = pd.concat(map(simulate_stack, range(fields)))
         return pd.concat({name: rows.groupby("regions").mean() for name, rows in runs.items()})
 
     def track_coverage(self, table, errors, regions):
