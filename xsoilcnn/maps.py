@@ -219,7 +219,7 @@ def totals(
     level
         The coverage of `lower` to `upper`.
     area_units
-        "m2", "ha" or "km2". For a map in t/ha, "ha" gives totals in tonnes.
+        "m2", "ha" or "km2". If the model's `units` are per area, such as t/ha, totals are in tonnes whichever it is.
     label
         The column that names the regions. By default, their index.
 
@@ -227,8 +227,8 @@ def totals(
     -------
     pandas.DataFrame
         A row per region, and per target, depth and time if the map has several: the mapped `area`, its `mean` and
-        `total`, the total's `lower` and `upper` bounds, the share `outside_aoa`, the region's `unmapped_area`, and
-        `total_units`. A region without mapped cells has NaN.
+        `total`, the total's `lower` and `upper` bounds, the share `outside_aoa`, the region's `unmapped_area`,
+        `total_units`, and the mean's bounds, `mean_lower` and `mean_upper`. A region without mapped cells has NaN.
 
     Examples
     --------

@@ -91,7 +91,7 @@ class Accuracy:
         }
 
         def rmse(table):
-            samples = cube.dsm.prepare(table, "value", windows=(1, 9), profile="ID", **s.options)
+            samples = cube.dsm.prepare(table, "value", windows=(3, 9, 31), profile="ID", **s.options)
             run = samples.dsm.train("cnn", resampling=xs.RegionCV("fold", test_frac=0), tune_length=1, n_seeds=seeds)
             return run.metrics().rmse.to_numpy()
 
