@@ -14,7 +14,7 @@ Loss = Literal["smooth_l1", "mse", "mae"]
 
 MIN_STEPS = 4
 # An epoch of a small survey is only a few steps, too few to tell a plateau from noise.
-PATIENCE_EPOCHS, PATIENCE_STEPS = 8, 160
+PATIENCE_EPOCHS, PATIENCE_STEPS, PATIENCE_ROWS = 8, 160, 160 * 128
 CYCLE_STEPS, CYCLE_PEAK = 120, 0.15
 
 
@@ -26,7 +26,7 @@ class NeuralLearner(Learner):
     ----------
     max_epochs, patience
         Training ends after `max_epochs`, or `patience` epochs after the best one. By default the
-        patience is 8 epochs or 160 steps, whichever is longer.
+        patience is 8 epochs or 160 steps, whichever is longer. Steps of over 128 rows count for as much more.
     base_lr, warmup_epochs, plateau_patience
         The learning rate rises to `base_lr` over `warmup_epochs`, then halves after each `plateau_patience`
         epochs without progress: by default a third of the patience.
@@ -74,8 +74,9 @@ class NeuralLearner(Learner):
         progress = (np.arange(epochs * steps_per_epoch) + 0.5) / (epochs * steps_per_epoch)
         return self.base_lr * np.interp(progress, [0, CYCLE_PEAK, 1], [0, 1, 0]).reshape(epochs, -1)
 
-    def schedule(self, steps_per_epoch: int) -> Schedule:
-        patience = self.patience or max(PATIENCE_EPOCHS, PATIENCE_STEPS // steps_per_epoch)
+    def schedule(self, steps_per_epoch: int, rows_per_epoch: int) -> Schedule:
+        enough = min(PATIENCE_STEPS // steps_per_epoch, PATIENCE_ROWS // rows_per_epoch)
+        patience = self.patience or max(PATIENCE_EPOCHS, enough)
         plateau_patience = self.plateau_patience or math.ceil(patience / 3)
         return Schedule(self.base_lr, self.warmup_epochs, plateau_patience, patience, self.max_epochs)
 

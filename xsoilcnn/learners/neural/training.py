@@ -93,7 +93,7 @@ class _Trainer:
         # Its weights trail the network's, which evens out the last few steps' noise before an epoch is judged.
         decay = 1 - 1 / max(1, self._settings.averaged_epochs * self.steps)
         average = AveragedModel(self._network, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=True).eval()
-        schedule, best, history = self._settings.schedule(self.steps), None, []
+        schedule, best, history = self._settings.schedule(self.steps, self.steps * self._batch_size), None, []
         while not schedule.finished:
             for rows in self._batches():
                 self._step(rows, schedule.learning_rate)
