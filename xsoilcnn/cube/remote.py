@@ -15,6 +15,8 @@ from xsoilcnn._storage import StorageOptions
 
 # GDAL would otherwise list the whole folder, in search of side files, at every read.
 REMOTE = {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR", "GDAL_HTTP_MAX_RETRY": 3, "GDAL_HTTP_RETRY_DELAY": 1}
+# It would also wait for ever on a server that has stalled.
+REMOTE |= {"GDAL_HTTP_CONNECTTIMEOUT": 60, "GDAL_HTTP_LOW_SPEED_TIME": 60, "GDAL_HTTP_LOW_SPEED_LIMIT": 1}
 FORGETFUL = {"CPL_VSIL_CURL_NON_CACHED": "/vsi", "GDAL_HTTP_MAX_RETRY": 0}
 # libtiff's words for a tag, a list of blocks and a directory that it could not read.
 SHORT_READ = re.compile(
