@@ -1,6 +1,7 @@
 """Every public call, on the example landscape and on ten times Macedonia's points and cells.
 
-``python -m benchmarks.calls [small | large]`` prints each one's first wall time in a new process.
+``python -m benchmarks.calls [small | large]`` prints the CPU time of each one's first call in a new process. The
+stack gets one seed a fold and two final ones.
 """
 
 import sys
@@ -19,9 +20,9 @@ def seconds_by_call(size):
 
     @contextmanager
     def timed(name):
-        start = time.perf_counter()
+        start = time.process_time()
         yield
-        seconds[name] = time.perf_counter() - start
+        seconds[name] = time.process_time() - start
         print(f"{name:24} {seconds[name]:7.2f} s", flush=True)
 
     cube, profiles = xs.example_landscape(**SIZES[size])
@@ -43,9 +44,9 @@ def seconds_by_call(size):
         with timed("select_features"):
             samples.dsm.select_features(xs.RandomForest(20, features="centre"), resampling=xs.SpatialCV(k=3))
         with timed("train"):
-            run = samples.dsm.train("auto", resampling=plan)
+            run = samples.dsm.train("auto", resampling=plan, n_seeds=1)
         with timed("finalize"):
-            model = run.finalize()
+            model = run.finalize(2)
         with timed("repr and report"):
             repr(run), repr(model), model.report()
         with timed("check_intervals"):

@@ -113,7 +113,8 @@ def _gradient_draw(batch: Batch, start: np.ndarray, along: np.ndarray, reference
     for gradient in batch.inspector.gradients(point, (start, batch.cells)):
         by_channel.append(np.einsum("nyxc,nyxc->nc", gradient, way))
         pixels += np.einsum("nyxc,nyxc->nyx", gradient, way)
-    values = np.array(by_channel, np.float64) @ np.eye(len(batch.study.variables))[batch.owner]
+    # A matrix product would wake BLAS threads, which then spin on the other cores.
+    values = np.einsum("mnc,cv->mnv", by_channel, np.eye(len(batch.study.variables))[batch.owner])
     return Draw(values, reference, pixels / len(by_channel))
 
 

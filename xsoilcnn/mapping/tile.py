@@ -5,6 +5,7 @@ from affine import Affine
 from numpy.lib.stride_tricks import sliding_window_view
 
 from xsoilcnn._allocator import reuse_freed_memory
+from xsoilcnn._kernel import kernel
 from xsoilcnn.cube.predictors import find_complete
 from xsoilcnn.learners.protocol import Tile
 from xsoilcnn.samples.recipe import Edge
@@ -34,4 +35,17 @@ def predict_tile(block: np.ndarray, transform: Affine, *, bands: BandSet, edge: 
         channels = committee.encoding.encode(block[None])[0]
         return committee.engine.predict_tile(Tile(channels, valid, transform, bands.hardware, bands.to_model))
 
-    return bands.compute(valid, predict, centres=lambda: block[inside][:, valid].T)
+    return bands.compute(
+        valid, predict, centres=lambda: _rows_at(np.ascontiguousarray(block), np.argwhere(valid) + halo)
+    )
+
+
+@kernel
+def _rows_at(block: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """(cell, predictor) values. Runs of cells share cache lines, which NumPy's indexing would fetch for each."""
+    rows = np.empty((len(cells), len(block)), block.dtype)
+    for start in range(0, len(cells), 64):
+        for predictor in range(len(block)):
+            for cell in range(start, min(start + 64, len(cells))):
+                rows[cell, predictor] = block[predictor, cells[cell, 0], cells[cell, 1]]
+    return rows

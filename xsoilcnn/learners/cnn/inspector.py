@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from xsoilcnn._tensors import torch_task
 from xsoilcnn.learners.cnn.context import Context
 from xsoilcnn.learners.cnn.incremental import Incremental
-from xsoilcnn.learners.cnn.network import Network, as_batch, crop
+from xsoilcnn.learners.cnn.network import Block, Network, as_batch, crop
 from xsoilcnn.learners.inspection import Change, each_change
 from xsoilcnn.learners.means import patch_means
 from xsoilcnn.learners.neural.inspector import NeuralInspector
@@ -44,6 +44,8 @@ class NetworkInspector(NeuralInspector):
                 if isinstance(first, nn.Conv2d) and isinstance(second, nn.BatchNorm2d):
                     layers[place], layers[place + 1] = nn.utils.fuse_conv_bn_eval(first, second), nn.Identity()
             layers.register_forward_hook(_keep_channels_last)
+        for block in [module for module in network.modules() if isinstance(module, Block)]:
+            block.register_forward_hook(_keep_channels_last)
         return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def inputs(self, cells: Tensor) -> Tensor:
