@@ -20,10 +20,10 @@ def predict_samples(dataset: xr.Dataset, ensemble: Ensemble, bands: BandSet) -> 
     raw, middle = samples.patches(predictors, window), window // 2
     needed = raw if ensemble.recipe.edge == "strict" else raw[:, :, middle, middle, None, None]
     valid = np.asarray(find_complete(needed, predictors).all(axis=(1, 2)))
+    to_model = way_to_model(ensemble, CRS.from_wkt(samples.recipe.crs))
+    coordinates = np.column_stack(to_model.transform(*samples.places.T)) if to_model else samples.places
 
     def predict(committee: Committee) -> np.ndarray:
-        to_model = way_to_model(ensemble, CRS.from_wkt(samples.recipe.crs))
-        coordinates = np.column_stack(to_model.transform(*samples.places.T)) if to_model else samples.places
         patches = Patches(raw, coordinates, np.flatnonzero(valid), committee.encoding, bands.hardware.device)
         return committee.engine.predict_patches(patches)
 

@@ -6,7 +6,6 @@ from itertools import pairwise
 from operator import methodcaller
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from xsoilcnn._tensors import convolve, linear
@@ -30,10 +29,10 @@ class FoldedBlock(nn.Module):
         elif block.skip is not None:
             weight[:, :, 1, 1] += torch.eye(len(weight), device=weight.device)
         self.weight = cast(weight).contiguous(memory_format=torch.channels_last)
-        self.bias, self.padding = cast(bias), 1 - block.margin
+        self.bias = cast(bias)
         # Each tap as a 1×1 kernel, by (row, column).
         self.taps = self.weight.permute(2, 3, 0, 1).contiguous()[..., None, None]
-        worthwhile = not self.padding and weight.is_cpu and weight.numel() >= winograd.LEAST_WEIGHTS
+        worthwhile = block.margin and weight.is_cpu and weight.numel() >= winograd.LEAST_WEIGHTS
         self._row_kernels = (
             winograd.row_kernels(self.weight) if worthwhile and self.weight.dtype == torch.float32 else []
         )
@@ -43,9 +42,6 @@ class FoldedBlock(nn.Module):
         if self._row_kernels and len(cells) > 3:
             return winograd.convolve_row_pairs(cells, self._row_kernels, self.bias)
         return convolve(cells, self.weight, self.bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.silu(F.conv2d(x, self.weight, self.bias, padding=self.padding), inplace=True)
 
 
 class FoldedLinear(nn.Module):
@@ -60,7 +56,7 @@ class FoldedLinear(nn.Module):
 
 
 def fold(network: Network, dtype: torch.dtype = torch.float32) -> Network:
-    """A copy of `network` for prediction only."""
+    """A copy of `network` for tiles only. `shared_features` runs its blocks."""
     folded, cast = copy.deepcopy(network), methodcaller("to", dtype)
     for branch in folded.each_branch():
         blocks = (FoldedBlock(block, cast) for block in branch.blocks if isinstance(block, Block))

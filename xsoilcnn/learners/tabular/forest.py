@@ -61,8 +61,9 @@ class RandomForest(TabularLearner):
 
     def predictor(self, members: Sequence[Member], n_features: int, n_targets: int) -> TablePredictor:
         forests = [[Trees(**member.part(str(target)).arrays) for target in range(n_targets)] for member in members]
+        width = self._features(np.zeros((1, n_features))).shape[1]
         for trees in chain.from_iterable(forests):
-            trees.check(self._features(np.zeros((1, n_features))).shape[1])
+            trees.check(width)
 
         def predict(table: np.ndarray) -> np.ndarray:
             features = self._features(table)
