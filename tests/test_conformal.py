@@ -13,7 +13,7 @@ from sklearn.model_selection import KFold
 import xsoilcnn as xs
 from xsoilcnn.samples.transforms import Transform
 from xsoilcnn.uncertainty.coverage import fifths
-from xsoilcnn.uncertainty.ensemble import ensemble_statistics
+from xsoilcnn.uncertainty.statistics import ensemble_statistics
 
 
 def weighted_rank(values, weights, level):

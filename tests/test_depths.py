@@ -16,8 +16,8 @@ import xsoilcnn as xs
 from xsoilcnn.samples.compositions import from_centred, to_centred, to_log_ratios
 from xsoilcnn.samples.transforms import Transforms
 from xsoilcnn.training.bands import BandSet
-from xsoilcnn.uncertainty.ensemble import target_statistics
 from xsoilcnn.uncertainty.smearing import PartSmearing
+from xsoilcnn.uncertainty.statistics import target_statistics
 
 from .helpers import TINY, UTM, assert_same_map, make_cube, make_points, on_grid, quick_fit
 

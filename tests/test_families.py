@@ -27,7 +27,7 @@ from xsoilcnn.learners.grids import configurations
 from xsoilcnn.learners.tabular.trees import grow_trees
 from xsoilcnn.training.bands import BandSet
 from xsoilcnn.training.catalogue import DEFAULT_BANDS, STATISTICS
-from xsoilcnn.uncertainty.applicability import MEASURES
+from xsoilcnn.uncertainty.assessment import MEASURES
 
 from .helpers import TINY, assert_map_equals_patches, forbid_computing, make_cube, quick_fit, with_holes
 

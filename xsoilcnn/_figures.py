@@ -1,5 +1,6 @@
 """What all plots share."""
 
+import math
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -12,6 +13,11 @@ def axes_or_new(ax: "Axes | None", size: tuple[float, float] = (6.4, 4.4)) -> "A
     import matplotlib.pyplot as plt
 
     return plt.subplots(figsize=size, layout="constrained")[1]
+
+
+def aspect_at(latitude: float) -> float:
+    """What makes a map in degrees true to shape there."""
+    return 1 / math.cos(math.radians(min(abs(latitude), 80)))
 
 
 def literal(text: str) -> str:

@@ -14,6 +14,7 @@ from dask.callbacks import Callback
 from dask.system import CPU_COUNT
 
 from xsoilcnn._allocator import reuse_freed_memory
+from xsoilcnn._graphs import as_one_key
 from xsoilcnn._progress import counter
 
 Shared = TypeVar("Shared")
@@ -114,7 +115,7 @@ class Workers(Generic[Shared]):
         return [results[index] for index in range(len(jobs))]
 
     def _locally(self, jobs: dict[str, Callable[..., Any]], finished: Callable[..., None]) -> None:
-        shared = dask.delayed(self._shared, name=f"shared-{uuid.uuid4().hex}", traverse=False)
+        shared = as_one_key(self._shared, "shared")
         tasks = [dask.delayed(job)(shared, dask_key_name=key) for key, job in jobs.items()]
         callbacks = [*Callback.active, Callback(posttask=finished)._callback]
         dask.compute(*tasks, optimize_graph=False, callbacks=callbacks)

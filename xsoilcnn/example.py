@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import geopandas as gpd
 
 WEST, NORTH, CELL = -49.7, -20.0, 0.0025
-GRANITE, BASALT, SANDSTONE = 1, 2, 3
+BASALT, SANDSTONE = 2, 3
 
 
 class Landscape(NamedTuple):

@@ -1,6 +1,5 @@
 """The result of feature selection, which trains like samples do."""
 
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -16,6 +15,7 @@ from xsoilcnn.model import Model
 from xsoilcnn.run import DEFAULT_DESIGN, Run, train
 from xsoilcnn.selection.select import Method, Search, search_predictors
 from xsoilcnn.training.data import UserClamp
+from xsoilcnn.training.seeds import Seeds
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -61,9 +61,9 @@ class FeatureSelection(Summarised):
         options["resampling"] = self._search.with_same_reserve(options["resampling"])
         return train(self.samples, model, **options)
 
-    def finalize(self, seeds: int | Iterable[int] = 10) -> Model:
-        """The model to map: `train`, then ``finalize``."""
-        return self.train().finalize(seeds, progress=self._options["progress"])
+    def finalize(self, seeds: Seeds = 10, **options: Any) -> Model:
+        """The model to map: `train`, then ``Run.finalize`` with its keywords."""
+        return self.train().finalize(seeds, **{"progress": self._options["progress"], **options})
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw each set's score against its size."""

@@ -20,7 +20,8 @@ from xsoilcnn.model import Model, ensemble_of
 from xsoilcnn.samples.recipe import Edge
 from xsoilcnn.training.bands import BandSet
 from xsoilcnn.training.catalogue import model_bands, predictor_band
-from xsoilcnn.uncertainty.applicability import Applicability, measure_names
+from xsoilcnn.uncertainty.applicability import Applicability
+from xsoilcnn.uncertainty.assessment import measure_names
 from xsoilcnn.uncertainty.conformal import Weighting
 from xsoilcnn.uncertainty.error_profile import ErrorProfile
 from xsoilcnn.uncertainty.smearing import SmearingMethod

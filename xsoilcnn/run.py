@@ -1,7 +1,7 @@
 """The result of cross-validation, from which a model is finalised."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, overload
 
 import pandas as pd
@@ -22,13 +22,12 @@ from xsoilcnn.model import Model
 from xsoilcnn.training.choice import Choice, Ledger
 from xsoilcnn.training.comparison import compare
 from xsoilcnn.training.data import UserClamp
-from xsoilcnn.training.final import as_seeds, finalize, named_runs
+from xsoilcnn.training.final import finalize, named_runs
 from xsoilcnn.training.optimism import Optimism, score_test_grid
 from xsoilcnn.training.search import tune
+from xsoilcnn.training.seeds import Seeds, as_seeds
 from xsoilcnn.training.tables import Breakdown, score_table
 from xsoilcnn.training.tuning import Tuning
-
-Seeds = int | Iterable[int]
 
 DEFAULT_DESIGN = SpatialCV()
 

@@ -1,7 +1,6 @@
 """`fit`: prepare, train and finalize in one call."""
 
 import math
-import warnings
 from collections.abc import Iterable, Mapping
 from inspect import signature
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import xarray as xr
 
 from xsoilcnn._checks import require_known
+from xsoilcnn._warn import warn_user
 from xsoilcnn.folds.base import Design
 from xsoilcnn.folds.designs import SpatialCV
 from xsoilcnn.folds.plan import FoldPlan
@@ -19,7 +19,7 @@ from xsoilcnn.run import train
 from xsoilcnn.samples.declarations import Names
 from xsoilcnn.samples.points import PointSource, read_points
 from xsoilcnn.samples.prepare import prepare
-from xsoilcnn.training.final import as_seeds
+from xsoilcnn.training.seeds import Seeds, as_seeds
 
 EVERY_ROW = SpatialCV(test_frac=0)
 MOST_PATCH_VALUES = 2**28
@@ -35,7 +35,7 @@ def fit(
     windows: int | Iterable[int] | None = None,
     resampling: Design | FoldPlan = EVERY_ROW,
     tune_length: int = 1,
-    seeds: int | Iterable[int] = 10,
+    seeds: Seeds = 10,
     cv_plus: bool = True,
     progress: bool | None = None,
     **options: Any,
@@ -73,9 +73,7 @@ def fit(
     samples = prepare(cube, points, target, windows=windows, **options)
     run = train(samples, model, resampling=resampling, tune_length=tune_length, progress=progress, **training)
     if tune_length > 1 and len(run.configs) == 1:
-        warnings.warn(
-            "tune_length has no effect, since this model has nothing to search. Try model='cnn'.", stacklevel=3
-        )
+        warn_user("tune_length has no effect, since this model has nothing to search. Try model='cnn'.")
     return run.finalize(seeds, cv_plus=cv_plus, progress=progress)
 
 

@@ -28,10 +28,9 @@ class Channel:
 class Encoding(Caching):
     """Quality control, one-hot coding, scaling and channel order, fitted on training rows.
 
-    Every channel is centred on its training mean, so a missing value is filled with 0, and nothing
-    else is exactly 0. Continuous
-    channels are divided by their standard deviation and percentages by 100. A predictor that is
-    constant over the training rows has no channel.
+    Every channel is centred on its training mean, so a missing value is filled with 0, and nothing else is exactly 0.
+    Continuous channels are divided by their standard deviation and percentages by 100. A predictor that is constant
+    over the training rows has no channel.
     """
 
     predictors: tuple[Predictor, ...]
@@ -63,6 +62,16 @@ class Encoding(Caching):
     def constant(self) -> list[Predictor]:
         used = {channel.predictor for channel in self.channels}
         return [predictor for index, predictor in enumerate(self.predictors) if index not in used]
+
+    @property
+    def informative(self) -> list[int]:
+        """The positions of the predictors worth keeping. A single class stays, so that others are outside the AOA."""
+        constant = self.constant
+        return [i for i, own in enumerate(self.predictors) if own not in constant or own.type == "categorical"]
+
+    def predictors_behind(self, marked: np.ndarray) -> list[str]:
+        """The names of the predictors whose channels are `marked`, each once."""
+        return list(dict.fromkeys(self.predictors[self.channels[c].predictor].name for c in np.flatnonzero(marked)))
 
     @property
     def channel_names(self) -> list[str]:

@@ -56,6 +56,10 @@ class Span(NamedTuple):
     def slices(self) -> tuple[slice, slice]:
         return slice(self.top, self.top + self.rows), slice(self.left, self.left + self.columns)
 
+    def holds(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        down, across = rows - self.top, columns - self.left
+        return (down >= 0) & (down < self.rows) & (across >= 0) & (across < self.columns)
+
     def moved(self, down: int, across: int) -> "Span":
         return Span(self.top + down, self.left + across, self.rows, self.columns)
 

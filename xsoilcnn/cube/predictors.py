@@ -24,6 +24,16 @@ def is_categorical(attrs: Mapping[Hashable, Any]) -> bool:
     return attrs.get(TYPE_ATTRIBUTE) == "categorical" or "flag_values" in attrs
 
 
+def flag_attributes(meanings: Sequence[str], first: int = 0) -> dict[str, Any]:
+    """CF's attributes for a layer of codes that count from `first`.
+
+    >>> flag_attributes(["clay", "land use"])
+    {'flag_values': [0, 1], 'flag_meanings': 'clay land_use'}
+    """
+    words = ("_".join(meaning.split()) for meaning in meanings)
+    return {"flag_values": list(range(first, first + len(meanings))), "flag_meanings": " ".join(words)}
+
+
 @dataclass(frozen=True)
 class Predictor:
     """One raw predictor and its quality control.

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise, product
+from itertools import product
 
 import dask.array as da
 import numpy as np
@@ -14,6 +14,7 @@ from dask.task_spec import Task, TaskRef
 from rasterio.enums import Resampling
 from rasterio.vrt import WarpedVRT
 
+from xsoilcnn._graphs import chunk_edges
 from xsoilcnn.cube.frame import Chunks
 from xsoilcnn.cube.grid import Grid, transformer
 
@@ -49,7 +50,7 @@ class Resampler:
         self._work = tuple(
             tuple(n for size in own for n in da.core.blockdims_from_blockshape([size], [side])[0]) for own in chunks
         )
-        rows, columns = (list(enumerate(pairwise(np.cumsum((0, *sizes)).tolist()))) for sizes in self._work)
+        rows, columns = (list(enumerate(chunk_edges(sizes))) for sizes in self._work)
         parts = {(i, j): target.part(t, w, b - t, e - w) for (i, (t, b)), (j, (w, e)) in product(rows, columns)}
         self._parts = {index: (part, self._pieces(part)) for index, part in parts.items()}
 

@@ -8,6 +8,7 @@ import dask.array as da
 import numpy as np
 from dask.array.overlap import ensure_minimum_chunksize
 
+from xsoilcnn._graphs import chunk_edges
 from xsoilcnn.cube.grid import Grid
 
 MIN_SIDE = 32
@@ -41,9 +42,8 @@ def map_tiles(
         for sizes in stack.chunks[2:]
     )
     depth = {0: 0, 1: 0, 2: halo if len(rows) > 1 else 0, 3: halo if len(columns) > 1 else 0}
-    starts = np.cumsum((0, *rows)), np.cumsum((0, *columns))
     mapped = da.map_overlap(
-        partial(_on_tile, function, grid, halo, starts),
+        partial(_on_tile, function, grid, halo, (chunk_edges(rows), chunk_edges(columns))),
         stack.rechunk({2: rows, 3: columns}),
         depth=depth,
         boundary={0: "none", 1: "none", 2: "none", 3: "periodic" if grid.wraps and depth[3] else "none"},
@@ -61,12 +61,12 @@ def _on_tile(
     function: Callable[..., np.ndarray],
     grid: Grid,
     halo: int,
-    starts: tuple[np.ndarray, np.ndarray],
+    edges: tuple[list[tuple[int, int]], ...],
     block: np.ndarray,
     block_id: tuple[int, ...],
     **arguments: Any,
 ) -> np.ndarray:
-    (top, bottom), (left, right) = (axis[i : i + 2] for axis, i in zip(starts, block_id[2:], strict=True))
+    (top, bottom), (left, right) = (axis[i] for axis, i in zip(edges, block_id[2:], strict=True))
     block = block[0]
     vertical = (halo * (top == 0), halo * (bottom == grid.rows))
     horizontal = (halo * (left == 0), halo * (right == grid.columns))

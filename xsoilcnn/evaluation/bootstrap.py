@@ -1,6 +1,5 @@
 """Intervals for scores on clustered points, by resampling whole blocks."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from numpy.typing import ArrayLike
 from xsoilcnn._checks import number, require_choice, whole_number
 from xsoilcnn._display import Summarised, Summary
 from xsoilcnn._figures import axes_or_new
+from xsoilcnn._warn import warn_user
 from xsoilcnn.evaluation.blocks import equal_area_blocks
 
 if TYPE_CHECKING:
@@ -58,10 +58,9 @@ def block_bootstrap(
     if equivalent < 1.0001:
         raise ValueError("All points lie in one block, which leaves nothing to resample. Use smaller blocks.")
     if equivalent < FEW_BLOCKS:
-        warnings.warn(
+        warn_user(
             f"The blocks are few or unequal, worth {equivalent:.0f} equal ones, so these intervals are likely too "
-            "narrow. Try smaller blocks, and see block_bootstrap_by_size.",
-            stacklevel=2,
+            "narrow. Try smaller blocks, and see block_bootstrap_by_size."
         )
     return table
 

@@ -64,9 +64,7 @@ def assign(
         stored = {f"predicted_{ensemble.recipe.targets.index(target)}": "predicted"}
         lines = training.set_index("sample").rename(columns=stored)
     else:
-        lines = (
-            rows_of(ensemble.reserved, target, "test") if rows == "test" else rows_of(ensemble.own.rows, target, "cv")
-        )
+        lines = rows_of(ensemble.predictions, target, "test" if rows == "test" else "cv")
     lines = lines.iloc[np.sort(rng.permutation(len(lines))[:most_rows])]
     # All folds draw in one order, so that they share most of the rows that must be loaded.
     order = np.arange(len(training)) if most_training is None else rng.permutation(len(training))
@@ -140,5 +138,4 @@ def _require_same_centres(ensemble: Ensemble, centres: np.ndarray, rows: np.ndar
     encoding, reference = ensemble.final.encoding, ensemble.own.dissimilarity.reference
     same = np.isclose(encoding.encode_table(centres), reference[rows], TOLERANCE, TOLERANCE).all(axis=0)
     if not same.all():
-        layers = dict.fromkeys(encoding.predictors[encoding.channels[c].predictor].name for c in np.flatnonzero(~same))
-        refuse(f"they have other values of {listing(layers)}")
+        refuse(f"they have other values of {listing(encoding.predictors_behind(~same))}")

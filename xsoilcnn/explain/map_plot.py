@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from xsoilcnn._checks import whole_number
-from xsoilcnn._figures import literal
+from xsoilcnn._figures import aspect_at, literal
 from xsoilcnn.cube.frame import Frame
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def plot_explanation(maps: xr.Dataset, *, top: int = 12) -> "Figure":
     if np.nanmax(np.abs(place)) > FAINTEST_PLACE * limit:
         layers.append((place, "(place: kriging, gaps)"))
     west, south, east, north = frame.grid.bounds
-    aspect = 1 / np.cos(np.radians(np.clip((south + north) / 2, -80, 80))) if frame.grid.crs.is_geographic else 1
+    aspect = aspect_at((south + north) / 2) if frame.grid.crs.is_geographic else 1
     columns = min(len(layers), 3 if len(layers) <= 9 else 4)
     rows, shape = -(-len(layers) // columns), np.clip(aspect * (north - south) / (east - west), 0.3, 1.5)
     heights = [0.4 + rows * (0.3 + shape * 7.5 / max(columns, 3)), 0.5 + 3 * shape]

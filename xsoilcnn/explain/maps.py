@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from xsoilcnn.cube.frame import Frame
 from xsoilcnn.cube.grid import Grid, Span
+from xsoilcnn.cube.predictors import flag_attributes
 from xsoilcnn.explain.attribution import Attribution
 from xsoilcnn.explain.loading import Assignment, load_study
 from xsoilcnn.explain.shap import SHAP
@@ -151,9 +152,7 @@ def _strided(request: Request, stride: int) -> tuple[Frame, dict[Any, slice]]:
     down, across = (slice(own.start, own.stop, stride) for own in outer)
     (x, y), width, height = grid.centres(rows[0], columns[0]), stride * grid.cell_width, stride * grid.cell_height
     coarse = Grid(float(x - width / 2), float(y + height / 2), width, height, len(rows), len(columns), grid.crs)
-    return Frame(coarse, frame.y[down], frame.x[across], frame.steps), dict(
-        zip(frame.dims, (down, across), strict=True)
-    )
+    return Frame(coarse, frame.y[down], frame.x[across], frame.steps), {frame.dims[0]: down, frame.dims[1]: across}
 
 
 def _layer(explainer: Committee, layer: int, cells: Cells) -> np.ndarray:
@@ -165,7 +164,7 @@ def _attributes(ensemble: Ensemble, target: str, names: tuple[str, ...]) -> dict
     modelled, units = f"{transform}({target})", recipe.units[recipe.targets.index(target)]
     modelled, scale = (modelled, {"units": "1"}) if transform else (target, {"units": units})
     adds_up = "Summed over the variables and added to `reference`, they give `modelled`."
-    flags = {"flag_values": list(range(len(names))), "flag_meanings": " ".join("_".join(n.split()) for n in names)}
+    flags = flag_attributes(names)
     return {
         "shap": {"long_name": f"SHAP value, in {modelled}", "comment": adds_up} | scale,
         "shap_se": {"long_name": "standard error of the SHAP value, from drawing"} | scale,

@@ -1,6 +1,5 @@
 """Permutation importance, and the hiding of any cells and channels, on which context importance also runs."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 
 from xsoilcnn._checks import require_choice, whole_number
+from xsoilcnn._warn import warn_user
 from xsoilcnn.explain.blocks import Strata, derangement
 from xsoilcnn.explain.inquiry import Inquiry
 from xsoilcnn.explain.results import Importance, ranked
@@ -88,10 +88,9 @@ class Permutation(Scored):
         if (unchanged := np.mean(donors[0] == rows)) == 1:
             raise ValueError("No two rows share a stratum of within=, so none can be changed. Use larger strata.")
         if unchanged > MOST_UNCHANGED:
-            warnings.warn(
+            warn_user(
                 f"{unchanged:.0%} of the rows are alone in their stratum or have no label. They stay unchanged, "
-                "which lowers every importance. Use larger strata.",
-                stacklevel=6,
+                "which lowers every importance. Use larger strata."
             )
         return donors
 

@@ -56,14 +56,12 @@ class Scored(Method):
             return _cost(inquiry.bootstrap.totals(_moments(inquiry, medians, self.scale)), self.metric).mean(axis=1)
 
         def lost(predicted: np.ndarray, before: np.ndarray, metric: Metric, scale: Scale) -> np.ndarray:
-            return np.array([cost(inquiry, one, metric, scale) for one in predicted]) - cost(
-                inquiry, before, metric, scale
-            )
+            after = np.array([cost(inquiry, one, metric, scale) for one in predicted])
+            return after - cost(inquiry, before, metric, scale)
 
         # Every variant meets the same replicates as the baseline, so the interval is that of a paired difference.
-        resampled = (
-            np.column_stack([resampled_cost(one[:, 0]) for one in changed]) - resampled_cost(baseline[:1])[:, None]
-        )
+        resampled = np.column_stack([resampled_cost(one[:, 0]) for one in changed])
+        resampled -= resampled_cost(baseline[:1])[:, None]
         each = lost(changed, baseline, self.metric, self.scale)
         by_seed, level = each[:, :, 1:].mean(axis=1).T, abs(cost(inquiry, baseline[0], self.metric, self.scale))
         columns = {

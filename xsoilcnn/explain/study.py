@@ -9,12 +9,13 @@ import numpy as np
 from xsoilcnn._caching import Caching
 from xsoilcnn._kernel import kernel
 from xsoilcnn.cube.encoding import ALMOST_ZERO
+from xsoilcnn.cube.windows import centre_cells
 from xsoilcnn.explain.variables import Variables
 from xsoilcnn.learners.inspection import Inspector
 from xsoilcnn.learners.protocol import Patches
 from xsoilcnn.samples.transforms import Transform, Transforms
 from xsoilcnn.training.ensemble import Committee
-from xsoilcnn.uncertainty.ensemble import ensemble_statistics, target_statistics
+from xsoilcnn.uncertainty.statistics import ensemble_statistics, target_statistics
 
 # Enough rows to keep a network's convolutions busy, and few enough to stay in the processor's cache.
 VALUES_PER_BATCH = 2**21
@@ -68,7 +69,7 @@ class Study(Caching):
     @property
     def centres(self) -> np.ndarray:
         """Raw (row, predictor) values."""
-        return self.raw[:, :, self.window // 2, self.window // 2]
+        return centre_cells(self.raw)
 
     def rows_per_batch(self, most: int) -> int:
         return int(np.clip(VALUES_PER_BATCH // (self.window**2 * len(self.variables.owner)), 8, most))
@@ -77,7 +78,7 @@ class Study(Caching):
         """From (member, row) on the modelled scale to float32 (1 + member, row): their median, then each member."""
         clamp = self.parts[part].committee.clamps[self.target]
         median = ensemble_statistics(members, self.transform, clamp)["median"]
-        return np.vstack([median, self.transform.inverse(members).clip(*clamp)]).astype(np.float32)
+        return np.vstack([median, self.transform.inverse(members, clamp)]).astype(np.float32)
 
     def mapped(self, part: int, outputs: np.ndarray) -> np.ndarray:
         """The map's median of (member, row, target) `outputs`. Unlike `native`, it rescales a composition to 100."""

@@ -1,6 +1,5 @@
 """The units that get an importance: predictors, sets of dummies, single channels, or the user's themes."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from xsoilcnn._checks import as_names, listing, require_known, require_unique
+from xsoilcnn._warn import warn_user
 from xsoilcnn.cube.encoding import Encoding
 
 Groups: TypeAlias = Mapping[str, str | Iterable[str]] | Literal["channel"] | None
@@ -109,8 +109,5 @@ def _with_themes(encoding: Encoding, defaults: list[str], themes: Mapping[str, s
         raise ValueError(f"The group {clashes[0]!r} has the name of a variable that is not in it. Rename the group.")
     labels = [theme_of.get(c, name) for c, name in enumerate(defaults)]
     if split := [name for name in dict.fromkeys(defaults) if len({labels[c] for c in channels_of[name]}) > 1]:
-        warnings.warn(
-            f"The groups split the classes of {listing(split)}, so altered cells may have two classes or none.",
-            stacklevel=6,
-        )
+        warn_user(f"The groups split the classes of {listing(split)}, so altered cells may have two classes or none.")
     return labels

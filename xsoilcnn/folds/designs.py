@@ -1,13 +1,13 @@
 """Designs that deal whole groups of rows: blocks, sites or regions."""
 
 import math
-import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from xsoilcnn._checks import number, whole_number
+from xsoilcnn._warn import warn_user
 from xsoilcnn.folds.base import Design
 from xsoilcnn.folds.blocks import automatic_block_size, blocks_of
 from xsoilcnn.folds.plan import FoldPlan
@@ -65,18 +65,16 @@ class SpatialCV(Design):
         plan = carving.plan(f"{design} (side {size:g} {unit}{buffered})", folds, groups, block_size=size)
         fullest = np.bincount(groups).max() / len(groups)
         if fullest > 1 / self.k and self.block_size != "auto":
-            warnings.warn(
+            warn_user(
                 f"One block holds {fullest:.0%} of the rows, so {self.k} folds cannot be even. "
-                "Use a smaller block_size.",
-                stacklevel=3,
+                "Use a smaller block_size."
             )
         rows = plan.sizes.sum()
         remaining = rows.train / (rows.train + rows.near_validation + rows.near_reserved)
         if remaining < 0.5:
-            warnings.warn(
+            warn_user(
                 f"The buffer leaves the folds {remaining:.0%} of their training rows, so the scores will understate "
-                "the final model. Use a smaller buffer or larger blocks.",
-                stacklevel=3,
+                "the final model. Use a smaller buffer or larger blocks."
             )
         return plan
 
@@ -188,8 +186,5 @@ def _grouped(samples: Samples, sites: Sites, group: Any) -> Sites:
         automatic = isinstance(group, str) and group == "auto"
         return sites if automatic else replace(sites, site=link([sites.site, label_groups(samples, group, "group")]))
     if len(np.unique(sites.site)) < len(sites):
-        warnings.warn(
-            "group=None splits profiles or cells between training and validation, which flatters the scores.",
-            stacklevel=4,
-        )
+        warn_user("group=None splits profiles or cells between training and validation, which flatters the scores.")
     return replace(sites, site=np.arange(len(sites)))

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from xsoilcnn._display import Summarised, Summary
-from xsoilcnn._figures import axes_or_new
+from xsoilcnn._figures import aspect_at, axes_or_new
 from xsoilcnn.folds.sites import Sites
 
 if TYPE_CHECKING:
@@ -155,14 +155,10 @@ class FoldPlan(Summarised):
             roles = [(f"fold {i}", rows, f"C{i}", "o") for i, (_, rows) in enumerate(self.folds)]
         else:
             roles = [(f"{len(self.folds)} folds", self.validated, "C0", "o")]
+        withheld = np.setdiff1d(range(len(self.sites)), [*self.final, *self.test, *self.calibration])
         roles = [
             ("never validated", np.setdiff1d(self.final, self.validated), "0.6", "."),
-            (
-                "withheld",
-                np.setdiff1d(range(len(self.sites)), [*self.final, *self.test, *self.calibration]),
-                "0.8",
-                "x",
-            ),
+            ("withheld", withheld, "0.8", "x"),
             *roles,
             ("calibration", self.calibration, "0.4", "s"),
             ("test", self.test, "black", "^"),
@@ -172,7 +168,7 @@ class FoldPlan(Summarised):
                 x, y = self.sites.x[rows], self.sites.y[rows]
                 ax.scatter(x, y, s=12, color=colour, marker=marker, linewidths=0.6, label=f"{label} ({len(rows)})")
         geographic = self.sites.crs.is_geographic
-        ax.set_aspect(1 / np.cos(np.radians(np.median(self.sites.y).clip(-80, 80))) if geographic else 1)
+        ax.set_aspect(aspect_at(float(np.median(self.sites.y))) if geographic else 1)
         ax.set(title=self.design, xlabel="Longitude" if geographic else "x", ylabel="Latitude" if geographic else "y")
         ax.locator_params(nbins=5)
         ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)

@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from xsoilcnn.cube.encoding import Encoding
+from xsoilcnn.cube.windows import central
 from xsoilcnn.learners.means import patch_means
 from xsoilcnn.learners.protocol import Engine, Learner, Member, Patches
 
@@ -64,7 +65,7 @@ class Inspector:
         So channels of several patches can be mixed in this form, where a 31-cell window is one value and not 961.
         """
         (side, windows), (rows, width, _, channels) = self.reads, cells.shape
-        inner = slice((width - side) // 2, (width + side) // 2)
+        inner = central(width, side)
         values = cells[:, inner, inner].reshape(rows, side**2, channels)
         if not windows:
             return values

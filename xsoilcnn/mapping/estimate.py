@@ -64,13 +64,12 @@ def estimate_cost(request: Request, timed: int, progress: bool | None) -> Estima
     surveyed = [tuple(index) for index in np.column_stack(np.unravel_index(drawn, shape)).tolist()]
     counts = np.array(workers.run([partial(_count_cells, index) for index in surveyed], "Surveying", unit="tile"))
     read_share, valid_share = counts[:, :2].sum(axis=0) / counts[:, 2].sum()
-    fullest = [surveyed[position] for position in np.argsort(-counts[:, 1], kind="stable")[:timed]]
-    results = np.array(workers.run([partial(_time_tile, index) for index in fullest], "Timing", unit="tile"))
-    reading, predicting, size, read_cells, valid_cells = results.sum(axis=0)
-    valid = cells * valid_share / max(valid_cells, 1)
-    seconds = (
-        reading * (REGION_READ_SHARE if request.halo else 1) * cells * read_share / read_cells + predicting * valid
-    )
+    fullest = np.argsort(-counts[:, 1], kind="stable")[:timed]
+    results = workers.run([partial(_time_tile, surveyed[position]) for position in fullest], "Timing", unit="tile")
+    reading, predicting, size, read_cells = np.sum(results, axis=0)
+    valid = cells * valid_share / max(counts[fullest, 1].sum(), 1)
+    reading *= (REGION_READ_SHARE if request.halo else 1) * cells * read_share / read_cells
+    seconds = reading + predicting * valid
     working = 5 * 4 * request.depth * np.prod(np.add(filling.store.tile, 2 * request.halo))
     return Estimate(
         cells, tiles, len(fullest), float(valid_share), float(seconds), int(BASE_BYTES + working), int(size * valid)
@@ -80,22 +79,16 @@ def estimate_cost(request: Request, timed: int, progress: bool | None) -> Estima
 def _count_cells(index: TileIndex, filling: Filling) -> tuple[int, int, int]:
     """A tile's cells that would be read, those that have data, and all."""
     span = filling.source_span([index]).grown(-filling.halo)
+    cells = span.rows * span.columns
     if not filling.is_wanted(index):
-        return 0, 0, span.rows * span.columns
+        return 0, 0, cells
     name = next((name for name in filling.names if name in filling.layers.on_grid), filling.names[0])
-    return (
-        span.rows * span.columns,
-        _with_data(filling, index, read_block(filling.layers, [name], index[0], span)[0]),
-        span.rows * span.columns,
-    )
-
-
-def _with_data(filling: Filling, index: TileIndex, plane: np.ndarray) -> int:
+    plane = read_block(filling.layers, [name], index[0], span)[0]
     inside = True if filling.area is None else filling.area.cells(filling.transform(index), plane.shape)
-    return int((np.isfinite(plane) & inside).sum())
+    return cells, int((np.isfinite(plane) & inside).sum()), cells
 
 
-def _time_tile(index: TileIndex, filling: Filling) -> tuple[float, float, int, int, int]:
+def _time_tile(index: TileIndex, filling: Filling) -> tuple[float, float, int, int]:
     from numcodecs import Zstd
 
     start = time.perf_counter()
@@ -111,4 +104,4 @@ def _time_tile(index: TileIndex, filling: Filling) -> tuple[float, float, int, i
     start = time.perf_counter()
     planes = filling.function(block, filling.transform(index))
     predicting, size = time.perf_counter() - start, sum(len(Zstd().encode(plane)) for plane in planes)
-    return reading, predicting, size, planes[0].size, _count_cells(index, filling)[1]
+    return reading, predicting, size, planes[0].size

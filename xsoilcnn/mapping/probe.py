@@ -13,6 +13,7 @@ from xsoilcnn._hardware import Hardware
 from xsoilcnn.cube.grid import Span, transformer
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.predictors import find_missing
+from xsoilcnn.cube.windows import centre_cells
 from xsoilcnn.mapping.tile import predict_tile
 from xsoilcnn.training.bands import Band, BandSet
 from xsoilcnn.training.catalogue import model_bands
@@ -28,10 +29,10 @@ PREDICTION_TOLERANCE, PREDICTOR_TOLERANCE = 0.01, 0.01
 
 @dataclass(frozen=True, eq=False)
 class Probe:
-    """What the profiles at `cells` (time, row, column) gave in training:
-     their encoded centre `channels`, and their count of `gaps`.
+    """What the profiles at `cells` (time, row, column) gave in training.
 
-    `expected` is (profile, target) on the modelled scale, and `scale` the targets' spread there.
+    `channels` are their encoded centres, and `gaps` their counts of missing values. `expected` is (profile, target)
+    on the modelled scale, and `scale` the targets' spread there.
     """
 
     cells: np.ndarray
@@ -44,8 +45,7 @@ class Probe:
 
     def __call__(self, bands: BandSet, patches: np.ndarray) -> BandSet:
         """Hand on `bands`, unless a third of the (profile, predictor, y, x) `patches` differ from training."""
-        encoding, middle = bands.dissimilarity.encoding, patches.shape[-1] // 2
-        centres = patches[:, :, middle, middle]
+        encoding, centres = bands.dissimilarity.encoding, centre_cells(patches)
         present = ~find_missing(centres, encoding.predictors)[:, [channel.predictor for channel in encoding.channels]]
         shifts = np.abs(encoding.encode_table(centres) - self.channels)
         moved = present & (shifts > PREDICTOR_TOLERANCE * bands.dissimilarity.reference.std(axis=0))
@@ -61,9 +61,7 @@ class Probe:
             failing[profile] = not (error <= PREDICTION_TOLERANCE * self.scale).all()
         if not failing.any():
             return bands
-        layers = dict.fromkeys(
-            encoding.predictors[encoding.channels[c].predictor].name for c in np.flatnonzero(moved.any(axis=0))
-        )
+        layers = encoding.predictors_behind(moved.any(axis=0))
         cause = f"other values in {listing(layers)}" if layers else "other predictions from the same centre cells"
         finding = f"{failing.sum()} of {seen.sum()} probed training profiles get {cause}"
         if 3 * failing.sum() >= seen.sum():
@@ -84,16 +82,10 @@ def plan_probe(ensemble: Ensemble, layers: Layers, span: Span) -> Probe | str:
     x, y = transformer(CRS.from_wkt(ensemble.recipe.crs), grid.crs).transform(known.cell_x, known.cell_y)
     rows, columns, usable = grid.locate(x, y)
     centre_x, centre_y = grid.centres(rows, columns)
-    usable &= (np.abs(centre_x - grid.own_longitude(x)) < 0.05 * grid.cell_width) & (
-        np.abs(centre_y - y) < 0.05 * grid.cell_height
-    )
+    usable &= np.abs(centre_x - grid.own_longitude(x)) < 0.05 * grid.cell_width
+    usable &= np.abs(centre_y - y) < 0.05 * grid.cell_height
     columns = span.left + (columns - span.left) % grid.columns if grid.wraps else columns
-    usable &= (
-        (span.top <= rows)
-        & (rows < span.top + span.rows)
-        & (span.left <= columns)
-        & (columns < span.left + span.columns)
-    )
+    usable &= span.holds(rows, columns)
     names = [predictor.name for predictor in ensemble.recipe.predictors]
     steps = np.zeros_like(rows)
     if "cell_time" in known and layers.steps(names):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise, product
+from itertools import product
 from typing import Any
 
 import dask
@@ -11,6 +11,7 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 
+from xsoilcnn._graphs import as_one_key, chunk_edges, merged_in_tree
 from xsoilcnn._progress import following_dask
 from xsoilcnn.cube.areas import cell_areas
 from xsoilcnn.cube.grid import Grid, Span, transformer
@@ -21,7 +22,6 @@ from xsoilcnn.uncertainty.lumps import lump
 
 # About how many squares a region's cells are lumped into, and the most that its outline may cross.
 LUMPS, LUMPS_ON_OUTLINE = 400, 1500
-MERGED_AT_ONCE = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,17 +59,15 @@ def sum_by_region(
         band.rechunk((*[-1] * (band.ndim - 2), rows, columns)).to_delayed(optimize_graph=False).ravel()
         for band in ([values] if aoa is None else [values, aoa])
     ]
-    shared, tasks = dask.delayed((sizes, space), traverse=False), []
-    edges = [pairwise(np.cumsum([0, *chunks]).tolist()) for chunks in (rows, columns)]
+    shared, tasks = as_one_key((sizes, space), "errors"), []
+    edges = chunk_edges(rows), chunk_edges(columns)
     for ((top, bottom), (left, right)), *own in zip(product(*edges), *blocks, strict=True):
         span, met = Span(top, left, bottom - top, right - left), tree.query(shapely.box(left, top, right, bottom))
         pieces = {int(i): (piece, sides[i]) for i in met if not (piece := within(shapes[i], span)).is_empty}
         if pieces:
             tasks.append(dask.delayed(_Chunk(grid, span, pieces).sum)(shared, *own))
-    while len(tasks) > 1:
-        tasks = [dask.delayed(_merge)(*tasks[i : i + MERGED_AT_ONCE]) for i in range(0, len(tasks), MERGED_AT_ONCE)]
     with following_dask("Summing", progress):
-        return tasks[0].compute() if tasks else {}
+        return merged_in_tree(_merge, tasks).compute() if tasks else {}
 
 
 @dataclass(frozen=True, eq=False)

@@ -41,8 +41,10 @@ class Transform:
     def forward(self, native: np.ndarray) -> np.ndarray:
         return forward(np.array(native, np.float64).ravel(), self.code).reshape(native.shape)
 
-    def inverse(self, modelled: np.ndarray) -> np.ndarray:
-        return inverse(np.array(modelled, np.float64).ravel(), self.code).reshape(modelled.shape)
+    def inverse(self, modelled: np.ndarray, clamp: tuple[float, float] = (-np.inf, np.inf)) -> np.ndarray:
+        """Native values, kept within `clamp`."""
+        native = inverse(np.array(modelled, np.float64).ravel(), self.code).reshape(np.shape(modelled))
+        return native.clip(*clamp, out=native)
 
     def slope(self, native: np.ndarray) -> np.ndarray:
         """How far the native value moves for a unit on the modelled scale."""

@@ -1,6 +1,5 @@
 """Running a search for predictors, and its record."""
 
-import warnings
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, get_args
 
@@ -9,6 +8,7 @@ import xarray as xr
 
 from xsoilcnn._checks import listing, require_choice, whole_number
 from xsoilcnn._figures import axes_or_new, literal
+from xsoilcnn._warn import warn_user
 from xsoilcnn.evaluation.ranking import direction
 from xsoilcnn.folds.base import Design
 from xsoilcnn.folds.plan import FoldPlan
@@ -18,7 +18,7 @@ from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE, Recipe
 from xsoilcnn.selection import searches
 from xsoilcnn.selection.trials import Judge
 from xsoilcnn.training.data import TrainingData, UserClamp, planned
-from xsoilcnn.training.search import consecutive_seeds
+from xsoilcnn.training.seeds import consecutive_seeds
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -111,7 +111,7 @@ def search_predictors(
     if pd.isna(winner.score):
         raise errors[0] if errors else ValueError(f"No set of predictors has a {metric}. Use metric='rmse'.")
     if errors:
-        warnings.warn(f"{len(errors)} sets failed and have no score. The first: {errors[0]}", stacklevel=4)
+        warn_user(f"{len(errors)} sets failed and have no score. The first: {errors[0]}")
     lines = [
         (
             tuple(names[index] for index in trial.subset),

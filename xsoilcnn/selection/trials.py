@@ -13,7 +13,8 @@ from xsoilcnn.evaluation.ranking import direction, folds_are_scored_apart
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.protocol import Learner, Patches
 from xsoilcnn.training.data import TrainingData
-from xsoilcnn.training.units import Outcome, Unit, median_of, seeds_for
+from xsoilcnn.training.seeds import seeds_for
+from xsoilcnn.training.units import Outcome, Unit, median_of
 
 Subset = tuple[int, ...]
 

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import numpy as np
 from pyproj import CRS
 
-from xsoilcnn.cube.grid import Grid
+from xsoilcnn.cube.grid import Grid, Span
 from xsoilcnn.soilgrids.catalogue import Layer
 from xsoilcnn.soilgrids.ranges import BAND
 from xsoilcnn.soilgrids.server import Server
@@ -39,7 +39,7 @@ class Mosaic:
         values = np.full(x.shape, np.nan)
         for index in self._tiles_around(rows[inside], columns[inside]):
             top, left, height, width, first_row, first_column = self.boxes[index]
-            here = inside & (rows >= top) & (rows < top + height) & (columns >= left) & (columns < left + width)
+            here = inside & Span(top, left, height, width).holds(rows, columns)
             if here.any():
                 bands, within = np.divmod(rows[here] - top + first_row, BAND)
                 wanted, position = np.unique(bands, return_inverse=True)

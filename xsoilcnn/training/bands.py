@@ -13,9 +13,9 @@ from xsoilcnn._hardware import CPU, Hardware
 from xsoilcnn.cube.parts import Area
 from xsoilcnn.samples.transforms import Transforms
 from xsoilcnn.training.ensemble import Committee
-from xsoilcnn.uncertainty.applicability import Assessment
+from xsoilcnn.uncertainty.assessment import Assessment
 from xsoilcnn.uncertainty.dissimilarity import Dissimilarity
-from xsoilcnn.uncertainty.ensemble import target_statistics
+from xsoilcnn.uncertainty.statistics import target_statistics
 
 # A committee's (member, row, target) predictions of the valid cells.
 Predict = Callable[[Committee], np.ndarray]

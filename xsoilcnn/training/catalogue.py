@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -14,11 +13,13 @@ import xarray as xr
 
 from xsoilcnn._checks import as_names, require_choice, require_known
 from xsoilcnn._hardware import CPU, Hardware
+from xsoilcnn._warn import warn_user
+from xsoilcnn.cube.predictors import flag_attributes
 from xsoilcnn.training import calibration
 from xsoilcnn.training.axes import target_axes, target_coords
 from xsoilcnn.training.bands import Band, BandSet, Cells
 from xsoilcnn.training.ensemble import Committee, Ensemble
-from xsoilcnn.uncertainty.applicability import MEASURES
+from xsoilcnn.uncertainty.assessment import MEASURES
 from xsoilcnn.uncertainty.conformal import Interval, Weighting
 from xsoilcnn.uncertainty.dissimilarity import Dissimilarity
 from xsoilcnn.uncertainty.smearing import NO_TRANSFORM, SmearingMethod
@@ -60,10 +61,9 @@ def predictor_band(dissimilarity: Dissimilarity, measure: str, name: str | None 
     if measure in {"di", "aoa", "lpd", "di_normalized"}:
         attrs["threshold"] = dissimilarity.threshold
     if measure == "aoa":
-        attrs |= {"flag_values": [0, 1], "flag_meanings": "outside inside"}
+        attrs |= flag_attributes(["outside", "inside"])
     if measure == "di_predictor":
-        meanings = [re.sub(r"\s", "_", predictor.name) for predictor in dissimilarity.encoding.predictors]
-        attrs |= {"flag_values": list(range(len(meanings))), "flag_meanings": " ".join(meanings)}
+        attrs |= flag_attributes([predictor.name for predictor in dissimilarity.encoding.predictors])
     function = partial(_within, dissimilarity.threshold) if measure == "aoa" else partial(_measure, measure)
     return Band(name or measure, attrs, (function,), from_members=False)
 
@@ -104,7 +104,7 @@ def _default_names(ensemble: Ensemble) -> list[str]:
         _model_band(ensemble, "smeared_mean", "point")
     except ValueError as error:
         if ensemble.transform.name:
-            warnings.warn(f"smeared_mean is left out. {error}", stacklevel=6)
+            warn_user(f"smeared_mean is left out. {error}")
         return [name for name in DEFAULT_BANDS if name != "smeared_mean"]
     return list(DEFAULT_BANDS)
 
@@ -125,7 +125,7 @@ def _model_band(ensemble: Ensemble, name: str, weighting: Weighting) -> Band:
     if name in MEASURES:
         return predictor_band(ensemble.own.dissimilarity, name)
     if name == "valid_mask":
-        flags = {"flag_values": [0, 1], "flag_meanings": "missing predicted"}
+        flags = flag_attributes(["missing", "predicted"])
         return Band(name, {"long_name": "cells that have a prediction", "units": "1"} | flags, (_one,), False)
     attrs = target_attributes(ensemble, STATISTICS[name])
     if name not in {"ensemble_median", "ensemble_mean"}:
@@ -138,12 +138,9 @@ def _model_band(ensemble: Ensemble, name: str, weighting: Weighting) -> Band:
 
 
 def _interval_band(ensemble: Ensemble, match: re.Match[str], weighting: Weighting) -> Band:
-    level, kind = (
-        Fraction(match["level"].replace("p", ".")) / 100,
-        calibration.default_kind(ensemble, weighting, match["source"]),
-    )
+    level = Fraction(match["level"].replace("p", ".")) / 100
     chosen: dict[str, Any] = {part: match[part] for part in ("method", "width") if match[part]}
-    kind = replace(kind, **chosen)
+    kind = replace(calibration.default_kind(ensemble, weighting, match["source"]), **chosen)
     intervals = [calibration.calibrated(ensemble, kind, level, target) for target in ensemble.recipe.targets]
     for interval in intervals:
         calibration.require_finite(interval, kind, match[0])

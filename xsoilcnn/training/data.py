@@ -1,7 +1,6 @@
 """Samples loaded for training."""
 
 import math
-import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,8 +10,10 @@ import xarray as xr
 
 from xsoilcnn._caching import Caching
 from xsoilcnn._checks import listing
+from xsoilcnn._warn import warn_user
 from xsoilcnn.cube.encoding import Encoding
 from xsoilcnn.cube.predictors import find_complete
+from xsoilcnn.cube.windows import centre_cells
 from xsoilcnn.folds.base import Design, plan_for
 from xsoilcnn.folds.blocks import automatic_block_size, blocks_of
 from xsoilcnn.folds.plan import FoldPlan
@@ -66,20 +67,18 @@ class TrainingData(Caching):
         _check_targets(samples.recipe, observed, plan, clamp)
         predictors = samples.predictors
         raw = samples.patches(predictors, window)
-        centres = raw[:, :, window // 2, window // 2]
+        centres = centre_cells(raw)
         if (incomplete := ~find_complete(centres, predictors)).any():
             raise ValueError(
                 f"{incomplete.sum()} samples have a missing value in their centre cell, so the patches or their "
                 "files changed after they were prepared. Prepare them again."
             )
-        constant = Encoding.fit(predictors, centres[plan.final]).constant
-        if len(constant) == len(predictors):
+        encoding = Encoding.fit(predictors, centres[plan.final])
+        if not encoding.channels:
             raise ValueError("Every predictor is constant at the training points, so there is nothing to learn from.")
-        if constant:
-            names = listing(predictor.name for predictor in constant)
-            warnings.warn(f"Dropped as constant at the training points: {names}.", stacklevel=5)
-            # A single class gives no channel, but stays so that other classes fall outside the AOA.
-            used = [i for i, p in enumerate(predictors) if p not in constant or p.type == "categorical"]
+        if encoding.constant:
+            names, used = listing(predictor.name for predictor in encoding.constant), encoding.informative
+            warn_user(f"Dropped as constant at the training points: {names}.")
             predictors, raw = tuple(predictors[i] for i in used), raw.take(used, axis=1)
         recipe = replace(samples.recipe, predictors=predictors)
         coordinates = np.column_stack([samples.x, samples.y])
@@ -103,8 +102,7 @@ class TrainingData(Caching):
 
     @cached_property
     def centres(self) -> np.ndarray:
-        middle = self.raw.shape[-1] // 2
-        return np.ascontiguousarray(self.raw[:, :, middle, middle])
+        return np.ascontiguousarray(centre_cells(self.raw))
 
     def encoding(self, rows: np.ndarray, only: tuple[int, ...] | None = None) -> Encoding:
         return Encoding.fit(self.recipe.predictors, self.centres[rows], only)

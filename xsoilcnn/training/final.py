@@ -1,26 +1,27 @@
 """From a tuned configuration to the calibrated ensemble."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._checks import whole_number
 from xsoilcnn._workers import Workers
 from xsoilcnn.cube.predictors import find_missing
+from xsoilcnn.cube.windows import central
 from xsoilcnn.training.choice import Choice
 from xsoilcnn.training.contributions import with_contributions
 from xsoilcnn.training.data import TrainingData
 from xsoilcnn.training.ensemble import Committee, Ensemble, Source
 from xsoilcnn.training.folder import run_resumably
 from xsoilcnn.training.report import report_files, shown
-from xsoilcnn.training.search import consecutive_seeds, suits_cv_plus
+from xsoilcnn.training.search import suits_cv_plus
+from xsoilcnn.training.seeds import seeds_for
 from xsoilcnn.training.tables import prediction_table
 from xsoilcnn.training.tuning import Tuning
-from xsoilcnn.training.units import Outcome, Unit, median_of, raise_first_failure, seeds_for
-from xsoilcnn.uncertainty.applicability import Assessment
+from xsoilcnn.training.units import Outcome, Unit, median_of, raise_first_failure
+from xsoilcnn.uncertainty.assessment import Assessment
 from xsoilcnn.uncertainty.dissimilarity import Dissimilarity
 
 
@@ -94,15 +95,6 @@ def finalize(
     return ensembles
 
 
-def as_seeds(seeds: int | Iterable[int], first: int) -> list[int]:
-    if not isinstance(seeds, Iterable):
-        return list(consecutive_seeds(first, seeds))
-    listed = [whole_number("A seed", seed, 0) for seed in seeds]
-    if not listed or len(set(listed)) < len(listed):
-        raise ValueError(f"seeds must be a count, or a list of different seeds, not {listed}.")
-    return listed
-
-
 def _twin(run: Tuning, tuning: Tuning, config: str, name: str) -> str:
     """The id, in `run`, of the configuration that `tuning` calls `config`."""
     for twin, learner in run.grid.items():
@@ -153,13 +145,12 @@ def _training_table(data: TrainingData, rows: np.ndarray, window: int, predicted
     table["sample"], table["group"] = data.ids[rows], data.groups[rows]
     if data.cell_centres.columns.empty:
         return table
-    crop = slice((data.raw.shape[-1] - window) // 2, (data.raw.shape[-1] + window) // 2)
+    crop = central(data.raw.shape[-1], window)
     parts = np.array_split(rows, 1 + len(rows) // 1000)
     gaps = [find_missing(data.raw[part, :, crop, crop], data.recipe.predictors).sum(axis=(1, 2, 3)) for part in parts]
     cells = data.cell_centres.iloc[rows].reset_index(drop=True).add_prefix("cell_")
-    return pd.concat([table, cells, pd.DataFrame(predicted).add_prefix("predicted_")], axis=1).assign(
-        gaps=np.concatenate(gaps)
-    )
+    table = pd.concat([table, cells, pd.DataFrame(predicted).add_prefix("predicted_")], axis=1)
+    return table.assign(gaps=np.concatenate(gaps))
 
 
 def _search_behind(tuning: Tuning, config: str) -> dict[str, object]:

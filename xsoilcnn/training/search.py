@@ -1,6 +1,5 @@
 """Running a search: its units, raced in heats, and the record that freezes it."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,6 +10,7 @@ import xarray as xr
 
 from xsoilcnn._checks import whole_number
 from xsoilcnn._storage import Location
+from xsoilcnn._warn import warn_user
 from xsoilcnn._workers import Workers
 from xsoilcnn.evaluation.racing import FIRST_LOOK, MIN_RIVALS, heats
 from xsoilcnn.evaluation.ranking import direction, folds_are_scored_apart
@@ -21,8 +21,9 @@ from xsoilcnn.learners.grids import ParamGrid, configurations
 from xsoilcnn.learners.protocol import Learner
 from xsoilcnn.training.data import TrainingData, UserClamp, planned
 from xsoilcnn.training.folder import SELECTION, RunFolder, run_resumably
+from xsoilcnn.training.seeds import consecutive_seeds, seeds_for
 from xsoilcnn.training.tuning import Tuning, UnitKey
-from xsoilcnn.training.units import Unit, raise_first_failure, seeds_for
+from xsoilcnn.training.units import Unit, raise_first_failure
 
 MOST_CV_PLUS_FOLDS = 20
 
@@ -104,11 +105,6 @@ def suits_cv_plus(plan: FoldPlan) -> bool:
     return 2 <= len(plan.folds) <= MOST_CV_PLUS_FOLDS
 
 
-def consecutive_seeds(random_state: int, count: int) -> tuple[int, ...]:
-    first = whole_number("random_state", random_state, 0)
-    return tuple(range(first, first + whole_number("The number of seeds", count)))
-
-
 def search_record(grid: Mapping[str, Learner], seeds: tuple[int, ...], metric: str) -> dict[str, Any]:
     return {"configs": [learner.digest for learner in grid.values()], "seeds": list(seeds), "metric": metric}
 
@@ -128,10 +124,9 @@ def frozen_selection(
 
 def _warn_if_selected_on(selection: Mapping[str, Any] | None, plan: FoldPlan) -> None:
     if selection and not {*plan.test_ids, *plan.calibration_ids} <= set(selection["reserved"]):
-        warnings.warn(
+        warn_user(
             "Some test or calibration rows helped to select these predictors, so they will flatter the model. "
-            "Use selection.train(...), which keeps the rows that the selection reserved.",
-            stacklevel=5,
+            "Use selection.train(...), which keeps the rows that the selection reserved."
         )
 
 
@@ -140,7 +135,4 @@ def _report_failures(tuning: Tuning) -> None:
         raise_first_failure(list(tuning.outcomes.values()), "and no configuration finished")
     for config, count in tuning.failed[tuning.failed > 0].items():
         error = next(o.error for (own, *_), o in tuning.outcomes.items() if own == config and o.error)
-        warnings.warn(
-            f"{count} units of {config} failed, so it is not ranked. The first: {type(error).__name__}: {error}",
-            stacklevel=5,
-        )
+        warn_user(f"{count} units of {config} failed, so it is not ranked. The first: {type(error).__name__}: {error}")

@@ -17,8 +17,9 @@ from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.protocol import Learner
 from xsoilcnn.training.data import TrainingData
 from xsoilcnn.training.folder import RunFolder
+from xsoilcnn.training.seeds import seeds_for
 from xsoilcnn.training.tables import prediction_table
-from xsoilcnn.training.units import Outcome, Unit, median_of, raise_first_failure, seeds_for
+from xsoilcnn.training.units import Outcome, Unit, median_of, raise_first_failure
 
 UnitKey = tuple[str, int, int]  # configuration, fold and seed
 

@@ -9,7 +9,7 @@ import numpy as np
 from xsoilcnn.cube.encoding import Encoding
 from xsoilcnn.learners.protocol import Learner, Member
 from xsoilcnn.training.data import TrainingData
-from xsoilcnn.uncertainty.ensemble import target_statistics
+from xsoilcnn.uncertainty.statistics import target_statistics
 
 
 @dataclass(eq=False)
@@ -83,7 +83,3 @@ def raise_first_failure(outcomes: Sequence[Outcome], context: str) -> None:
     if errors:
         errors[0].add_note(f"{len(errors)} of {len(outcomes)} units failed {context}; this is the first.")
         raise errors[0]
-
-
-def seeds_for(learner: Learner, seeds: Sequence[int]) -> Sequence[int]:
-    return seeds if learner.is_random else seeds[:1]

@@ -110,7 +110,7 @@ class ErrorField:
         if transform.name != PART:
             spread = math.sqrt(math.log1p(spread**2))
             shift = spread**2 / 2
-        return np.clip(transform.inverse(transform.forward(centre) - shift + reach * spread), *self.clamp)
+        return transform.inverse(transform.forward(centre) - shift + reach * spread, self.clamp)
 
     @cached_property
     def _of_profiles(self) -> float:

@@ -1,8 +1,6 @@
 """The area of applicability, for any model or none."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,78 +9,17 @@ from numpy.typing import ArrayLike
 
 from xsoilcnn._checks import as_names, listing, require_known, require_unique
 from xsoilcnn._display import Summarised, Summary
+from xsoilcnn._warn import warn_user
 from xsoilcnn.cube.encoding import Encoding
 from xsoilcnn.cube.predictors import Predictor, find_complete
 from xsoilcnn.folds.plan import Fold
 from xsoilcnn.samples.dataset import require_predictors
 from xsoilcnn.samples.table import read_predictors
+from xsoilcnn.uncertainty.assessment import Assessment, measure_names
 from xsoilcnn.uncertainty.dissimilarity import Dissimilarity
-from xsoilcnn.uncertainty.distances import Neighbours
 from xsoilcnn.uncertainty.error_profile import ErrorProfile
 
 Weights: TypeAlias = Mapping[str, float] | pd.Series | Sequence[float] | None
-
-# Copies of this size reuse their memory, where a whole tile's would each get new pages.
-VALUES_PER_SEARCH = 3_000_000
-# What `Assessment` can tell of a place, by attribute.
-MEASURES = {
-    "di": "dissimilarity index",
-    "aoa": "area of applicability",
-    "lpd": "local point density: training points nearer than the threshold",
-    "di_normalized": "dissimilarity index over its threshold",
-    "di_predictor": "predictor that adds most to the dissimilarity index",
-    "unseen_classes": "number of predictors whose class training never met",
-}
-
-
-class Assessment:
-    """The `MEASURES` of raw (row, predictor) `centres`, each computed when first asked for."""
-
-    def __init__(
-        self, dissimilarity: Dissimilarity, centres: np.ndarray, with_density: bool = False, device: str = "cpu"
-    ) -> None:
-        self._core, self._centres, self._with_density, self._device = dissimilarity, centres, with_density, device
-
-    @property
-    def di(self) -> np.ndarray:
-        return self._found.distance
-
-    @property
-    def aoa(self) -> np.ndarray:
-        return self.within(self._core.threshold)
-
-    @property
-    def lpd(self) -> np.ndarray:
-        return self._found.within
-
-    @property
-    def di_normalized(self) -> np.ndarray:
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return np.where(self.di == 0, 0, self.di / self._core.threshold)
-
-    @property
-    def di_predictor(self) -> np.ndarray:
-        """An unseen class is the reason for being outside, whatever the distances."""
-        by_distance = self._core.most_different(self._core.encoding.encode_table(self._centres), self._found.nearest)
-        return np.where(self._unseen.any(axis=1), self._unseen.argmax(axis=1), by_distance)
-
-    @property
-    def unseen_classes(self) -> np.ndarray:
-        return self._unseen.sum(axis=1)
-
-    def within(self, threshold: float) -> np.ndarray:
-        return (self.di <= threshold) & (self.unseen_classes == 0)
-
-    @cached_property
-    def _found(self) -> Neighbours:
-        core = self._core
-        parts = np.array_split(self._centres, 1 + self._centres.size // VALUES_PER_SEARCH)
-        found = [core.compare(core.encoding.encode_table(part), self._with_density, self._device) for part in parts]
-        return Neighbours(*map(np.concatenate, zip(*found, strict=True)))
-
-    @cached_property
-    def _unseen(self) -> np.ndarray:
-        return self._core.encoding.find_unseen(self._centres) & (self._core.weights > 0)
 
 
 class Applicability(Summarised):
@@ -131,20 +68,19 @@ class Applicability(Summarised):
         if len(table) < 2 or not (complete := find_complete(centres, predictors)).all():
             gaps = "" if len(table) < 2 else f", and {np.sum(~complete)} have a missing value. Drop those"
             raise ValueError(f"The table needs at least two rows, all complete. It has {len(table)}{gaps}.")
-        weights, encoding = weights_for(self.weights, predictors), Encoding.fit(predictors, centres)
+        weights, encoding = _weights_for(self.weights, predictors), Encoding.fit(predictors, centres)
         if encoding.constant:
-            warnings.warn(f"Ignored as constant: {listing(p.name for p in encoding.constant)}.", stacklevel=2)
-        used = [i for i, p in enumerate(predictors) if p not in encoding.constant or p.type == "categorical"]
+            warn_user(f"Ignored as constant: {listing(p.name for p in encoding.constant)}.")
+        used = encoding.informative
         if not encoding.channels:
             raise ValueError("Every column is constant, so no distance can be measured.")
         encoding = Encoding.fit([predictors[i] for i in used], centres[:, used])
         channels = encoding.encode_table(centres[:, used])
         self.core_ = Dissimilarity.fit(encoding, channels, weights[used], _as_folds(folds, table))
         if self.threshold_ == 0:
-            warnings.warn(
+            warn_user(
                 "The threshold is 0, because most rows have an identical row in another fold. Keep the rows of one "
-                "cell or profile in one fold, as xsoilcnn's designs do.",
-                stacklevel=2,
+                "cell or profile in one fold, as xsoilcnn's designs do."
             )
         return self
 
@@ -154,7 +90,7 @@ class Applicability(Summarised):
         predictors = core.encoding.predictors
         fitted = cls(weights, [predictor.name for predictor in predictors if predictor.type == "categorical"])
         if weights is not None:
-            core = Dissimilarity.fit(core.encoding, core.reference, weights_for(weights, predictors), core.folds)
+            core = Dissimilarity.fit(core.encoding, core.reference, _weights_for(weights, predictors), core.folds)
         fitted.core_ = core
         return fitted
 
@@ -205,17 +141,8 @@ class Applicability(Summarised):
             "Rows": f"{len(core.reference)} in {len(core.folds) or 'no'} folds",
             "Threshold": f"{core.threshold:.4g}",
         }
-        return Summary(
-            "xsoilcnn.Applicability",
-            facts,
-            pd.DataFrame({"weight": core.weights}, [p.name for p in core.encoding.predictors]),
-        )
-
-
-def measure_names(bands: str | Iterable[str], lpd: bool) -> list[str]:
-    names = list(dict.fromkeys([*as_names(bands), *(["lpd"] if lpd else [])]))
-    require_known(names or [""], MEASURES, "band")
-    return names
+        weights = pd.DataFrame({"weight": core.weights}, [p.name for p in core.encoding.predictors])
+        return Summary("xsoilcnn.Applicability", facts, weights)
 
 
 def profile_values(dissimilarity: Dissimilarity, variable: str) -> np.ndarray:
@@ -226,7 +153,7 @@ def profile_values(dissimilarity: Dissimilarity, variable: str) -> np.ndarray:
     return np.where(dissimilarity.train_lpd > 0, dissimilarity.train_lpd, np.nan)
 
 
-def weights_for(weights: Weights, predictors: Sequence[Predictor]) -> np.ndarray:
+def _weights_for(weights: Weights, predictors: Sequence[Predictor]) -> np.ndarray:
     names = [predictor.name for predictor in predictors]
     if isinstance(weights, Mapping | pd.Series):
         named = {str(name): weight for name, weight in weights.items()}
@@ -252,8 +179,7 @@ def _as_folds(folds: Any, table: pd.DataFrame) -> list[Fold]:
         return [(np.flatnonzero(labels != fold), np.flatnonzero(labels == fold)) for fold in np.unique(labels)]
     positions = np.arange(len(table))
     pairs = [(positions[np.asarray(train)], positions[np.asarray(held)]) for train, held in given]
-    if np.bincount(np.concatenate([held for _, held in pairs])).max() > 1 or any(
-        np.isin(*pair).any() for pair in pairs
-    ):
+    validates_twice = np.bincount(np.concatenate([held for _, held in pairs])).max() > 1
+    if validates_twice or any(np.isin(*pair).any() for pair in pairs):
         raise ValueError("A row validates twice, or trains its own fold. Give folds that hold each row out once.")
     return pairs

@@ -12,9 +12,8 @@ from numpy.typing import ArrayLike
 
 from xsoilcnn._caching import Caching
 from xsoilcnn._checks import number, require_choice
-from xsoilcnn._kernel import kernel
 from xsoilcnn.samples.groups import deal_groups
-from xsoilcnn.samples.transforms import ScaleName, Transform, inverse
+from xsoilcnn.samples.transforms import ScaleName, Transform
 from xsoilcnn.uncertainty.cv_plus import FoldScores
 from xsoilcnn.uncertainty.widths import Widths
 
@@ -190,18 +189,9 @@ class Interval(Caching):
         if scale.name:
             # Bounds are inclusive, and the round trip through a logarithm must not lose an observation on one.
             shifted = shifted + side * 1e-12
-        return to_native(shifted, scale.code, *map(float, self.settings.clamp)).reshape(np.shape(predicted))
+        return scale.inverse(shifted, self.settings.clamp).reshape(np.shape(predicted))
 
     @cached_property
     def _by_fold(self) -> FoldScores:
         assert self.folds is not None
         return FoldScores.of(self.scores, self.weights, self.folds, int(self.folds.max()) + 1)
-
-
-@kernel
-def to_native(modelled: np.ndarray, code: int, lower: float, upper: float) -> np.ndarray:
-    result = np.empty_like(modelled)
-    for row in range(len(modelled)):
-        value = inverse(modelled[row], code)
-        result[row] = lower if value < lower else upper if value > upper else value
-    return result

@@ -14,7 +14,6 @@ from xsoilcnn._kernel import kernel
 from xsoilcnn.samples.compositions import to_centred
 from xsoilcnn.samples.groups import halve_groups
 from xsoilcnn.samples.transforms import PART, ScaleName, Transform
-from xsoilcnn.uncertainty.conformal import to_native
 from xsoilcnn.uncertainty.coverage import fifths
 
 SmearingMethod = Literal["global", "level", "total"]
@@ -82,7 +81,7 @@ class Smearing(Summarised):
         level = scale.forward(np.asarray(median))
         by_level = self.method == "level"
         factor = np.interp(level, self.by_fifth_.level, self.by_fifth_.factor) if by_level else self.factor_
-        return to_native((level + np.log(factor)).ravel(), scale.code, *map(float, self.clamp)).reshape(level.shape)
+        return scale.inverse(level + np.log(factor), self.clamp)
 
     @property
     def numbers(self) -> dict[str, Any]:

@@ -1,18 +1,17 @@
 """Cubes and predicted maps as input to a zoning, and its lazy map."""
 
 import re
-import uuid
 from collections.abc import Sequence
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
 import xarray as xr
 
 from xsoilcnn._checks import listing
+from xsoilcnn._graphs import as_one_key
 from xsoilcnn.cube.layers import Layers
-from xsoilcnn.cube.predictors import is_categorical
+from xsoilcnn.cube.predictors import flag_attributes, is_categorical
 from xsoilcnn.cube.tiles import choose_tile, map_tiles
 from xsoilcnn.soilgrids.catalogue import PROPERTIES
 from xsoilcnn.zones.classifier import Classifier
@@ -84,11 +83,10 @@ def map_zones(cube: xr.Dataset, classifier: Classifier, convert: bool | None) ->
     soil, mixture = SoilLayers(cube), classifier.mixture
     names, frame = match_columns(classifier.columns, soil.names, "The cube"), soil.layers.frame
     convert = False if convert is None and soil.are_converted(names) else convert
-    # One key that every tile depends on. As a plain argument, the mixture would be copied into each task.
-    shared = dask.delayed(classifier, name=f"zones-{uuid.uuid4().hex}", traverse=False)
+    shared = as_one_key(classifier, "zones")
     planes = map_tiles(_tile, soil.stack(names), frame.grid, 0, 2 + mixture.n_components, zones=shared, convert=convert)
     planes, numbers = frame.flip(planes[0]), list(range(1, mixture.n_components + 1))
-    flags = {"flag_values": numbers, "flag_meanings": " ".join(f"zone_{number}" for number in numbers)}
+    flags = flag_attributes([f"zone_{number}" for number in numbers], first=1)
     variables = {
         "zone": xr.Variable(frame.dims, planes[0], {"long_name": "Soil zone"} | flags),
         "posterior": xr.Variable(("zone_number", *frame.dims), planes[2:], {"long_name": "Probability of the zone"}),

@@ -143,8 +143,8 @@ def iterate(
     parameters: tuple[np.ndarray, ...],
     tolerance: float,
     max_steps: int,
-) -> tuple[float, int]:
-    """Run EM, M-step first. Returns the log-likelihood, NaN if the fit is singular, and the steps taken.
+) -> float:
+    """Run EM, M-step first. Returns the log-likelihood, or NaN if the fit is singular.
 
     `moments` are the counts, means, scatter matrices and axes, which are updated so that another call carries on.
     `parameters` receives the weights, means and covariances that the log-likelihood belongs to.
@@ -160,13 +160,13 @@ def iterate(
             rows += counts[k]
         for k in range(components):
             if not counts[k] > VANISHED:
-                return np.nan, step
+                return np.nan
             weights[k] = counts[k] / rows
             for i in range(d):
                 means[k, i] = centres[k, i]
         estimate_covariances(counts, scatter, family, axes, covariances)
         if not whiten(weights, means, covariances, floors, terms):
-            return np.nan, step
+            return np.nan
         sums.fill(0.0)
         loglik, product = 0.0, 1.0
         for start in range(0, data.shape[1], BLOCK):
@@ -186,7 +186,7 @@ def iterate(
                 for j in range(i if diagonal else 0, i + 1):
                     scatter[k, i, j] = scatter[k, j, i] = sums[k, i, j] - sums[k, d, i] * sums[k, d, j] / counts[k]
         if step >= max_steps or not abs(loglik - previous) >= tolerance * (1 + abs(loglik)):
-            return loglik, step
+            return loglik
         previous = loglik
 
 

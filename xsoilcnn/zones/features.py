@@ -1,6 +1,5 @@
 """From soil properties to the features that are clustered: log-ratios, logs, scaling and principal components."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,6 +9,7 @@ import pandas as pd
 
 from xsoilcnn._caching import Caching
 from xsoilcnn._checks import listing
+from xsoilcnn._warn import warn_user
 from xsoilcnn.samples.compositions import to_log_ratios
 from xsoilcnn.zones.columns import named_columns, textures
 from xsoilcnn.zones.rounding import rounding_covariance
@@ -53,11 +53,11 @@ class Features(Caching):
         if not varies.any():
             raise ValueError(f"{listing(constant)} never vary, so there is nothing to zone. Choose other variables.")
         if constant:
-            warnings.warn(f"{listing(constant)} is constant, and is left out of the features.", stacklevel=5)
+            warn_user(f"{listing(constant)} is constant, and is left out of the features.")
         if not settings.pca and (redundant := _redundant(derived, varies)).any():
             # It would make every full covariance singular, and the diagonal families would win with too many zones.
             names = listing(np.compress(redundant, draft._derived_names).tolist())
-            warnings.warn(f"{names} follows from the other features, and is left out of them.", stacklevel=5)
+            warn_user(f"{names} follows from the other features, and is left out of them.")
             varies &= ~redundant
         derived = derived[varies]
         centre = derived.mean(axis=1) if settings.scale or settings.pca else np.zeros(len(derived))

@@ -1,6 +1,5 @@
 """From a table or a cube to ordered zones."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from xsoilcnn._checks import listing
+from xsoilcnn._warn import warn_user
 from xsoilcnn.samples.points import PointSource
 from xsoilcnn.zones.classifier import Classifier
 from xsoilcnn.zones.columns import Column, choose_columns, named_columns
@@ -39,11 +39,8 @@ def fit_table(source: PointSource, settings: Settings) -> SoilZones:
     names = choose_columns(available, sites.properties, settings.variables, settings.depths)
     order = _ordering_columns(names, available, settings.order_by)
     values = sites.values(names)
-    if (
-        values.shape[1] > 4
-        and values[:, -1].all()
-        and np.allclose(values[:, -1], np.nansum(values[:, :-1], axis=1), 1e-4, 0)
-    ):
+    last, sums = values[:, -1], np.nansum(values[:, :-1], axis=1)
+    if values.shape[1] > 4 and last.all() and np.allclose(last, sums, 1e-4, 0):
         raise ValueError("The table's last row is the total of the others, and no site. Remove it.")
     gaps = Gaps.fit(names, values, settings.nodata)
     gaps.warn(values, "rows")
@@ -128,10 +125,9 @@ def _search(
         mixture, fewest = search(settings.n_components[0])
         bic = fewest.reindex(bic.index)
     if len(rows) < ROWS_PER_FEATURE * rows.shape[1]:
-        warnings.warn(
+        warn_user(
             f"{len(rows)} complete rows are few for {rows.shape[1]} features (n < {ROWS_PER_FEATURE}p), so the zones "
-            "and their certainty may mean little. Give more sites, choose fewer variables or depths, or pass pca=0.95.",
-            stacklevel=5,
+            "and their certainty may mean little. Give more sites, choose fewer variables or depths, or pass pca=0.95."
         )
     return mixture, bic
 

@@ -1,12 +1,12 @@
 """Values that mean "missing" although nothing declares it. Values are (column, row)."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from xsoilcnn._checks import listing
+from xsoilcnn._warn import warn_user
 from xsoilcnn.cube.packing import COMMON_NODATA
 from xsoilcnn.cube.predictors import ABSURD
 from xsoilcnn.zones.columns import TEXTURE, Column, textures
@@ -70,17 +70,15 @@ class Gaps:
         if guessed.any():
             names, codes = np.compress(guessed.any(axis=1), self.names).tolist(), np.unique(values[guessed])
             remedy = f"Pass nodata={codes[0]:.0f}" if len(codes) == 1 else "Make them NaN"
-            warnings.warn(
+            warn_user(
                 f"{guessed.any(axis=0).sum()} of {values.shape[1]} {rows} hold {listing(map(int, codes))} in "
                 f"{listing(names)}, which looks like undeclared nodata. They are left unclassified. "
-                f"{remedy} to confirm that, or pass nodata=None if those are values.",
-                stacklevel=4,
+                f"{remedy} to confirm that, or pass nodata=None if those are values."
             )
         if (blank := (masked == 0).all(axis=0).sum()) > max(1, 0.01 * values.shape[1]):
-            warnings.warn(
+            warn_user(
                 f"{blank} of {values.shape[1]} {rows} are 0 throughout, and may become a zone. Pass nodata=0 if they "
-                "are missing, or nodata=None if those are values.",
-                stacklevel=4,
+                "are missing, or nodata=None if those are values."
             )
 
 

@@ -108,7 +108,5 @@ def run_em(data: Data, family: str, start: Moments, tolerance: float, max_steps:
     if constraints(family)[2] == IDENTITY:
         moments.axes[:] = np.eye(len(data.columns))
     weights, means, covariances = parameters = tuple(np.zeros_like(array) for array in moments[:3])
-    loglik = iterate(data.columns, data.floors, constraints(family), tuple(moments), parameters, tolerance, max_steps)[
-        0
-    ]
+    loglik = iterate(data.columns, data.floors, constraints(family), tuple(moments), parameters, tolerance, max_steps)
     return Fit(Mixture(family, weights, means + data.centre, covariances, loglik, data.columns.shape[1]), moments)

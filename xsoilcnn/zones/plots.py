@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from xsoilcnn._display import short
-from xsoilcnn._figures import axes_or_new, literal
+from xsoilcnn._figures import aspect_at, axes_or_new, literal
 from xsoilcnn.cube.frame import Frame
 from xsoilcnn.zones.families import FAMILIES
 from xsoilcnn.zones.search import ranking
@@ -83,7 +83,7 @@ def _colours(n_zones: int) -> dict[str, Any]:
 
 def _finish(ax: "Axes", drawn: Any, n_zones: int, names: Any, latitude: float) -> "Axes":
     xlabel, ylabel = (literal(str(name)) for name in names)
-    ax.set(xlabel=xlabel, ylabel=ylabel, title="Soil zones", aspect=1 / np.cos(np.radians(latitude)))
+    ax.set(xlabel=xlabel, ylabel=ylabel, title="Soil zones", aspect=aspect_at(latitude))
     ax.locator_params(nbins=5)
     ax.figure.colorbar(drawn, ax=ax, ticks=range(1, n_zones + 1), label="Zone")
     return ax

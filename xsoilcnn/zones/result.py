@@ -186,7 +186,7 @@ class SoilZones(Summarised):
             facts["Note"] = "this is the most zones that were tried, and more may fit better"
         if converted := self.classifier.units.converted:
             facts["Converted"] = f"{listing(converted)}, from SoilGrids' stored units"
-        return Summary(f"SoilZones: {_zones(self.n_zones)}", facts, self.profiles)
+        return Summary(f"xsoilcnn.SoilZones: {_zones(self.n_zones)}", facts, self.profiles)
 
 
 def zone_means(values: pd.DataFrame, membership: Membership) -> pd.DataFrame:

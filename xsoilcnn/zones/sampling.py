@@ -12,10 +12,10 @@ import dask
 import dask.array as da
 import numpy as np
 
+from xsoilcnn._graphs import chunk_edges, merged_in_tree
 from xsoilcnn.cube.grid import Grid
 
 BITS = 26  # per axis, which float64 ranks hold exactly
-FAN_IN = 16
 
 Mask = Callable[[np.ndarray], np.ndarray]
 
@@ -27,16 +27,12 @@ def even_sample(stack: da.Array, grid: Grid, size: int, seed: int, mask: Mask | 
     """
     offsets = np.random.default_rng(seed).integers(2**BITS, size=2)
     down, across = (_mirrored(np.arange(n) + offset) for n, offset in zip(grid.shape, offsets, strict=True))
-    rows, columns = (
-        np.split(np.arange(n), np.cumsum(own)[:-1]) for n, own in zip(grid.shape, stack.chunks[2:], strict=True)
-    )
+    rows, columns = ([np.arange(*edges) for edges in chunk_edges(sizes)] for sizes in stack.chunks[2:])
     offers = [
         dask.delayed(partial(_offer, grid, size, mask, rows[i], columns[j], down[rows[i]], across[columns[j]]))(block)
         for (_, _, i, j), block in np.ndenumerate(stack.to_delayed())
     ]
-    while len(offers) > 1:
-        offers = [dask.delayed(_lowest)(size, *offers[i : i + FAN_IN]) for i in range(0, len(offers), FAN_IN)]
-    _, row, column, *values = offers[0].compute()
+    _, row, column, *values = merged_in_tree(partial(_lowest, size), offers).compute()
     return np.array([*grid.centres(row, column), *values])[:, np.lexsort([column, row])]
 
 

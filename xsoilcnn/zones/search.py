@@ -1,6 +1,6 @@
 """The search over numbers of components and covariance families, and the choice by BIC."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from xsoilcnn._checks import listing, number, whole_number
+from xsoilcnn._graphs import as_one_key
 from xsoilcnn.zones.families import choose_families, count_parameters, same_model
 from xsoilcnn.zones.hierarchy import starting_partitions
 from xsoilcnn.zones.mixture import Data, Fit, Mixture, Moments, run_em
@@ -49,21 +50,14 @@ def search_mixtures(
         chosen = np.random.default_rng(random_state).choice(chosen, HIERARCHY_ROWS, replace=False)
     starts = [dask.delayed(_starts)(data.columns[:, chosen], counts, power) for power in SPHERING]
     rounding = rounding_covariance(rows.T) if rounding is None else rounding
-    fitter = dask.delayed(_Fitter(data, rounding, counts[0], least_rows, intervals), traverse=False)
+    fitter = as_one_key(_Fitter(data, rounding, counts[0], least_rows, intervals), "fitter")
     by_family = dask.compute(*(fitter.fit_family(name, starts, tolerance) for name in names))
     fits = {key: fit for own in by_family for key, fit in own.items()}
 
     # EM can stall several units of BIC short of its optimum, which is enough to decide between the leaders.
     refined: set[Key] = set()
     while True:
-        bic = pd.DataFrame(
-            [
-                [fits[count, name].mixture.bic if fits.get((count, name)) else np.nan for name in names]
-                for count in counts
-            ],
-            pd.Index(counts, name="n_components"),
-            pd.Index(names, name="family"),
-        )
+        bic = _bic_table(fits, counts, names)
         leaders = list(ranking(bic).index[:REFINED])
         if not leaders:
             raise ValueError(_why_none(rows, counts, names))
@@ -96,6 +90,12 @@ def grade(gap: float) -> str:
     ('weak', 'positive', 'strong', 'very strong')
     """
     return next(word for limit, word in GRADES.items() if gap < limit)
+
+
+def _bic_table(fits: Mapping[Key, Fit | None], counts: Sequence[int], families: Sequence[str]) -> pd.DataFrame:
+    found = {key: fit.mixture.bic for key, fit in fits.items() if fit}
+    lines = [[found.get((count, family), np.nan) for family in families] for count in counts]
+    return pd.DataFrame(lines, pd.Index(counts, name="n_components"), pd.Index(families, name="family"))
 
 
 def _starts(subset: np.ndarray, counts: Sequence[int], sphering: float) -> list[Moments]:

@@ -51,15 +51,13 @@ class Settings:
             raise ValueError(f"pca must be a share of the variance, above 0 and up to 1, or None; not {pca!r}.")
         if not (isinstance(nodata, Real) or nodata in ("auto", None)):
             raise ValueError(f"nodata must be a number, 'auto' or None, not {nodata!r}.")
+        if isinstance(nodata, Real):
+            nodata = float(nodata) if abs(float(nodata)) < ABSURD else None
         given |= {
             "n_components": tuple(as_counts(given["n_components"])),
             "log": as_names(given["log"]),
             "pca": pca and float(pca),
-            "nodata": nodata
-            if not isinstance(nodata, Real)
-            else float(nodata)
-            if abs(float(nodata)) < ABSURD
-            else None,
+            "nodata": nodata,
             "threshold": number("threshold", given["threshold"], below=1, zero=False),
             "sample_size": whole_number("sample_size", given["sample_size"], 2),
             "random_state": whole_number("random_state", given["random_state"], 0),

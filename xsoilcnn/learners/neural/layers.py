@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from xsoilcnn.cube.windows import central
+
 Module = TypeVar("Module", bound=nn.Module)
 
 
@@ -53,7 +55,7 @@ def initialise(network: nn.Module, generator: torch.Generator) -> None:
 
 def window_means(patches: Tensor, windows: Sequence[int]) -> Tensor:
     """`means.patch_means` of (n, channel, y, x), by steps that have gradients."""
-    sides = (slice((patches.shape[-1] - window) // 2, (patches.shape[-1] + window) // 2) for window in windows)
+    sides = (central(patches.shape[-1], window) for window in windows)
     crops = (patches[..., side, side] for side in sides)
     return torch.cat([own.sum((2, 3)) / own.detach().sign().abs_().sum((2, 3)).clamp(min=1) for own in crops], 1)
 
