@@ -161,6 +161,7 @@ def test_a_models_di_equals_brute_force_on_the_real_training_rows(cube, samples)
     xr.testing.assert_equal(cube.dsm.aoa(model), cube.dsm.predict(model, bands=["di", "aoa"]))
 
 
+@pytest.mark.field_case(21)
 @pytest.mark.parametrize(("last", "threshold"), [(9, 9), (30, 13)])
 def test_21_the_threshold_is_the_fence_but_no_more_than_the_largest(last, threshold):
     table = pd.DataFrame({"a": [0, 1, 2, 3, 4, 5, 6, 7, 8, last]})
@@ -169,6 +170,9 @@ def test_21_the_threshold_is_the_fence_but_no_more_than_the_largest(last, thresh
     assert np.isnan(fitted.train_di_[0])
 
 
+@pytest.mark.field_case(14)
+@pytest.mark.field_case(15)
+@pytest.mark.field_case(16)
 def test_14_to_16_on_tables():
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"rain": rng.normal(size=60), "rock": rng.choice(["chalk", "sand"], 60)})

@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,6 +17,7 @@ def test_log_ratios_keep_aitchison_distances_and_lead_back(parts, seed):
     np.testing.assert_allclose(from_log_ratios(ratios.T, axis=0, total=1).sum(axis=0), 1)
 
 
+@pytest.mark.field_case(27)
 def test_zeros_and_open_sums_give_finite_ratios_and_nothing_gives_nan():
     ratios = to_log_ratios(np.array([[100, 0, 0], [33, 33, 33], [60, 41, -1], [0, 0, 0], [50, np.nan, 50]]))
     assert np.isfinite(ratios[:3]).all()

@@ -25,6 +25,7 @@ def weighted_rank(values, weights, level):
     return np.inf
 
 
+@pytest.mark.field_case(22)
 def test_22_nine_points_give_the_largest_residual_and_eight_give_infinity():
     def bounds(n):
         return np.ravel(xs.Conformal().fit(np.arange(1, n + 1), np.zeros(n)).calibrate(0.9).bounds([0])).tolist()
@@ -136,6 +137,7 @@ def test_small_calibrations_cover_as_promised(width):
     assert 0.885 < np.mean(covered) < 0.93
 
 
+@pytest.mark.field_case(23)
 def test_23_cv_plus_holds_no_matrix_of_cells_by_residuals():
     rng = np.random.default_rng(0)
     interval = xs.Conformal().fit(rng.normal(size=25_000), np.zeros(25_000), folds=np.arange(25_000) % 5).calibrate()

@@ -124,6 +124,7 @@ def test_layers_whose_predictors_differ_stay_apart_but_share_a_fold():
         assert not set(samples.id.values[train]) & set(samples.id.values[held])
 
 
+@pytest.mark.field_case(27)
 def test_texture_is_closed_and_its_zeros_are_replaced():
     parts = [[100, 0, 0], [33, 33, 33], [400, 400, 200], [50, np.nan, 20], [0, 0, 0]]
     table = pd.DataFrame(parts, columns=["Sand", "Silt", "Clay"]).assign(x=range(5), y=0, dem=1)
@@ -203,6 +204,7 @@ def test_the_parts_intervals_cover_new_profiles(fitted):
     assert 0.86 < xs.coverage(*rows).coverage.item() < 0.95
 
 
+@pytest.mark.field_case(27)
 @pytest.mark.parametrize(
     "learner",
     [TINY, xs.MLP(max_epochs=3), xs.RandomForest(n_estimators=5), SMALL_STACK],

@@ -101,6 +101,7 @@ def test_rows_of_one_place_stay_together(design):
     assert plan.never_validated == 0
 
 
+@pytest.mark.field_case(20)
 def test_20_a_polygon_or_a_cube_is_sampled_and_a_missing_domain_is_named(tmp_path, cube):
     samples = cube.dsm.prepare(make_points(cube.isel(x=slice(8), y=slice(10)), 40), "soc", windows=1)
     triangle = shapely.Polygon([(WEST, NORTH), (WEST + 3700, NORTH), (WEST, NORTH - 3000)])

@@ -112,6 +112,7 @@ def test_a_forest_with_broken_arrays_is_refused(cube, points):
         cube.dsm.predict(xs.Model(ensemble)).compute()
 
 
+@pytest.mark.field_case(24)
 def test_24_a_forest_is_in_a_graph_of_a_thousand_chunks_once(cube, points):
     model = quick_fit(cube, points, model=xs.RandomForest(200, features="centre"))
     with forbid_computing():

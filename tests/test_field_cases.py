@@ -37,6 +37,7 @@ def write_layers(folder, cube, **profile):
     return folder
 
 
+@pytest.mark.field_case(1)
 def test_01_declared_nodata_is_masked_in_patches_scaling_and_maps(tmp_path, cube, points):
     hole = (cube.x < WEST + 600) & (cube.y > NORTH - 900)
     folder = write_layers(tmp_path / "layers", cube)
@@ -51,6 +52,7 @@ def test_01_declared_nodata_is_masked_in_patches_scaling_and_maps(tmp_path, cube
     np.testing.assert_array_equal(maps.ensemble_median.isnull(), hole.transpose("y", "x"))
 
 
+@pytest.mark.field_case(1)
 def test_01_undeclared_nodata_warns_and_has_an_override(tmp_path, cube):
     points = make_points(cube.isel(x=slice(10, None)))
     cube.elevation[:3, :3] = -9999  # under no point
@@ -66,6 +68,7 @@ def test_01_undeclared_nodata_warns_and_has_an_override(tmp_path, cube):
     assert xs.open_predictors(folder).dsm.predict(model).ensemble_median.isnull().sum() == 9
 
 
+@pytest.mark.field_case(2)
 def test_02_float64_nodata_tag_on_a_float32_layer(tmp_path):
     values = np.ones((4, 5), "float32")
     values[0, 0], values[1, 1] = -3.4e38, -9999.9
@@ -77,6 +80,7 @@ def test_02_float64_nodata_tag_on_a_float32_layer(tmp_path):
     assert np.argwhere(xs.open_predictors(tagged).a.isnull().values).tolist() == [[0, 0], [1, 1]]
 
 
+@pytest.mark.field_case(3)
 @pytest.mark.filterwarnings("ignore:(Scales|Offsets) differ across bands")
 @pytest.mark.parametrize(
     "open_file",
@@ -96,6 +100,7 @@ def test_03_scales_apply_once_per_band(tmp_path, open_file):
     np.testing.assert_allclose(centres(samples), [[10, 1]], rtol=1e-6)
 
 
+@pytest.mark.field_case(4)
 @pytest.mark.parametrize("flipped", [("y",), ("x",), ("y", "x")])
 def test_04_direction_of_the_axes_changes_nothing(cube, points, model, flipped):
     turned = cube.isel(dict.fromkeys(flipped, slice(None, None, -1))).transpose("x", "y").chunk(16)
@@ -106,6 +111,7 @@ def test_04_direction_of_the_axes_changes_nothing(cube, points, model, flipped):
     assert_same_map(maps.sel(x=cube.x, y=cube.y), cube.dsm.predict(model).compute())
 
 
+@pytest.mark.field_case(5)
 def test_05_longitudes_from_0_to_360():
     world = indexed_cube(180, 360, west=-0.5, north=90, cell=1, crs="EPSG:4326").chunk(100)
     samples = world.dsm.prepare(points_at([-56, 0.2, -0.7], [10.5] * 3, "EPSG:4326"), "soc", windows=3)
@@ -113,6 +119,7 @@ def test_05_longitudes_from_0_to_360():
     assert across.tolist() == [[303, 304, 305], [359, 0, 1], [358, 359, 0]]
 
 
+@pytest.mark.field_case(5)
 @pytest.mark.parametrize("tile_size", [13, 100])
 def test_05_global_maps_wrap_at_the_seam(tile_size):
     world = make_cube(18, 36, west=0, north=90, cell=10, crs="EPSG:4326")
@@ -122,6 +129,7 @@ def test_05_global_maps_wrap_at_the_seam(tile_size):
     assert_same_map(maps.roll(x=18), rolled.dsm.predict(model, tile_size=tile_size).compute())
 
 
+@pytest.mark.field_case(6)
 def test_06_points_are_reprojected_and_need_a_crs():
     lon, lat = Transformer.from_crs(UTM, "EPSG:4326", always_xy=True).transform([WEST + 450], [NORTH - 250])
     table = pd.DataFrame({"lon": lon, "lat": lat, "soc": 1.0})
@@ -131,6 +139,7 @@ def test_06_points_are_reprojected_and_need_a_crs():
             indexed_cube().dsm.prepare(without_crs, "soc", windows=1)
 
 
+@pytest.mark.field_case(7)
 def test_07_points_outside_the_grid_are_dropped_and_listed():
     points = points_at([WEST - 1, WEST + 50, WEST + 50, WEST + 1501], [NORTH - 50, NORTH - 50, NORTH + 1, NORTH - 50])
     samples = indexed_cube().dsm.prepare(points, "soc", windows=3, snap_metres=500)
@@ -138,6 +147,7 @@ def test_07_points_outside_the_grid_are_dropped_and_listed():
     assert samples.dsm.dropped.reason.to_dict() == dict.fromkeys([0, 2, 3], "outside the grid")
 
 
+@pytest.mark.field_case(8)
 @pytest.mark.parametrize(("west", "north", "cell", "crs"), [(WEST, NORTH, CELL, UTM), (20.3, 42.1, 0.1, "EPSG:4326")])
 def test_08_edges_go_east_and_south_and_the_boundary_is_inside(west, north, cell, crs):
     cube = indexed_cube(12, 15, west=west, north=north, cell=cell, crs=crs)
@@ -147,6 +157,7 @@ def test_08_edges_go_east_and_south_and_the_boundary_is_inside(west, north, cell
     np.testing.assert_array_equal(centres(cube.dsm.prepare(corners, "soc", windows=1)), expected)
 
 
+@pytest.mark.field_case(9)
 def test_09_coastal_points_are_listed_or_snapped():
     cube = indexed_cube()
     cube["row"] = cube.row.where(cube.column >= 5)
@@ -160,6 +171,7 @@ def test_09_coastal_points_are_listed_or_snapped():
     assert snapped.dsm.dropped.index.tolist() == [1]
 
 
+@pytest.mark.field_case(9)
 def test_09_snapping_measures_metres_on_a_grid_in_degrees():
     cube = indexed_cube(west=10, north=60.06, cell=0.01, crs="EPSG:4326")
     cube.row[5:7, 4:9] = np.nan
@@ -172,6 +184,7 @@ def test_09_snapping_measures_metres_on_a_grid_in_degrees():
     assert samples.snap_distance.item() == pytest.approx(geodesic, rel=0.005)
 
 
+@pytest.mark.field_case(10)
 def test_10_rounded_coordinates_are_one_grid_and_a_shift_is_not():
     cell = 1 / 1200
     first = on_grid({"a": np.ones((50, 2000))}, west=100, north=40, cell=cell, crs="EPSG:4326")
@@ -187,6 +200,7 @@ def test_10_rounded_coordinates_are_one_grid_and_a_shift_is_not():
     assert xs.open_predictors([first, shifted], like=first).sizes == first.sizes
 
 
+@pytest.mark.field_case(11)
 @pytest.mark.parametrize(("cell", "method"), [(37, "nearest"), (260, "mode")])
 def test_11_resampling_invents_no_class(cube, points, cell, method):
     like = on_grid({"a": np.zeros((2900 // cell, 3600 // cell))}, west=WEST + 13, cell=cell)
@@ -199,6 +213,7 @@ def test_11_resampling_invents_no_class(cube, points, cell, method):
         undeclared.dsm.prepare(points, "soc", windows=3, categorical="geology")
 
 
+@pytest.mark.field_case(12)
 def test_12_layers_match_by_name(tmp_path, cube, model):
     shuffled = cube.assign(extra=cube.ndvi * np.nan)[["extra", "geology", "ndvi", "elevation"]]
     xr.testing.assert_identical(shuffled.dsm.predict(model).compute(), cube.dsm.predict(model).compute())
@@ -211,6 +226,7 @@ def test_12_layers_match_by_name(tmp_path, cube, model):
         xs.open_predictors([cube, cube.ndvi])
 
 
+@pytest.mark.field_case(13)
 def test_13_names_survive(tmp_path, cube, points):
     names = ["2020_ndvi", "b1", "b10"]
     path = write_tif(tmp_path / "stack.tif", cube.to_dataarray().values, names=names)
@@ -222,8 +238,10 @@ def test_13_names_survive(tmp_path, cube, points):
     assert xs.load_model(tmp_path / "model").predictors == names
     opened.rio.to_raster(tmp_path / "exported.tif")
     xr.testing.assert_equal(xs.open_predictors(tmp_path / "exported.tif"), opened)
+    assert list(xs.open_predictors(opened.dsm.to_cog(tmp_path / "cogs"))) == names
 
 
+@pytest.mark.field_case(14)
 def test_14_an_unseen_class_is_outside_and_counted(cube, model):
     bands = ["ensemble_median", "di", "aoa", "unseen_classes"]
     before = cube.dsm.predict(model, bands=bands).compute()
@@ -238,6 +256,7 @@ def test_14_an_unseen_class_is_outside_and_counted(cube, model):
     assert_same_map(maps[11].isel(y=slice(17, None)), before.isel(y=slice(17, None)))
 
 
+@pytest.mark.field_case(14)
 def test_14_a_class_is_unseen_when_training_met_only_one(cube, points):
     cube.geology[:] = 10
     with pytest.warns(UserWarning, match="'geology'"):
@@ -246,6 +265,7 @@ def test_14_a_class_is_unseen_when_training_met_only_one(cube, points):
     assert (cube.dsm.predict(model).aoa[0] == 0).all()
 
 
+@pytest.mark.field_case(15)
 def test_15_a_constant_predictor_is_dropped_by_name(cube, points):
     with_constant = cube.assign(flat=xr.full_like(cube.ndvi, 0.1))
     assert "flat" in with_constant.dsm.prepare(points, "soc", windows=3).predictor
@@ -258,6 +278,7 @@ def test_15_a_constant_predictor_is_dropped_by_name(cube, points):
     assert_same_map(maps, cube.dsm.predict(quick_fit(cube, points)).compute())
 
 
+@pytest.mark.field_case(16)
 @pytest.mark.parametrize("design", [xs.RandomCV(k=3), xs.SpatialCV(k=3, block_size=250)])
 def test_16_rows_of_one_cell_share_a_fold(cube, points, design):
     deeper = points.set_geometry(points.translate(30, -30))
@@ -273,6 +294,7 @@ def test_16_rows_of_one_cell_share_a_fold(cube, points, design):
     assert thresholds[0] == pytest.approx(thresholds[1], rel=0.3)
 
 
+@pytest.mark.field_case(17)
 def test_17_a_chunk_without_data(cube, model):
     cube.ndvi[:15, :15] = np.nan
     maps = cube.dsm.predict(model, tile_size=15)
@@ -282,8 +304,12 @@ def test_17_a_chunk_without_data(cube, model):
     assert empty.dtypes == full.dtypes == maps.dtypes
 
 
+@pytest.mark.field_case(18)
 def test_18_more_folds_than_blocks(samples):
     with pytest.raises(ValueError, match=r"5 folds need at least 5 blocks.*occupy 4\b"):
         xs.SpatialCV(k=5, block_size=2000, test_frac=0).plan(samples)
     with pytest.raises(ValueError, match=r"5 folds.*occupy 4, of which the test set leaves 3"):
         xs.SpatialCV(k=5, block_size=2000, test_frac=0.01).plan(samples)
+    with pytest.warns(UserWarning, match="cannot be even"):
+        tightest = xs.SpatialCV(k=4, block_size=2000, test_frac=0).plan(samples)
+    assert (tightest.sizes.validation > 0).tolist() == [True] * 4

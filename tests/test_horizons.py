@@ -75,6 +75,7 @@ def test_the_spline_minimises_the_penalised_misfit_without_assuming_its_form(lam
     np.testing.assert_allclose(harmonize(own, lam=lam).soc, expected, atol=2e-3)
 
 
+@pytest.mark.field_case(26)
 @given(st.integers(1, 9), st.sampled_from(["spline", "weighted_mean"]), st.integers(0, 2**16))
 def test_mass_is_kept_in_each_horizon_and_in_all_with_negative_values_too(n, method, seed):
     own = random_pit(np.random.default_rng(seed), n, gaps=False)
@@ -97,6 +98,7 @@ def test_the_weighted_mean_skips_gaps_and_each_value_has_its_own_horizons():
     np.testing.assert_allclose(result[["soc", "ph"]], [[4.5, 5.5], [3, np.nan]])
 
 
+@pytest.mark.field_case(26)
 def test_limits_stop_an_overshoot_and_keep_the_mass(caplog):
     peat, mild = pit([0, 15], [15, 100], [50, 0.5]), pit([0, 15], [15, 100], [3.0, 2], "B")
     free = harmonize(peat, mild)
@@ -107,6 +109,7 @@ def test_limits_stop_an_overshoot_and_keep_the_mass(caplog):
     assert bounded.soc[5:].equals(free.soc[5:])
 
 
+@pytest.mark.field_case(25)
 def test_faulty_profiles_are_reported_and_the_rest_proceed(caplog):
     sound = pit([0, 10], [10, 30], [2.0, 1])
     faulty = {

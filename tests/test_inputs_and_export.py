@@ -126,6 +126,7 @@ def test_cogs_have_names_units_nodata_and_values(monkeypatch, tmp_path, cube, po
     maps.dsm.to_cog(tmp_path / "cogs", overwrite=True)
 
 
+@pytest.mark.field_case(29)
 def test_29_no_inherited_packing_and_right_overviews(monkeypatch, tmp_path):
     monkeypatch.setattr(export, "VALUES_AT_ONCE", 1)
     rng = np.random.default_rng(0)

@@ -154,6 +154,7 @@ def test_the_hierarchy_is_the_greedy_one(seed, d):
         assert len(set(zip(ours[count], labels, strict=True))) == count
 
 
+@pytest.mark.field_case(30)
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("degrees", [0, 45])
 def test_two_parallel_elongated_clusters_are_two_zones(seed, degrees):

@@ -116,6 +116,7 @@ def test_space_time_folds_match_cast(shared, name, columns):
     assert [held.tolist() for _, held in plan.split()] == expected["test"]
 
 
+@pytest.mark.field_case(19)
 @pytest.mark.parametrize("reserved", [0, 0.2])
 def test_19_leaving_out_locations_and_times(reserved):
     table = loggers(20, 20)

@@ -125,6 +125,7 @@ def test_intervals_cover_known_means_where_independent_cells_do_not():
     assert np.mean(naive) < 0.45
 
 
+@pytest.mark.field_case(28)
 def test_degree_cells_have_their_true_areas_in_any_turn_of_the_globe(fitted):
     world, model = ones((180, 360), west=0, north=90, cell=1, crs=4326), fitted[0]
     boxes = shapely.box([10, -60, -0.5, -180], [0, 60, 0, -90], [11, -59, 0.5, 180], [1, 61, 1, 90])
