@@ -45,24 +45,24 @@ def test_the_bootstrap_against_a_plain_loop():
     members = [np.flatnonzero(blocks == block) for block in range(40)]
     draws = [np.concatenate([members[i] for i in rng.integers(40, size=40)]) for _ in range(2000)]
     for name in ["mae", "rmse", "ccc", "bias"]:
-        metric, line = xs.metrics.METRICS[name], table.loc["profile", name]
+        metric, line = xs.metrics.METRICS[name], table.loc["point", name]
         loop = [metric(observed[rows], first[rows]) - metric(observed[rows], second[rows]) for rows in draws]
         assert line.estimate == pytest.approx(metric(observed, first) - metric(observed, second))
         assert [line.lower, line.upper] == pytest.approx(np.quantile(loop, [0.025, 0.975]), abs=0.25 * np.std(loop))
     gaps = abs(first - observed) - abs(second - observed)
     by_block = np.array([gaps[rows].mean() for rows in members])
-    assert table.loc["block", "mae"][["estimate", "share_better"]].tolist() == pytest.approx(
+    assert table.loc["group", "mae"][["estimate", "share_better"]].tolist() == pytest.approx(
         [by_block.mean(), np.mean(by_block < 0)]
     )
-    assert table.share_better["profile", "mae"] == np.mean(gaps < 0)
+    assert table.share_better["point", "mae"] == np.mean(gaps < 0)
 
 
 def test_effective_n_runs_from_the_blocks_to_the_points():
     rng = np.random.default_rng(0)
     observed, blocks = rng.normal(size=1000), np.arange(1000) // 20
     alike, apart = observed + rng.normal(size=50)[blocks], observed + rng.normal(size=1000)
-    assert xs.block_bootstrap(observed, alike, blocks).n_effective["profile", "bias"] == pytest.approx(50, rel=0.15)
-    assert xs.block_bootstrap(observed, apart, blocks).n_effective["profile", "bias"] > 650
+    assert xs.block_bootstrap(observed, alike, blocks).n_effective["point", "bias"] == pytest.approx(50, rel=0.15)
+    assert xs.block_bootstrap(observed, apart, blocks).n_effective["point", "bias"] > 650
 
 
 def test_too_few_blocks():

@@ -10,10 +10,11 @@ import shapely
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.special import softmax
 from sklearn.linear_model import Ridge
 
 import xsoilcnn as xs
-from xsoilcnn.samples.compositions import from_centred, to_centred, to_log_ratios
+from xsoilcnn.samples.compositions import to_centred, to_log_ratios
 from xsoilcnn.samples.transforms import Transforms
 from xsoilcnn.training.bands import BandSet
 from xsoilcnn.uncertainty.smearing import PartSmearing
@@ -26,6 +27,10 @@ SOIL, DEPTHS = ["soc", *TEXTURE, "ph"], ["0-5cm", "5-15cm", "15-30cm"]
 OPTIONS = {"transform": {"soc": "log"}, "units": {"soc": "g/kg", "ph": "1"}, "profile": "id"}
 CUBE = make_cube()
 SMALL_STACK = xs.Stack(inner_folds=2).changed({"cnn__max_epochs": 1, "forest__n_estimators": 3})
+
+
+def from_centred(coordinates):
+    return 100 * softmax(coordinates, axis=-1)
 
 
 def make_layers(n=150, seed=0):
@@ -156,13 +161,14 @@ def test_scales_lead_back_and_members_parts_sum_to_100(depths, members, seed):
     scales = tuple(np.repeat(np.array(["logit", "log", "logit", None, "logit"], object), depths))
     transform = Transforms(tuple(map(str, range(len(scales)))), scales, depths)
     modelled = np.random.default_rng(seed).normal(size=(members, 7, len(scales))).astype("float32")
-    native = transform.inverse(modelled)
+    native = np.where(np.equal(scales, "log"), np.exp(modelled), modelled).astype(float)
+    for parts in transform.compositions:
+        native[..., parts] = from_centred(modelled[..., parts])
     statistics = target_statistics(modelled, transform, [(-np.inf, np.inf)] * len(scales))
     np.testing.assert_allclose(np.transpose([own["mean"] for own in statistics]), native.mean(axis=0), 1e-5, 1e-6)
     for depth in range(depths):
         parts = [depth, 2 * depths + depth, 4 * depths + depth]
-        shares = np.exp(modelled[..., parts])
-        np.testing.assert_allclose(native[..., parts], 100 * shares / shares.sum(axis=-1, keepdims=True), rtol=1e-5)
+        assert parts == transform.compositions[depth]
         np.testing.assert_allclose(sum(statistics[t]["median"] for t in parts), 100)
         lengths = [
             np.linalg.norm(own, axis=-1)

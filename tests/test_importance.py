@@ -10,7 +10,7 @@ import pytest
 from sklearn.linear_model import LinearRegression, Ridge
 
 import xsoilcnn as xs
-from xsoilcnn.explain.blocks import Bootstrap
+from xsoilcnn.evaluation.resampling import Bootstrap
 from xsoilcnn.learners.tabular.regressor import Regressor
 
 from .helpers import TINY, forbid_computing, make_cube, make_points, on_grid, points_in_cells, quick_fit

@@ -11,7 +11,7 @@ from sklearn.ensemble import ExtraTreesRegressor
 
 import xsoilcnn as xs
 from xsoilcnn import workflow
-from xsoilcnn.learners.cnn.context import RAMP_GAIN, Context
+from xsoilcnn.learners.cnn.context import RAMP_GAIN, DirectPath
 from xsoilcnn.learners.grids import configurations
 from xsoilcnn.learners.means import patch_means
 from xsoilcnn.learners.neural.layers import window_means
@@ -217,7 +217,7 @@ def test_window_means_with_gradients_equal_the_kernels():
 
 def test_ramps_add_up_to_the_rank_and_level_off():
     values = np.random.default_rng(0).lognormal(3, 1, (2000, 1)).astype("float32")
-    context = Context((1,), 1, 1, bins=8, dropout=0, size=2)
+    context = DirectPath((1,), 1, 1, bins=8, dropout=0, size=2)
     context.adapt(values, np.array([True]))
     probes = np.float32([*np.quantile(values, [0, 0.25, 0.5, 1]), 1e9])[:, None]
     ranks = context.inputs(torch.from_numpy(probes)).sum(1).numpy() / RAMP_GAIN / 8

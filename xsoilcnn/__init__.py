@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from xsoilcnn import soilgrids
 from xsoilcnn.accessor import DSMAccessor
-from xsoilcnn.cube.sources import open_predictors
+from xsoilcnn.cube.opening import open_predictors
 from xsoilcnn.evaluation import metrics
 from xsoilcnn.evaluation.blocks import equal_area_blocks
 from xsoilcnn.evaluation.bootstrap import block_bootstrap, block_bootstrap_by_size

@@ -1,8 +1,10 @@
-"""Text and HTML summaries of results."""
+"""Text, HTML and Markdown summaries of results."""
 
+import re
 from dataclasses import dataclass
 from html import escape
 
+import numpy as np
 import pandas as pd
 
 
@@ -42,3 +44,19 @@ class Summarised:
 
 def short(value: float) -> str:
     return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+
+
+def markdown_list(facts: dict[str, str]) -> str:
+    return "\n".join(f"- **{_plain(label)}:** {_plain(fact)}" for label, fact in facts.items())
+
+
+def markdown_table(table: pd.DataFrame) -> str:
+    flat = table.reset_index()
+    lines = [map(_plain, flat.columns), ["---"] * flat.shape[1], *(map(_plain, row) for row in flat.to_numpy(object))]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _plain(value: object) -> str:
+    """Text that Markdown shows as it is. An underscore inside a word is safe."""
+    text = short(float(value)) if isinstance(value, float | np.floating) else " ".join(str(value).split())
+    return re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", escape(text, quote=False))

@@ -25,6 +25,7 @@ from xsoilcnn.training.catalogue import model_bands
 from xsoilcnn.training.contributions import contributions
 from xsoilcnn.training.ensemble import Ensemble
 from xsoilcnn.training.files import load_ensemble, save_ensemble
+from xsoilcnn.training.plots import plot_predictions
 from xsoilcnn.training.tables import Breakdown, score_table
 from xsoilcnn.uncertainty.applicability import Applicability, Weights
 from xsoilcnn.uncertainty.conformal import Weighting
@@ -203,9 +204,9 @@ class Model:
         """A Markdown report of the selection, scores, intervals and hyperparameters, with `plot` embedded."""
         return report.markdown(self._ensemble)
 
-    def plot(self, target: str | None = None, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: "Axes | None" = None, *, target: str | None = None) -> "Axes":
         """Draw `predictions`, observed against predicted, for one target."""
-        return report.plot_predictions(self._ensemble, self._target(target), ax)
+        return plot_predictions(self._ensemble, self._target(target), ax)
 
     def _target(self, name: str | None) -> str:
         require_known([name] if name else [], self.targets, "target")

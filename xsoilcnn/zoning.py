@@ -34,7 +34,7 @@ def soil_zones(
     direction: Direction = "high",
     threshold: float = 0.7,
     sample_size: int = 2000,
-    random_state: int = 0,
+    random_state: int = 42,
 ) -> SoilZones:
     """Group sites into soil zones with a Gaussian mixture, whose size and covariances BIC chooses.
 

@@ -13,12 +13,12 @@ from xsoilcnn._display import Summarised, Summary
 from xsoilcnn._figures import axes_or_new
 from xsoilcnn._warn import warn_user
 from xsoilcnn.evaluation.blocks import equal_area_blocks
+from xsoilcnn.evaluation.resampling import REPLICATES, SCORES, Bootstrap, moments, scores_from
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-SCORES = ("mae", "rmse", "ccc", "bias")
-WEIGHTINGS = ("profile", "block")
+WEIGHTINGS = ("point", "group")
 FEW_BLOCKS = 15
 
 
@@ -28,7 +28,7 @@ def block_bootstrap(
     blocks: ArrayLike,
     *,
     against: ArrayLike | None = None,
-    replicates: int = 2000,
+    replicates: int = REPLICATES,
     level: float = 0.95,
     random_state: int = 42,
 ) -> pd.DataFrame:
@@ -44,14 +44,14 @@ def block_bootstrap(
     Returns
     -------
     pandas.DataFrame
-        By weighting and metric. "profile" weighs points alike, and "block" gives each block one vote.
+        By weighting and metric. "point" weighs points alike, and "group" gives each block one vote.
         ``n_effective`` is the number of independent points that would give the same interval.
         ``share_better`` is the share of points or blocks where `predicted` errs less than `against`.
 
     Examples
     --------
     >>> observed = np.arange(100.0)
-    >>> block_bootstrap(observed, observed + 2, observed // 5).estimate["profile", "bias"].item()
+    >>> block_bootstrap(observed, observed + 2, observed // 5).estimate["point", "bias"].item()
     2.0
     """
     table, equivalent = _bootstrap(observed, predicted, blocks, against, replicates, level, random_state)
@@ -97,8 +97,8 @@ def block_bootstrap_by_size(
     against: ArrayLike | None = None,
     sizes_km: Sequence[float] = (25, 50, 100, 200, 400),
     metric: str = "mae",
-    weights: str = "profile",
-    replicates: int = 2000,
+    weighting: str = "point",
+    replicates: int = REPLICATES,
     level: float = 0.95,
     random_state: int = 42,
 ) -> BlockSweep:
@@ -107,28 +107,26 @@ def block_bootstrap_by_size(
     A size that leaves one block has no interval.
     """
     require_choice("metric", metric, SCORES)
-    require_choice("weights", weights, WEIGHTINGS)
+    require_choice("weighting", weighting, WEIGHTINGS)
     lines = {}
     for size in sizes_km:
         blocks = equal_area_blocks(x, y, size, crs=crs)
-        lines[size] = _bootstrap(observed, predicted, blocks, against, replicates, level, random_state)[0].loc[
-            weights, metric
-        ]
+        every, _ = _bootstrap(observed, predicted, blocks, against, replicates, level, random_state)
+        lines[size] = every.loc[weighting, metric]
     table = pd.DataFrame(lines).T.astype({"blocks": int}).rename_axis("size_km")
     table.loc[table.blocks < 2, ["lower", "upper", "n_effective"]] = np.nan
     name = metric if metric == "bias" else metric.upper()
-    return BlockSweep(table, f"{name}{'' if against is None else ' difference'}, by {weights}")
+    return BlockSweep(table, f"{name}{'' if against is None else ' difference'}, by {weighting}")
 
 
-def rmse_differences(errors: pd.DataFrame, against: str, blocks: np.ndarray, replicates: int = 2000) -> pd.DataFrame:
+def rmse_differences(errors: pd.DataFrame, against: str, blocks: np.ndarray) -> pd.DataFrame:
     """Each column's RMSE, its ratio to that of `against`, and their difference with a 95% block-bootstrap interval."""
-    sums = np.square(errors).assign(n=1).groupby(blocks).sum()
-    drawn = np.vstack([sums.sum(), _resample(sums.to_numpy(), replicates, np.random.default_rng(42))])
-    rmse = pd.DataFrame(np.sqrt(drawn[:, :-1] / drawn[:, -1:]), columns=errors.columns)
+    bootstrap = Bootstrap(np.unique(blocks, return_inverse=True)[1], seed=42)
+    rmse = pd.DataFrame(np.sqrt(bootstrap.means(errors.to_numpy() ** 2)), columns=errors.columns)
     differences = rmse.sub(rmse[against], axis=0)
-    lower, upper = differences[1:].quantile([0.025, 0.975]).to_numpy() * (1 if len(sums) > 1 else np.nan)
+    lower, upper = bootstrap.interval(differences.to_numpy())
     table = {"rmse": rmse.loc[0], "ratio": rmse.loc[0] / rmse[against][0], "difference": differences.loc[0]}
-    return pd.DataFrame(table).assign(lower=lower, upper=upper, blocks=len(sums))
+    return pd.DataFrame(table).assign(lower=lower, upper=upper, blocks=bootstrap.blocks.max() + 1)
 
 
 def _bootstrap(
@@ -152,48 +150,22 @@ def _bootstrap(
         raise ValueError("Fewer than two points have all their values and a block.")
     truth, *models = np.array(series)[:, usable] - series[0][usable].mean()
     block = np.unique(labels[usable], return_inverse=True)[1]
-    sizes, rng = np.bincount(block), np.random.default_rng(random_state)
+    sizes, bootstrap = np.bincount(block), Bootstrap(block, random_state, replicates)
 
-    # Every metric is a function of these sums, so a replicate only adds up the blocks that it drew.
     per_point = moments(truth[:, None], np.column_stack(models))
-    per_block = np.zeros((len(sizes), *per_point.shape[1:]))
-    np.add.at(per_block, block, per_point)
-    units = {"profile": per_block, "block": per_block / sizes[:, None, None]}
-    drawn = _resample(np.stack(list(units.values()), 1), replicates, rng)
-    as_if_independent = np.var(scores_from(_resample(per_point, replicates, rng)), axis=0)
+    drawn = scores_from(bootstrap.totals(np.stack([per_point, per_point / sizes[block, None, None]], axis=1)))
+    one_by_one = scores_from(Bootstrap(np.arange(len(block)), random_state, replicates).totals(per_point))
     parts = {}
-    for position, (weighting, sums) in enumerate(units.items()):
-        draws = scores_from(drawn[:, position])
-        lower, upper = np.quantile(draws, [tail, 1 - tail], axis=0)
-        part = pd.DataFrame({"estimate": scores_from(sums.sum(axis=0)), "lower": lower, "upper": upper}, list(SCORES))
+    for weighting, lines in zip(WEIGHTINGS, drawn.swapaxes(0, 1), strict=True):
+        lower, upper = np.quantile(lines[1:], [tail, 1 - tail], axis=0)
+        part = pd.DataFrame({"estimate": lines[0], "lower": lower, "upper": upper}, list(SCORES))
         part["n"], part["blocks"] = len(block), len(sizes)
         with np.errstate(divide="ignore", invalid="ignore"):
-            share = np.fmin(1, as_if_independent / draws.var(axis=0))
-        part["n_effective"] = len(block) * share if weighting == "profile" else np.nan
+            share = np.fmin(1, one_by_one[1:].var(axis=0) / lines[1:].var(axis=0))
+        part["n_effective"] = len(block) * share if weighting == "point" else np.nan
         if against is not None:
-            losses = (per_point if weighting == "profile" else per_block)[..., 5:]
-            part["share_better"] = [*np.mean(losses[:, 0] < losses[:, 1], axis=0), np.nan, np.nan]
+            excess = pd.DataFrame(per_point[:, 0, -2:] - per_point[:, 1, -2:])
+            excess = excess if weighting == "point" else excess.groupby(block).sum()
+            part["share_better"] = [*(excess < 0).mean(), np.nan, np.nan]
         parts[weighting] = part
-    return pd.concat(parts, names=["weights", "metric"]), sizes.sum() ** 2 / (sizes**2).sum()
-
-
-def moments(truth: np.ndarray, model: np.ndarray) -> np.ndarray:
-    """On a new last axis, the terms whose sums `scores_from` takes."""
-    error = model - truth
-    return np.stack(np.broadcast_arrays(1.0, truth, model, truth**2, model**2, abs(error), error**2), axis=-1)
-
-
-def _resample(sums: np.ndarray, replicates: int, rng: np.random.Generator) -> np.ndarray:
-    """Totals of len(`sums`) lines drawn with replacement, for each replicate."""
-    flat, m = sums.reshape(len(sums), -1), len(sums)
-    totals = [np.bincount(rng.integers(m, size=m), minlength=m) @ flat for _ in range(replicates)]
-    return np.reshape(totals, (replicates, *sums.shape[1:]))
-
-
-def scores_from(sums: np.ndarray) -> np.ndarray:
-    """From (..., model, sum) to (..., metric): the first model's, less the second's if there is one."""
-    _, truth, model, truth_squared, model_squared, absolute, squared = np.moveaxis(sums / sums[..., :1], -1, 0)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        concordance = 1 - squared / (truth_squared + model_squared - 2 * truth * model)
-    scores = np.stack([absolute, np.sqrt(squared), concordance, model - truth], axis=-1)
-    return scores[..., 0, :] - scores[..., 1:, :].sum(axis=-2)
+    return pd.concat(parts, names=["weighting", "metric"]), bootstrap.effective

@@ -10,7 +10,7 @@ import pandas as pd
 
 from xsoilcnn._checks import whole_number
 from xsoilcnn._figures import literal
-from xsoilcnn.explain.blocks import Bootstrap
+from xsoilcnn.evaluation.resampling import Bootstrap
 from xsoilcnn.explain.effects import Classes, Range, Shape, shape_of
 from xsoilcnn.explain.inquiry import Inquiry, Method
 from xsoilcnn.explain.results import Importance, ranked

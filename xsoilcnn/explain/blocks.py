@@ -1,8 +1,6 @@
 """Rows in blocks: those that may donate to each other, and those that the bootstrap draws together."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from numbers import Real
 from typing import TypeAlias
 
@@ -18,7 +16,6 @@ from xsoilcnn.samples.groups import square_blocks
 # The side of square blocks in the CRS's units; a column or predictor of classes; or a label for each sample.
 Strata: TypeAlias = float | str | Sequence[object] | np.ndarray | pd.Series
 
-REPLICATES, LEVEL = 2000, 0.95
 # Automatic blocks are cut as for this many folds, which makes about thirty.
 FOLDS = 3
 ENOUGH_DESIGN_GROUPS = 10
@@ -55,48 +52,3 @@ def derangement(strata: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     for members in np.split(order, 1 + np.flatnonzero(np.diff(strata[order]))):
         donors[members] = np.roll(members, strata[members[0]] >= 0)
     return donors
-
-
-@dataclass(frozen=True, eq=False)
-class Bootstrap:
-    """Resamples whole `blocks` of rows. The first of its lines is always the rows as they are."""
-
-    blocks: np.ndarray
-    seed: int
-
-    def totals(self, per_row: np.ndarray) -> np.ndarray:
-        """Sum (row, ...) values into (1 + replicate, ...)."""
-        from scipy.sparse import csr_array
-
-        membership = csr_array((np.ones(len(self.blocks)), (self.blocks, np.arange(len(self.blocks)))))
-        return (self._counts @ (membership @ per_row.reshape(len(per_row), -1))).reshape(-1, *per_row.shape[1:])
-
-    def means(self, per_row: np.ndarray) -> np.ndarray:
-        """Average (row, variable) values into (1 + replicate, variable)."""
-        return self.totals(per_row) / self.totals(np.ones((len(per_row), 1)))
-
-    def interval(self, lines: np.ndarray) -> np.ndarray:
-        """The lower and upper ends, from a statistic's (1 + replicate, ...) values.
-
-        Plain percentiles cover too rarely when blocks are few or unequal, so they are moved out as far as
-        Student's t lies beyond the normal.
-        """
-        from scipy.special import ndtr, stdtrit
-
-        if (m := self.effective) < 2:
-            return np.full((2, *lines.shape[1:]), np.nan)
-        tail = ndtr(np.sqrt(m / (m - 1)) * stdtrit(m - 1, (1 - LEVEL) / 2))
-        return np.quantile(lines[1:], [tail, 1 - tail], axis=0)
-
-    @property
-    def effective(self) -> float:
-        """How many equal blocks these are worth."""
-        return len(self.blocks) ** 2 / float(np.sum(np.bincount(self.blocks) ** 2))
-
-    def __str__(self) -> str:
-        return f"{LEVEL:.0%}, by resampling {self.blocks.max() + 1} blocks, worth {self.effective:.0f} equal ones"
-
-    @cached_property
-    def _counts(self) -> np.ndarray:
-        m = self.blocks.max() + 1
-        return np.vstack([np.ones(m), np.random.default_rng(self.seed).multinomial(m, np.full(m, 1 / m), REPLICATES)])

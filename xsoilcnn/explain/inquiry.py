@@ -12,7 +12,8 @@ import xarray as xr
 
 from xsoilcnn._checks import whole_number
 from xsoilcnn._workers import Workers
-from xsoilcnn.explain.blocks import Bootstrap, Strata, automatic_blocks, strata_of
+from xsoilcnn.evaluation.resampling import Bootstrap
+from xsoilcnn.explain.blocks import Strata, automatic_blocks, strata_of
 from xsoilcnn.explain.loading import ROWS, TOLERANCE, Rows, assign, choose_rows, deviation, load_study, refuse
 from xsoilcnn.explain.results import Importance
 from xsoilcnn.explain.study import Batch, Study

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from xsoilcnn._checks import require_choice
-from xsoilcnn.evaluation.bootstrap import SCORES, moments, scores_from
+from xsoilcnn.evaluation.resampling import SCORES, moments, scores_from
 from xsoilcnn.explain.inquiry import Inquiry, Method
 
 Metric = Literal["ccc", "rmse", "mae"]

@@ -11,9 +11,9 @@ import pandas as pd
 
 from xsoilcnn._checks import number, require_choice, whole_number
 from xsoilcnn._figures import literal
+from xsoilcnn.cube.windows import ring_numbers
 from xsoilcnn.explain.attribution import Attribution, Estimator, attribute
 from xsoilcnn.explain.coalitions import CHEAP_EXACT, require_few
-from xsoilcnn.explain.context import ring_numbers
 from xsoilcnn.explain.inquiry import Inquiry, Method
 from xsoilcnn.explain.results import Importance, axes_for, ranked
 from xsoilcnn.explain.study import Batch, inspector_of
@@ -204,9 +204,5 @@ def _by_place(parts: Sequence[Attribution]) -> dict[str, pd.DataFrame]:
     numbers, offsets = ring_numbers(pixels.shape[1]), np.arange(pixels.shape[1]) - pixels.shape[1] // 2
     importance = [np.abs(pixels[:, numbers == ring].sum(axis=1)).mean() for ring in np.unique(numbers)]
     rings = pd.DataFrame({"pixels": np.bincount(numbers.ravel()), "importance": importance}).rename_axis("ring")
-    return {
-        "pixels": pd.DataFrame(np.abs(pixels).mean(axis=0), offsets, offsets).rename_axis(
-            index="south", columns="east"
-        ),
-        "rings": rings.assign(per_pixel=rings.importance / rings.pixels),
-    }
+    by_cell = pd.DataFrame(np.abs(pixels).mean(axis=0), offsets, offsets).rename_axis(index="south", columns="east")
+    return {"pixels": by_cell, "rings": rings.assign(per_pixel=rings.importance / rings.pixels)}

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-import dask
+import dask.array as da
 import numpy as np
 import xarray as xr
 from pyproj import CRS
 
+from xsoilcnn._graphs import as_one_key
 from xsoilcnn.cube.frame import Frame
 from xsoilcnn.cube.grid import transformer
 from xsoilcnn.cube.sphere import Space
@@ -41,8 +42,7 @@ def model_error_profile(ensemble: Ensemble, profile: ErrorProfile, target: str, 
 
     own = calibration.source_named(ensemble, source)
     if profile.variable == "distance":
-        space = Space(CRS.from_wkt(ensemble.recipe.crs))
-        points = space.embed(ensemble.training.x.to_numpy(), ensemble.training.y.to_numpy())
+        space, points = ensemble.space, _training_points(ensemble)
         values = np.full(len(points), np.nan)
         for train, held in own.dissimilarity.folds:
             values[held] = space.distance(KDTree(points[train]).query(points[held])[0])
@@ -57,20 +57,14 @@ def distance_map(like: xr.DataArray, ensemble: Ensemble) -> xr.DataArray:
     """Metres from each cell of `like` to the nearest training point."""
     from scipy.spatial import KDTree
 
-    frame, space = Frame.of(like), Space(CRS.from_wkt(ensemble.recipe.crs))
-    tree = KDTree(space.embed(ensemble.training.x.to_numpy(), ensemble.training.y.to_numpy()))
+    frame, space = Frame.of(like), ensemble.space
+    tree = KDTree(_training_points(ensemble))
     y, x = (
         xr.Variable(axis.dims, axis.values).chunk({axis.dims[0]: like.chunksizes[axis.dims[0]]})
         for axis in (frame.y, frame.x)
     )
-    options = {
-        "tree": dask.delayed(tree, traverse=False),
-        "crs": frame.grid.crs.to_wkt(),
-        "space": dask.delayed(space, traverse=False),
-    }
-    metres = dask.array.blockwise(
-        _nearest, "yx", y.data, "y", x.data, "x", meta=np.empty((0, 0), np.float32), **options
-    )
+    shared = {"tree": as_one_key(tree, "tree"), "crs": frame.grid.crs.to_wkt(), "space": as_one_key(space, "space")}
+    metres = da.blockwise(_nearest, "yx", y.data, "y", x.data, "x", meta=np.empty((0, 0), np.float32), **shared)
     attrs = {"long_name": "distance to the nearest training point", "units": "m"}
     return _labelled(
         xr.DataArray(metres, dims=frame.dims).where(like.notnull()).transpose(*like.dims), like, "distance", attrs
@@ -82,6 +76,10 @@ def expected_error_map(maps: xr.Dataset, profile: ErrorProfile) -> xr.DataArray:
     error = _cell_by_cell(profile.predict, maps[profile.variable]).where(maps["aoa"] == 1)
     attrs = {"long_name": f"expected {profile.metric.upper()}, from {profile.variable}"}
     return _labelled(error, maps["aoa"], "expected_error", attrs)
+
+
+def _training_points(ensemble: Ensemble) -> np.ndarray:
+    return ensemble.space.embed(ensemble.training.x.to_numpy(), ensemble.training.y.to_numpy())
 
 
 def _nearest(y: np.ndarray, x: np.ndarray, tree: Any, crs: str, space: Space) -> np.ndarray:

@@ -8,12 +8,10 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
-from pyproj import CRS
 
 from xsoilcnn._checks import listing, number, require_choice, require_known
 from xsoilcnn.cube.frame import Frame
 from xsoilcnn.cube.regions import Regions
-from xsoilcnn.cube.sphere import Space
 from xsoilcnn.cube.stores import require_complete
 from xsoilcnn.mapping.zonal import sum_by_region
 from xsoilcnn.samples.stocks import unit_spelling
@@ -54,7 +52,7 @@ def region_totals(
     regions = Regions.on(frame.grid, source, label)
     fields = [error_field(ensemble, target) for target in targets]
     aoa = _north_up(maps["aoa"].transpose(*last, *frame.dims), frame) if "aoa" in maps else None
-    sizes, space = [field.size for field in fields], Space(CRS.from_wkt(ensemble.recipe.crs))
+    sizes, space = [field.size for field in fields], ensemble.space
     found = sum_by_region(_north_up(band, frame), aoa, frame.grid, regions.shapes, sizes, space, progress)
 
     lines = [
@@ -79,7 +77,7 @@ def error_field(ensemble: Ensemble, target: int) -> ErrorField:
         names, mean = ensemble.recipe.targets, calibration.mean_of(ensemble, "global", None, target)
         rows = {t: calibration.rows_of(ensemble.own.rows, names[t], "cv") for t in mean.needs}
         means, own = mean.function(*(part.predicted.to_numpy() for part in rows.values())), rows[target]
-        points = Space(CRS.from_wkt(ensemble.recipe.crs)).embed(own.x.to_numpy(), own.y.to_numpy())
+        points = ensemble.space.embed(own.x.to_numpy(), own.y.to_numpy())
         observed, folds = own.observed.to_numpy(), own.fold.to_numpy()
         scale, clamp = ensemble.transform[target], ensemble.final.clamps[target]
         ensemble.memo[key] = ErrorField.fit(points, observed, means, folds, scale, clamp, names[target])

@@ -38,11 +38,6 @@ def to_centred(parts: np.ndarray) -> np.ndarray:
     return to_log_ratios(parts) @ balances(parts.shape[-1])
 
 
-def from_centred(coordinates: np.ndarray) -> np.ndarray:
-    """The parts, along the last axis, that sum to 100. The coordinates need not sum to 0."""
-    return from_log_ratios(np.einsum("cp,...p->...c", balances(coordinates.shape[-1]), coordinates))
-
-
 def from_log_ratios(coordinates: np.ndarray, axis: int = -1, total: float = 100.0) -> np.ndarray:
     """The positive parts that sum to `total`.
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from xsoilcnn._checks import require_choice
 from xsoilcnn._kernel import kernel
-from xsoilcnn.samples.compositions import from_centred, to_centred
+from xsoilcnn.samples.compositions import to_centred
 
 TransformName = Literal["log", "log1p"] | None
 # A part of a composition, in percent, is measured against the rest of it.
@@ -100,12 +100,6 @@ class Transforms:
         for parts in self.compositions:
             modelled[..., parts] = to_centred(native[..., parts])
         return modelled
-
-    def inverse(self, modelled: np.ndarray) -> np.ndarray:
-        native = np.stack([self[t].inverse(modelled[..., t]) for t in range(len(self.targets))], axis=-1)
-        for parts in self.compositions:
-            native[..., parts] = from_centred(modelled[..., parts])
-        return native
 
 
 @kernel

@@ -58,10 +58,10 @@ class Layer(NamedTuple):
         return own._replace(divisor=10, units="1") if self.statistic == "uncertainty" else own
 
 
-def depth_label(depth: str) -> str:
+def depth_spelling(depth: str) -> str:
     """One spelling for a depth interval. Other text is left as it is.
 
-    >>> depth_label("0-5 cm"), depth_label("5_15"), depth_label("topsoil")
+    >>> depth_spelling("0-5 cm"), depth_spelling("5_15"), depth_spelling("topsoil")
     ('0_5cm', '5_15cm', 'topsoil')
     """
     return re.sub(r"^(\d+)\s*[-_–]\s*(\d+)\s*(cm)?$", r"\1_\2cm", depth.strip(), flags=re.IGNORECASE)
@@ -71,7 +71,7 @@ def choose_layers(
     variables: str | Iterable[str], depths: str | Iterable[str], statistics: str | Iterable[str]
 ) -> list[Layer]:
     """Every combination. The carbon stock has one depth, whichever are asked for."""
-    variables, depths = as_names(variables), [*map(depth_label, as_names(depths))]
+    variables, depths = as_names(variables), [*map(depth_spelling, as_names(depths))]
     statistics = [SPELLINGS.get(name, name) for name in as_names(statistics)]
     require_known(variables, PROPERTIES, "SoilGrids property")
     require_known(depths, DEPTHS + (STOCK_DEPTH,) * (set(variables) == {"ocs"}), "SoilGrids depth")

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pyproj import CRS
 
 from xsoilcnn.cube.encoding import Encoding
 from xsoilcnn.cube.grid import Resolution
+from xsoilcnn.cube.sphere import Space
 from xsoilcnn.learners.protocol import Engine, Learner, Member
 from xsoilcnn.samples.recipe import Recipe
 from xsoilcnn.samples.transforms import Transforms
@@ -88,6 +90,11 @@ class Ensemble:
     @property
     def transform(self) -> Transforms:
         return self.recipe.transform
+
+    @property
+    def space(self) -> Space:
+        """Where distances between its rows are measured."""
+        return Space(CRS.from_wkt(self.recipe.crs))
 
     @property
     def own(self) -> Source:

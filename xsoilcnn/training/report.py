@@ -1,27 +1,21 @@
 """The final report: what was trained, who chose it, and how it scores."""
 
 import base64
-import io
-import re
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from xsoilcnn._checks import listing
-from xsoilcnn._display import Summary, short
-from xsoilcnn._figures import axes_or_new, literal
-from xsoilcnn.evaluation.metrics import ccc, rmse
+from xsoilcnn._display import Summary, markdown_list, markdown_table, short
 from xsoilcnn.learners.stack.config import Stack
 from xsoilcnn.training.calibration import default_kind, every_kind
 from xsoilcnn.training.contributions import WHOLE, contributions, names_of
 from xsoilcnn.training.ensemble import Ensemble
+from xsoilcnn.training.plots import predictions_png
 from xsoilcnn.training.tables import score_table
 from xsoilcnn.training.verification import check_intervals, checked_on
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 PICTURE = "observed_predicted.png"
 CONTRIBUTIONS = (
@@ -29,7 +23,6 @@ CONTRIBUTIONS = (
     "interval from resampling spatial blocks."
 )
 RULE_WORDS = {"one_se": "by the one-standard-error rule", "rank1": "the best", "manual": "by hand"}
-ROLE_STYLES = {"cv": ("out of fold", "0.55"), "calibration": ("calibration", "tab:blue"), "test": ("test", "tab:red")}
 
 
 def shown(value: Any) -> str:
@@ -99,40 +92,21 @@ def _earnings(ensemble: Ensemble) -> dict[str, str]:
     return facts
 
 
-def plot_predictions(ensemble: Ensemble, target: str, ax: "Axes | None") -> "Axes":
-    recipe, ax = ensemble.recipe, axes_or_new(ax, (5, 5))
-    rows = ensemble.predictions[ensemble.predictions.target == target]
-    for role, part in rows.groupby("role", sort=False):
-        name, colour = ROLE_STYLES[str(role)]
-        pair = part.observed, part.predicted
-        label = f"{name}: n {len(part)}, CCC {ccc(*pair):.2f}, RMSE {short(rmse(*pair))}"
-        ax.scatter(*pair, s=10, color=colour, alpha=0.6, linewidths=0, label=label, rasterized=True)
-    values = rows[["observed", "predicted"]].to_numpy()
-    ax.plot(*[[values.min(), values.max()]] * 2, color="black", linewidth=0.8)
-    if recipe.transform[target].name and values.min() > 0 and values.max() > 20 * values.min():
-        ax.set(xscale="log", yscale="log")
-    units = recipe.units[recipe.targets.index(target)]
-    quantity = literal(target if units == "unknown" else f"{target} ({units})")
-    ax.set(xlabel=f"Observed {quantity}", ylabel=f"Predicted {quantity}", aspect="equal")
-    ax.legend(frameon=False, loc="upper left", fontsize="small")
-    return ax
-
-
 def markdown(ensemble: Ensemble, picture: str | None = None) -> str:
     """The report, with its plot linked as `picture`, or else embedded."""
     overview = summary(ensemble)
     sections = [
         "# Model report",
-        "\n".join(f"- **{_plain(label)}:** {_plain(fact)}" for label, fact in overview.facts.items()),
+        markdown_list(overview.facts),
         "## Scores",
-        _markdown_table(overview.table),
+        markdown_table(overview.table),
         f"![Observed against predicted]({picture or _data_url(ensemble)})",
-        *(["## Members", CONTRIBUTIONS, _markdown_table(contributions(ensemble))] if names_of(ensemble) else []),
+        *(["## Members", CONTRIBUTIONS, markdown_table(contributions(ensemble))] if names_of(ensemble) else []),
         "## Intervals",
         f"Checked on {checked_on(ensemble)}.",
-        _markdown_table(check_intervals(ensemble, [0.9], every_kind(ensemble)).summary),
+        markdown_table(check_intervals(ensemble, [0.9], every_kind(ensemble)).summary),
         "## Hyperparameters",
-        _markdown_table(hyperparameters(ensemble)),
+        markdown_table(hyperparameters(ensemble)),
     ]
     return "\n\n".join(sections) + "\n"
 
@@ -146,32 +120,8 @@ def html(ensemble: Ensemble) -> str:
 
 
 def report_files(ensemble: Ensemble) -> dict[str, bytes]:
-    return {"report.md": markdown(ensemble, PICTURE).encode(), PICTURE: _png(ensemble)}
-
-
-def _png(ensemble: Ensemble) -> bytes:
-    from matplotlib.figure import Figure
-
-    targets = ensemble.recipe.targets
-    rows, columns = -(-len(targets) // 3), min(3, len(targets))
-    figure, picture = Figure(figsize=(4.4 * columns, 4.4 * rows), layout="constrained"), io.BytesIO()
-    for position, target in enumerate(targets, 1):
-        plot_predictions(ensemble, target, figure.add_subplot(rows, columns, position))
-    figure.savefig(picture, format="png", dpi=90)
-    return picture.getvalue()
+    return {"report.md": markdown(ensemble, PICTURE).encode(), PICTURE: predictions_png(ensemble)}
 
 
 def _data_url(ensemble: Ensemble) -> str:
-    return f"data:image/png;base64,{base64.b64encode(_png(ensemble)).decode()}"
-
-
-def _plain(value: object) -> str:
-    """Text that Markdown shows as it is. An underscore inside a word is safe."""
-    text = short(float(value)) if isinstance(value, float | np.floating) else " ".join(str(value).split())
-    return re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", escape(text, quote=False))
-
-
-def _markdown_table(table: pd.DataFrame) -> str:
-    flat = table.reset_index()
-    lines = [map(_plain, flat.columns), ["---"] * flat.shape[1], *(map(_plain, row) for row in flat.to_numpy(object))]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return f"data:image/png;base64,{base64.b64encode(predictions_png(ensemble)).decode()}"

@@ -1,11 +1,10 @@
 """Running a search: its units, raced in heats, and the record that freezes it."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import xarray as xr
 
 from xsoilcnn._checks import whole_number
@@ -24,6 +23,8 @@ from xsoilcnn.training.folder import SELECTION, RunFolder, run_resumably
 from xsoilcnn.training.seeds import consecutive_seeds, seeds_for
 from xsoilcnn.training.tuning import Tuning, UnitKey
 from xsoilcnn.training.units import Unit, raise_first_failure
+
+Units = Mapping[UnitKey, tuple[Unit, str]]
 
 MOST_CV_PLUS_FOLDS = 20
 
@@ -73,32 +74,39 @@ def tune(
     return tuning
 
 
-def _run_heats(
-    tuning: Tuning, units: Mapping[UnitKey, tuple[Unit, str]], race: bool, workers: Workers[TrainingData]
-) -> Tuning:
+def _run_heats(tuning: Tuning, units: Units, race: bool, workers: Workers[TrainingData]) -> Tuning:
     """Run `units`, less those of configurations that trail their own family after a heat."""
+    races = _races(tuning) if race else []
+    if not races:
+        return _after(tuning, units, units, workers, "Cross-validating")
+    seeds = {config: seeds_for(learner, tuning.seeds) for config, learner in tuning.grid.items()}
+    running, rounds = set(tuning.grid), heats(len(tuning.plan.folds), len(tuning.seeds))
+    for number, heat in enumerate(rounds, 1):
+        due = {(config, fold, seeds[config][turn % len(seeds[config])]) for config in running for fold, turn in heat}
+        tuning = _after(tuning, units, due, workers, f"Heat {number} of {len(rounds)}")
+        for rivals in races if number < len(rounds) else ():
+            running -= set(tuning.trailing([config for config in rivals if config in running]))
+    return tuning
+
+
+def _races(tuning: Tuning) -> list[list[str]]:
+    """The sets of configurations that race each other; none, if the folds are too few or too small to judge by."""
+    sizes = [len(validation) for _, validation in tuning.plan.folds]
+    if len(sizes) <= FIRST_LOOK or not folds_are_scored_apart(sizes):
+        return []
     families: defaultdict[tuple[str, bool], list[str]] = defaultdict(list)
     for config, learner in tuning.grid.items():
         families[learner.family, learner.is_random].append(config)
-    fields = [configs for configs in families.values() if len(configs) >= MIN_RIVALS]
-    folds, dropped = tuning.plan.folds, set[str]()
-    racing = race and fields and len(folds) > FIRST_LOOK and folds_are_scored_apart([len(held) for _, held in folds])
-    rounds = heats(len(folds), len(tuning.seeds)) if racing else [list(np.ndindex(len(folds), len(tuning.seeds)))]
-    for number, heat in enumerate(rounds, 1):
-        due = {
-            (config, fold, seeds[position % len(seeds)])
-            for config, seeds in ((c, seeds_for(learner, tuning.seeds)) for c, learner in tuning.grid.items())
-            for fold, position in heat
-        }
-        waiting = {
-            key: units[key] for key in units if key in due and key[0] not in dropped and key not in tuning.outcomes
-        }
-        label = f"Heat {number} of {len(rounds)}" if racing else "Cross-validating"
-        outcomes = tuning.outcomes | run_resumably(workers, waiting, tuning.folder, label)
-        tuning = replace(tuning, outcomes={key: outcomes[key] for key in units if key in outcomes})
-        for configs in fields if number < len(rounds) else ():
-            dropped.update(tuning.trailing([config for config in configs if config not in dropped]))
-    return tuning
+    return [configs for configs in families.values() if len(configs) >= MIN_RIVALS]
+
+
+def _after(
+    tuning: Tuning, units: Units, due: Collection[UnitKey], workers: Workers[TrainingData], label: str
+) -> Tuning:
+    """`tuning` once the `due` units have run. Outcomes keep the order of `units`."""
+    waiting = {key: unit for key, unit in units.items() if key in due and key not in tuning.outcomes}
+    outcomes = tuning.outcomes | run_resumably(workers, waiting, tuning.folder, label)
+    return replace(tuning, outcomes={key: outcomes[key] for key in units if key in outcomes})
 
 
 def suits_cv_plus(plan: FoldPlan) -> bool:

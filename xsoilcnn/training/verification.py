@@ -50,7 +50,7 @@ class IntervalCheck(Summarised):
         overall = self.table[self.table.by == "all"].set_index(KEYS).drop(columns=["by", "stratum", "median_width"])
         return overall.assign(worst_fifth=by["fifth"].min(), mean_over_groups=by["group"].mean()) if by else overall
 
-    def plot(self, target: str | None = None, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: "Axes | None" = None, *, target: str | None = None) -> "Axes":
         """The reliability of the default interval: measured against promised coverage, overall and by fifth."""
         ax, target = axes_or_new(ax, (5.4, 5)), target or self.ensemble.recipe.targets[0]
         require_known([target], self.ensemble.recipe.targets, "target")
@@ -62,11 +62,8 @@ class IntervalCheck(Summarised):
             ax.plot(rows.level, rows.coverage, ".-", linewidth=0.8, color=f"C{fifth}", alpha=0.7, label=label)
         overall = table[table.by == "all"]
         ax.plot(overall.level, overall.coverage, "o-", color="black", linewidth=2, label="all rows")
-        ax.set(
-            xlabel="Promised coverage",
-            ylabel="Measured coverage",
-            title=literal(f"{target}, on {checked_on(self.ensemble)}"),
-        )
+        ax.set(xlabel="Promised coverage", ylabel="Measured coverage")
+        ax.set_title(literal(f"{target}, on {checked_on(self.ensemble).partition(',')[0]}"))
         ax.legend(frameon=False, fontsize="small")
         return ax
 
@@ -91,12 +88,8 @@ def check_intervals(ensemble: Ensemble, levels: Sequence[float], kinds: Sequence
                     notes.append(f"{kind.method}, {kind.width}: {error}")
                     continue
                 inside = np.where(rows.aoa, "inside", "outside")
-                for by, groups in {
-                    "all": None,
-                    "group": rows.group,
-                    "aoa": inside,
-                    "fifth": fifths(rows.predicted),
-                }.items():
+                strata = {"all": None, "group": rows.group, "aoa": inside, "fifth": fifths(rows.predicted)}
+                for by, groups in strata.items():
                     part = coverage(rows.observed, rows.lower, rows.upper, level, groups=groups)
                     part = (part.sort_index() if by == "fifth" else part).reset_index()
                     parts.append(part.assign(target=target, level=level, by=by, **asdict(kind)))
@@ -148,9 +141,8 @@ def _with_bounds(ensemble: Ensemble, kind: IntervalKind, level: Fraction, target
         known, shaping = rows_of(reserved, target, "calibration"), calibration.fitted(ensemble, kind, known)
     for others, held in _fold_by_fold(known):
         interval = calibration.fitted(ensemble, kind, others, shaping).calibrate(level)
-        parts.append(
-            held.assign(**dict(zip(["lower", "upper"], interval.bounds(held.predicted, held.di), strict=True)))
-        )
+        lower, upper = interval.bounds(held.predicted, held.di)
+        parts.append(held.assign(lower=lower, upper=upper))
     return pd.concat(parts)
 
 

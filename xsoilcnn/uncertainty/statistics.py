@@ -38,7 +38,7 @@ def ensemble_statistics(
 
 @kernel
 def _shares(centred: np.ndarray, parts: np.ndarray) -> np.ndarray:
-    """`from_centred` as (part, member, row), in one pass."""
+    """From (member, row, target) centred log-ratios to (part, member, row) shares that sum to 100."""
     members, rows, _ = centred.shape
     shares = np.empty((len(parts), members, rows), np.float32)
     for m in range(members):

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from xsoilcnn._checks import listing, require_known, require_unique
-from xsoilcnn.soilgrids.catalogue import PROPERTIES, depth_label
+from xsoilcnn.soilgrids.catalogue import PROPERTIES, depth_spelling
 
 TEXTURE = ("clay", "sand", "silt")
 _WITH_DEPTH = re.compile(
@@ -33,7 +33,7 @@ class Column(NamedTuple):
     @lru_cache(4096)
     def of(cls, name: str) -> "Column":
         if match := _WITH_DEPTH.fullmatch(name):
-            return cls(name, match[1], depth_label(match[2]), (match[3] or "").lower())
+            return cls(name, match[1], depth_spelling(match[2]), (match[3] or "").lower())
         variable, _, depth = name.partition("|")
         return cls(name, variable.strip(), depth.strip())
 
@@ -68,7 +68,7 @@ def choose_columns(
     else:
         chosen = [Column.of(name) for name in named_columns(names, variables, "variable")]
     if depths is not None:
-        wanted, present = list(map(depth_label, depths)), dict.fromkeys(own.depth for own in chosen if own.depth)
+        wanted, present = list(map(depth_spelling, depths)), dict.fromkeys(own.depth for own in chosen if own.depth)
         if not present:
             raise ValueError("depths= was given, but no column is named with a depth, as 'clay|0_5cm' is.")
         require_known(wanted, present, "depth")

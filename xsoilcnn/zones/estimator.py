@@ -60,7 +60,7 @@ class MixtureSearch(DensityMixin, BaseEstimator):
         families: str | Iterable[str] | None = None,
         *,
         tol: float = 1e-5,
-        random_state: int = 0,
+        random_state: int = 42,
     ) -> None:
         self.n_components = n_components
         self.families = families

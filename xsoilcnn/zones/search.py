@@ -30,7 +30,7 @@ def search_mixtures(
     n_components: int | Iterable[int],
     families: str | Iterable[str] | None,
     tolerance: float = 1e-5,
-    random_state: int = 0,
+    random_state: int = 42,
     rounding: np.ndarray | None = None,
     least_rows: int = 0,
     intervals: bool = False,

@@ -12,7 +12,7 @@ NARROWEST_RAMP = 1e-3
 LARGEST_CONTRAST = 6.0
 
 
-class Context(nn.Module):
+class DirectPath(nn.Module):
     """From a table of window means, whose first window is the cell, to an embedding.
 
     A continuous mean becomes `bins` ramps, each rising from 0 to 1 between two of its training quantiles. So

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from xsoilcnn._tensors import torch_task
-from xsoilcnn.learners.cnn.context import Context
+from xsoilcnn.learners.cnn.context import DirectPath
 from xsoilcnn.learners.cnn.incremental import Incremental
 from xsoilcnn.learners.cnn.network import Block, Network, as_batch, crop
 from xsoilcnn.learners.inspection import Change, each_change
@@ -119,12 +119,12 @@ class NetworkInspector(NeuralInspector):
         return patch_means(cells, windows) if windows else np.empty((len(cells), 0), np.float32)
 
 
-def _along_chords(context: Context, start: Tensor, end: Tensor, table: Tensor) -> Tensor:
-    """`Context.inputs`, with each ramp rising evenly between its values at the two ends of a path.
+def _along_chords(context: DirectPath, start: Tensor, end: Tensor, table: Tensor) -> Tensor:
+    """`DirectPath.inputs`, with each ramp rising evenly between its values at the two ends of a path.
 
     Tied quantiles make a ramp a step, whose whole gradient lies where no draw and no midpoint would find it.
     """
-    first, last, own = (Context.inputs(context, one) for one in (start, end, table))
+    first, last, own = (DirectPath.inputs(context, one) for one in (start, end, table))
     origin, goal, here = (one.index_select(1, context.continuous.flatten()) for one in (start, end, table))
     way, ramps = goal - origin, context.low.numel()
     along = ((here - origin) / way.where(way != 0, torch.inf)).repeat(1, len(context.low))

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from xsoilcnn.learners.cnn.context import Context
+from xsoilcnn.learners.cnn.context import DirectPath
 from xsoilcnn.learners.neural.layers import Conv2d, Dropout, Linear, restored, window_means
 
 if TYPE_CHECKING:
@@ -117,7 +117,9 @@ class Network(nn.Module):
         self.context = None
         if means := config.context_windows:
             n_continuous = n_channels if n_continuous is None else n_continuous
-            self.context = Context(means, n_channels, n_continuous, config.context_bins, config.context_dropout, size)
+            self.context = DirectPath(
+                means, n_channels, n_continuous, config.context_bins, config.context_dropout, size
+            )
         self.head = nn.Sequential(
             *_hidden((len(windows) + bool(means)) * size, size, config.dropout_at("head_1")),
             *_hidden(size, 128, config.dropout_at("head_2")),
