@@ -83,7 +83,7 @@ def test_the_sweep_widens_until_blocks_hold_whole_clusters(ax):
     widths = (sweep.table.upper - sweep.table.lower).to_numpy()
     assert widths[1] > 3 * widths[0]
     assert np.isnan(widths[2])
-    assert sweep.plot(ax).get_ylabel() == "bias, by profile"
+    assert sweep.plot(ax).get_ylabel() == "bias, by point"
 
 
 @pytest.mark.parametrize("crs", [None, DEGREES])

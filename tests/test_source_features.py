@@ -11,7 +11,7 @@ from sklearn.linear_model import Ridge
 
 import xsoilcnn as xs
 
-from .helpers import UTM, make_cube, make_points
+from .helpers import UTM, make_cube, make_points, points_in_cells, quick_fit
 
 CUBE = make_cube()
 FOREST = xs.RandomForest(n_estimators=3, features="centre")
@@ -110,3 +110,80 @@ def test_leaving_times_out_keeps_every_logger_in_training():
     for train, validation in plan.split():
         assert not set(day[train]) & set(day[validation])
         assert set(logger[train]) == set(logger[validation]) == set(range(8))
+
+
+def test_training_rows_are_scored_only_when_asked(model):
+    cube = make_cube()
+    samples = cube.dsm.prepare(make_points(cube), "soc", windows=model.windows)
+    expected = xs.metrics.score(samples.soc, model.predict(samples).ensemble_median)
+    found = model.metrics(training=True).loc["soc", "train", "native"]
+    assert found[list(expected)].to_dict() == pytest.approx(expected, rel=1e-4)
+    assert "train" not in model.scores.index.get_level_values("role")
+
+
+def test_the_calibration_table_has_the_numbers_of_each_band_and_target(cube, points):
+    points["ph"] = np.log(points.soc) + np.random.default_rng(0).normal(size=len(points))
+    model = quick_fit(cube, points, ["soc", "ph"], model=Ridge(), transform={"soc": "log"})
+    table, rows = model.calibration(["pi90_cv_constant_upper", "smeared_mean", "ensemble_sd", "aoa"]), model.predictions
+    errors = np.log((rows.observed / rows.predicted)[rows.target == "soc"])
+    assert table.score_quantile["pi90_cv_constant_upper", "soc"] == pytest.approx(np.sort(errors.abs())[108])
+    assert table.smearing_factor["smeared_mean", "soc"] == pytest.approx(np.exp(errors).mean())
+    assert table.threshold["aoa", "ph"] == model.applicability().threshold_
+    assert "ensemble_sd" not in table.index
+
+
+def test_folds_made_elsewhere_are_followed(samples):
+    buffered = xs.SpatialCV(k=3, buffer=150, test_frac=0).plan(samples)
+    pairs = [(train.tolist(), validation.tolist()) for train, validation in buffered.split()]
+    given, planned = (samples.dsm.train(Ridge(), resampling=folds) for folds in (pairs, buffered))
+    pd.testing.assert_frame_equal(given.predictions, planned.predictions)
+    assert given.finalize().scores.n.iloc[0] == 120
+
+
+@pytest.mark.parametrize(
+    ("pairs", "message"),
+    [
+        ([(range(1, 61), range(61, 121))], "Count from 0"),
+        ([(range(60), range(59, 120))], "in both training and validation"),
+        ([(np.arange(120) < 60, np.arange(120) >= 60)], "pairs of positions"),
+        ([0, 1] * 60, "RegionCV"),
+        (5, "not 5"),
+    ],
+)
+def test_unsound_folds_are_refused(samples, pairs, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        samples.dsm.train(Ridge(), resampling=pairs)
+
+
+def test_a_categorical_predictor_can_be_the_regions(samples):
+    rock = samples.patches.sel(predictor="geology", patch_y=0, patch_x=0).values
+    plan = xs.RegionCV("geology", test_frac=0).plan(samples)
+    assert [set(rock[validation]) for _, validation in plan.split()] == [{10}, {20}, {70}]
+
+
+def test_fit_takes_the_rule_of_selection(cube, points):
+    options = {"model": Ridge(), "param_grid": {"alpha": [1, 1e6]}}
+    assert quick_fit(cube, points, **options, select="cfg_002").config.estimator.alpha == 1e6
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_any_configuration_is_explained_without_freezing_it(samples, tmp_path, stored, ax):
+    forests = [xs.RandomForest(10), xs.RandomForest(10, min_samples_leaf=20)]
+    run = samples.dsm.train(forests, n_seeds=2, output_dir=tmp_path if stored else None)
+    files = sorted(tmp_path.rglob("*"))
+    early = run.importance("occlusion", config="cfg_002")
+    assert run.selection is None
+    assert sorted(tmp_path.rglob("*")) == files
+    late = run.finalize(1, select="cfg_002").importance("occlusion", rows="folds")
+    pd.testing.assert_frame_equal(early.table, late.table)
+    star = run.plot(ax).lines[-1]
+    assert star.get_xdata() == pytest.approx([run.summary.ccc["cfg_002"]])
+
+
+def test_shap_at_any_points_equals_the_map_there(model):
+    cube, rows, columns = make_cube(), [0, 7, 29], [3, 36, 20]
+    at = cube.dsm.prepare(points_in_cells(cube, rows, columns, soc=[1, 2, 3], dominant=list("abc")), "soc", windows=7)
+    found, maps = model.explain(at, max_draws=12), cube.dsm.explain(model, max_draws=12).compute()
+    assert found.shap.dims == ("variable", "sample")
+    for name in maps:
+        np.testing.assert_allclose(found[name], maps[name].values[..., rows, columns], rtol=1e-3, atol=1e-5)

@@ -6,7 +6,6 @@ import xarray as xr
 
 from xsoilcnn._checks import whole_number
 from xsoilcnn.explain.maps import map_shap
-from xsoilcnn.explain.methods import as_method
 from xsoilcnn.explain.shap import SHAP
 from xsoilcnn.explain.variables import Groups
 from xsoilcnn.mapping.request import Request, TileSize
@@ -60,10 +59,6 @@ def explain(
     >>> dict(cube.dsm.explain(model, stride=10).shap.sizes)
     {'variable': 6, 'y': 8, 'x': 8}
     """
-    ensemble, chosen = ensemble_of(model), as_method(method, options)
-    if not isinstance(chosen, SHAP):
-        raise TypeError(f"Only SHAP has a value at each cell, so {chosen.name} has no map. Use model.importance.")
-    variables, stride = chosen.variables(ensemble, groups), whole_number("stride", stride)
+    ensemble, explanation = ensemble_of(model), model._explanation(method, groups, samples, target, options)
     request = Request.of(cube, model_bands(ensemble, "ensemble_median"), extent, tile_size, ensemble, edge)
-    chosen, samples = chosen.settled(ensemble.final, variables), model._samples if samples is None else samples
-    return map_shap(request, ensemble, samples, chosen, variables, model._target(target), stride, probe)
+    return map_shap(request, explanation, whole_number("stride", stride), probe)

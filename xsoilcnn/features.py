@@ -8,7 +8,7 @@ import xarray as xr
 from xsoilcnn._checks import listing
 from xsoilcnn._display import Summarised, Summary
 from xsoilcnn._hardware import Device, Hardware
-from xsoilcnn.folds.base import Design
+from xsoilcnn.folds.base import Resampling
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.families import ModelChoice
 from xsoilcnn.model import Model
@@ -86,7 +86,7 @@ def select_features(
     samples: xr.Dataset,
     model: ModelChoice = "rf",
     *,
-    resampling: Design | FoldPlan = DEFAULT_DESIGN,
+    resampling: Resampling = DEFAULT_DESIGN,
     method: Method = "forward",
     metric: str = "rmse",
     min_features: int = 2,

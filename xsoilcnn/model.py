@@ -1,7 +1,7 @@
 """The model that users hold."""
 
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -13,20 +13,22 @@ from xsoilcnn._storage import Location, StorageOptions
 from xsoilcnn.explain.blocks import Strata
 from xsoilcnn.explain.inquiry import Method
 from xsoilcnn.explain.loading import Rows
+from xsoilcnn.explain.maps import Explanation, shap_at_samples
 from xsoilcnn.explain.methods import as_method, importance
 from xsoilcnn.explain.results import Importance
+from xsoilcnn.explain.shap import SHAP
 from xsoilcnn.explain.variables import Groups
 from xsoilcnn.learners.protocol import Learner
 from xsoilcnn.mapping.at_samples import predict_samples
 from xsoilcnn.mapping.derived import model_error_profile
 from xsoilcnn.mapping.totals import error_field
 from xsoilcnn.training import calibration, report, verification
-from xsoilcnn.training.catalogue import model_bands
+from xsoilcnn.training.catalogue import calibration_table, model_bands
 from xsoilcnn.training.contributions import contributions
 from xsoilcnn.training.ensemble import Ensemble
 from xsoilcnn.training.files import load_ensemble, save_ensemble
 from xsoilcnn.training.plots import plot_predictions
-from xsoilcnn.training.tables import Breakdown, score_table
+from xsoilcnn.training.tables import Breakdown
 from xsoilcnn.uncertainty.applicability import Applicability, Weights
 from xsoilcnn.uncertainty.conformal import Weighting
 from xsoilcnn.uncertainty.error_profile import ErrorProfile, Variable
@@ -61,6 +63,11 @@ class Model:
         return [predictor.name for predictor in self._ensemble.recipe.predictors]
 
     @property
+    def categorical(self) -> list[str]:
+        """Those of `predictors` that hold classes."""
+        return [own.name for own in self._ensemble.recipe.predictors if own.type == "categorical"]
+
+    @property
     def targets(self) -> list[str]:
         return list(self._ensemble.recipe.targets)
 
@@ -93,9 +100,16 @@ class Model:
         """The points that preparation lost, and why."""
         return self._ensemble.dropped.copy()
 
-    def metrics(self, by: Breakdown = None) -> pd.DataFrame:
-        """As `scores`: pooled, by "fold", or by "quantile" group of the target."""
-        return score_table(self._ensemble.predictions, self._ensemble.transform, by)
+    def metrics(self, by: Breakdown = None, *, training: bool = False) -> pd.DataFrame:
+        """As `scores`: pooled, by "fold", or by "quantile" group of the target.
+
+        `training` adds the role "train": the fit to the rows that the model learned from, which says nothing of a map.
+        """
+        return report.metrics_table(self._ensemble, by, training)
+
+    def calibration(self, bands: str | Iterable[str] | None = None, *, weighting: Weighting = "point") -> pd.DataFrame:
+        """The numbers that calibrate `bands`, by band and target, as a map has them in its attributes."""
+        return calibration_table(self._ensemble, bands, weighting)
 
     def comparison(self, against: str | None = None) -> pd.DataFrame:
         """For a stack: its out-of-fold RMSE, its members', and a plain forest's, on the modelled scale.
@@ -176,6 +190,22 @@ class Model:
         chosen, samples = as_method(method, options), self._samples if samples is None else samples
         return importance(self._ensemble, chosen, samples, groups, rows, self._target(target), blocks, progress)
 
+    def explain(
+        self,
+        at: xr.Dataset,
+        method: SHAP | str = "shap",
+        *,
+        groups: Groups = None,
+        samples: xr.Dataset | None = None,
+        target: str | None = None,
+        **options: Any,
+    ) -> xr.Dataset:
+        """Compute the layers of ``cube.dsm.explain`` `at` any prepared samples, on dimension ``sample``.
+
+        The other arguments are that call's. `samples` are still those that the model was trained on.
+        """
+        return shap_at_samples(at, self._explanation(method, groups, samples, target, options))
+
     def applicability(self, weights: Weights | Importance = None, *, source: str | None = None) -> Applicability:
         """The model's area of applicability, for ``cube.dsm.aoa``; optionally weighted, as by an `importance`."""
         weights = weights.weights() if isinstance(weights, Importance) else weights
@@ -207,6 +237,17 @@ class Model:
     def plot(self, ax: "Axes | None" = None, *, target: str | None = None) -> "Axes":
         """Draw `predictions`, observed against predicted, for one target."""
         return plot_predictions(self._ensemble, self._target(target), ax)
+
+    def _explanation(
+        self,
+        method: SHAP | str,
+        groups: Groups,
+        samples: xr.Dataset | None,
+        target: str | None,
+        options: Mapping[str, Any],
+    ) -> Explanation:
+        samples = self._samples if samples is None else samples
+        return Explanation.of(self._ensemble, as_method(method, options), groups, samples, self._target(target))
 
     def _target(self, name: str | None) -> str:
         require_known([name] if name else [], self.targets, "target")

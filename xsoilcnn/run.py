@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import pandas as pd
 import xarray as xr
@@ -12,7 +12,9 @@ from xsoilcnn._hardware import Device, Hardware
 from xsoilcnn._storage import Location, StorageOptions
 from xsoilcnn.evaluation.metrics import METRICS
 from xsoilcnn.evaluation.ranking import noise_floor
-from xsoilcnn.folds.base import Design
+from xsoilcnn.explain.inquiry import Method
+from xsoilcnn.explain.results import Importance
+from xsoilcnn.folds.base import Resampling
 from xsoilcnn.folds.designs import SpatialCV
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.families import ModelChoice
@@ -22,12 +24,16 @@ from xsoilcnn.model import Model
 from xsoilcnn.training.choice import Choice, Ledger
 from xsoilcnn.training.comparison import compare
 from xsoilcnn.training.data import UserClamp
-from xsoilcnn.training.final import finalize, named_runs
+from xsoilcnn.training.final import finalize, named_runs, provisional
 from xsoilcnn.training.optimism import Optimism, score_test_grid
+from xsoilcnn.training.plots import plot_ranking
 from xsoilcnn.training.search import tune
 from xsoilcnn.training.seeds import Seeds, as_seeds
 from xsoilcnn.training.tables import Breakdown, score_table
 from xsoilcnn.training.tuning import Tuning
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 DEFAULT_DESIGN = SpatialCV()
 
@@ -106,6 +112,20 @@ class Run(Summarised):
         run, theirs = (self, other) if isinstance(other, str) else (other, other_config or other.chosen)
         return compare(self._tuning, config or self.chosen, run._tuning, theirs, corrected)
 
+    def importance(
+        self, method: str | Method = "permutation", *, config: str | None = None, **options: Any
+    ) -> Importance:
+        """``Model.importance`` of any configuration's fold models, on their validation rows. It freezes nothing.
+
+        After a search without `output_dir`, those models are trained again.
+        """
+        model = Model(provisional(self._tuning, config or self.chosen, options.get("progress")), self._samples)
+        return model.importance(method, rows="folds", **options)
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw each finished configuration's score with its standard error, best first."""
+        return plot_ranking(self._tuning, self.chosen, ax)
+
     @overload
     def finalize(self, seeds: Seeds = ..., *, select: str | None = ..., **options: Any) -> Model: ...
 
@@ -172,7 +192,7 @@ def train(
     samples: xr.Dataset,
     model: ModelChoice = "cnn",
     *,
-    resampling: Design | FoldPlan = DEFAULT_DESIGN,
+    resampling: Resampling = DEFAULT_DESIGN,
     tune_length: int = 10,
     n_seeds: int = 3,
     param_grid: ParamGrid | None = None,
@@ -194,7 +214,7 @@ def train(
         A name from ``xs.list_models()``, a configuration such as ``xs.CNN(...)``, a scikit-learn regressor
         or pipeline, or a list of any of these.
     resampling
-        A design, or the plan that one made for these samples.
+        A design, the plan that one made for these samples, or (train, validation) pairs of positions among them.
     tune_length
         How many configurations a name stands for: its default, then random ones.
     n_seeds

@@ -9,9 +9,8 @@ import xarray as xr
 
 from xsoilcnn._checks import require_known
 from xsoilcnn._warn import warn_user
-from xsoilcnn.folds.base import Design
+from xsoilcnn.folds.base import Resampling
 from xsoilcnn.folds.designs import SpatialCV
-from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.families import ModelChoice
 from xsoilcnn.learners.grids import windows_for
 from xsoilcnn.model import Model
@@ -33,9 +32,10 @@ def fit(
     *,
     model: ModelChoice = "auto",
     windows: int | Iterable[int] | None = None,
-    resampling: Design | FoldPlan = EVERY_ROW,
+    resampling: Resampling = EVERY_ROW,
     tune_length: int = 1,
     seeds: Seeds = 10,
+    select: str | None = None,
     cv_plus: bool = True,
     progress: bool | None = None,
     **options: Any,
@@ -51,6 +51,8 @@ def fit(
         As in ``cube.dsm.prepare``.
     windows
         By default those of `model`. The stack takes 3, 9 and 31, or less where patches would exceed a gigabyte.
+    seeds, select, cv_plus
+        As in ``run.finalize``. `seeds` is the size of the final ensemble, and `n_seeds` that of each fold's.
     **options
         Any other keyword of ``prepare`` (`transform`, `crs`, ...) or ``train`` (`n_seeds`, `clamp`, ...).
 
@@ -74,7 +76,7 @@ def fit(
     run = train(samples, model, resampling=resampling, tune_length=tune_length, progress=progress, **training)
     if tune_length > 1 and len(run.configs) == 1:
         warn_user("tune_length has no effect, since this model has nothing to search. Try model='cnn'.")
-    return run.finalize(seeds, cv_plus=cv_plus, progress=progress)
+    return run.finalize(seeds, select=select, cv_plus=cv_plus, progress=progress)
 
 
 def _widest_window(cube: xr.Dataset, points: PointSource, options: Mapping[str, Any]) -> int:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from xsoilcnn._checks import number
 from xsoilcnn.folds.blocks import automatic_block_size, blocks_of
-from xsoilcnn.folds.sites import Sites
+from xsoilcnn.folds.sites import Sites, labels_of
 from xsoilcnn.samples.dataset import Samples
 from xsoilcnn.samples.groups import square_blocks
 
@@ -26,8 +26,7 @@ def strata_of(strata: Strata, samples: Samples, rows: np.ndarray, argument: str)
     if isinstance(strata, Real):
         labels = square_blocks(samples.x, samples.y, number(argument, strata, zero=False))
     elif isinstance(strata, str):
-        named = [predictor for predictor in samples.predictors if predictor.name == strata]
-        labels = samples.patches(named, 1).ravel() if named else samples.column(strata)
+        labels = labels_of(samples, strata)
     elif np.shape(labels := np.asarray(strata)) != (len(samples),):
         raise ValueError(
             f"{argument} must be a block size, the name of a column or of a predictor, or a label for each of the "

@@ -96,9 +96,7 @@ class Inquiry:
         self.workers = Workers(self.study, progress)
         self.modelled, mapped = map(np.hstack, zip(*self.over_rows(_predict, "Checking the model"), strict=True))
         self.native = self.study.all_native(self.modelled)
-        # A model of a table stores no prediction of its training rows, whose every value was compared instead.
-        found = deviation(self.study, mapped, self.lines.predicted.to_numpy()) if "predicted" in self.lines else 0.0
-        if not found <= TOLERANCE:
+        if not (found := deviation(self.study, mapped, self.lines.predicted.to_numpy())) <= TOLERANCE:
             refuse(f"its stored predictions come back changed, by up to {found:.2g} of their size")
 
     @property

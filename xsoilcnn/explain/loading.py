@@ -61,8 +61,7 @@ def assign(
     """Draw at most `most_rows` lines in all, and for each committee at most `most_training` of its training rows."""
     rng, training = np.random.default_rng(seed), ensemble.training
     if rows == "training":
-        stored = {f"predicted_{ensemble.recipe.targets.index(target)}": "predicted"}
-        lines = training.set_index("sample").rename(columns=stored)
+        lines = ensemble.at_training_rows(target)
     else:
         lines = rows_of(ensemble.predictions, target, "test" if rows == "test" else "cv")
     lines = lines.iloc[np.sort(rng.permutation(len(lines))[:most_rows])]
@@ -104,7 +103,7 @@ def load_study(
     for known, at in [(lines, ids.get_indexer(lines.index)), (trained, ids.get_indexer(trained["sample"]))]:
         if not np.allclose(coordinates[at], known[["x", "y"]].to_numpy(float), rtol=1e-9, atol=1e-9):
             refuse("their points lie elsewhere")
-    if "observed" in lines and not np.allclose(observed[: len(lines), t], lines.observed, rtol=1e-6, atol=0):
+    if not np.allclose(observed[: len(lines), t], lines.observed, rtol=1e-6, atol=0, equal_nan=True):
         refuse(f"they have other values of {target!r}")
 
     ends = np.cumsum([len(assignment.lines) for assignment in assignments])

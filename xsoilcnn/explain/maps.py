@@ -1,4 +1,4 @@
-"""SHAP values as lazy layers. They pass through the one tile function, as bands of a committee that explains."""
+"""SHAP values as lazy layers, or at samples. They take a prediction's way, as bands of a committee that explains."""
 
 import math
 from dataclasses import dataclass, replace
@@ -13,14 +13,17 @@ from xsoilcnn.cube.frame import Frame
 from xsoilcnn.cube.grid import Grid, Span
 from xsoilcnn.cube.predictors import flag_attributes
 from xsoilcnn.explain.attribution import Attribution
+from xsoilcnn.explain.inquiry import Method
 from xsoilcnn.explain.loading import Assignment, load_study
 from xsoilcnn.explain.shap import SHAP
 from xsoilcnn.explain.study import Batch, Study
-from xsoilcnn.explain.variables import Variables
+from xsoilcnn.explain.variables import Groups, Variables
 from xsoilcnn.learners.protocol import Engine, Patches, Tile
+from xsoilcnn.mapping.at_samples import predict_samples
 from xsoilcnn.mapping.lazy import map_lazily
 from xsoilcnn.mapping.request import Request
 from xsoilcnn.training.bands import Band, Cells
+from xsoilcnn.training.catalogue import model_bands
 from xsoilcnn.training.ensemble import Committee, Ensemble
 
 # Explained cells along a tile's side. Each costs a hundred predictions or more, so tiles are small.
@@ -36,19 +39,26 @@ class _Explaining(Engine):
 
     study: Study
     method: SHAP
-    grid: Grid
+    grid: Grid | None
     stride: int
 
+    @property
+    def n_layers(self) -> int:
+        return 2 * len(self.study.variables) + len(PLAIN_LAYERS)
+
     def predict_patches(self, patches: Patches) -> np.ndarray:
-        return self._layers(patches.take(slice(None), self.study.window), patches.coordinates)[..., None]
+        parts = np.array_split(np.arange(len(patches)), -(-len(patches) // self.study.rows_per_batch(256)))
+        layers = [self._layers(patches.take(own, self.study.window), patches.coordinates[own]) for own in parts]
+        return np.hstack(layers)[..., None]
 
     def predict_tile(self, tile: Tile) -> np.ndarray:
+        assert self.grid is not None
         (rows, columns), place, window = np.nonzero(tile.valid), tile.transform, self.study.window
         left, top = round((place.c - self.grid.west) / place.a), round((place.f - self.grid.north) / place.e)
         chosen = np.flatnonzero(_on_stride(top + rows, self.stride) & _on_stride(left + columns, self.stride))
         coordinates = tile.coordinates
         patches = np.moveaxis(sliding_window_view(tile.channels, (window, window), (0, 1)), 2, -1)
-        layers = np.full((2 * len(self.study.variables) + len(PLAIN_LAYERS), len(rows), 1), np.nan, np.float32)
+        layers = np.full((self.n_layers, len(rows), 1), np.nan, np.float32)
         size = self.study.rows_per_batch(256)
         for part in (chosen[start : start + size] for start in range(0, len(chosen), size)):
             cells = np.ascontiguousarray(patches[rows[part], columns[part]])
@@ -73,51 +83,80 @@ class _Explainer(Committee):
         return self.explaining
 
 
-def map_shap(
-    request: Request,
-    ensemble: Ensemble,
-    samples: xr.Dataset | None,
-    method: SHAP,
-    variables: Variables,
-    target: str,
-    stride: int,
-    probe: bool,
-) -> xr.Dataset:
+@dataclass(frozen=True, eq=False)
+class Explanation:
+    """What is to be explained, at cells or at samples alike."""
+
+    ensemble: Ensemble
+    method: SHAP
+    variables: Variables
+    samples: xr.Dataset | None
+    target: str
+
+    @classmethod
+    def of(
+        cls, ensemble: Ensemble, method: Method, groups: Groups, samples: xr.Dataset | None, target: str
+    ) -> "Explanation":
+        if not isinstance(method, SHAP):
+            raise TypeError(f"Only SHAP has a value at each cell, so {method.name} has no map. Use model.importance.")
+        variables = method.variables(ensemble, groups)
+        method = method.settled(ensemble.final, variables)
+        # All cells take the same draws. Only the seeds' mean is mapped, so they can divide the draws among them.
+        draws = max(2, math.ceil(method.max_draws / len(ensemble.final.members)))
+        return cls(ensemble, replace(method, tolerance=0, max_draws=draws), variables, samples, target)
+
+    def bands(self, grid: Grid | None = None, stride: int = 1) -> tuple[Band, ...]:
+        final, study = self.ensemble.final, _checked_study(self)
+        explaining = _Explaining(study, self.method, grid, stride)
+        explainer = _Explainer(final.learner, final.encoding, final.members, final.clamps, explaining)
+        return tuple(Band(f"layer {n}", {}, (partial(_layer, explainer, n),)) for n in range(explaining.n_layers))
+
+    def named(self, layers: list[xr.Variable]) -> dict[str, xr.Variable]:
+        """The result's variables, from the values of `bands`."""
+        count = len(self.variables)
+        stacks = (xr.Variable.concat(layers[start : start + count], "variable") for start in (0, count))
+        found = dict(zip(["shap", "shap_se", *PLAIN_LAYERS], [*stacks, *layers[2 * count :]], strict=True))
+        for name, attrs in _attributes(self.ensemble, self.target, self.variables.names).items():
+            found[name].attrs = attrs
+        return found
+
+    def described(self, result: xr.Dataset) -> xr.Dataset:
+        result = result.assign_coords(variable=np.array(self.variables.names, object))
+        return result.assign_attrs(title=f"SHAP values of {self.target}", estimator=self.method.estimator)
+
+
+def map_shap(request: Request, explanation: Explanation, stride: int, probe: bool) -> xr.Dataset:
     frame, indexers = _strided(request, stride)
-    # All cells take the same draws. Only the seeds' mean is mapped, so they can divide the draws among them.
-    method = replace(method, tolerance=0, max_draws=max(2, math.ceil(method.max_draws / len(ensemble.final.members))))
-    study = _checked_study(ensemble, samples, method, variables, target)
-    final, names = ensemble.final, variables.names
-    explaining = _Explaining(study, method, request.layers.grid, stride)
-    explainer = _Explainer(final.learner, final.encoding, final.members, final.clamps, explaining)
-    count = 2 * len(names) + len(PLAIN_LAYERS)
-    bands = tuple(Band(f"layer {n}", {}, (partial(_layer, explainer, n),)) for n in range(count))
-    tile = request.tile or (min(SIDE * stride, math.isqrt(VALUES_PER_TILE // max(count, request.depth))),) * 2
-    maps = map_lazily(replace(request, bands=replace(request.bands, bands=bands), tile=tile), ensemble, probe)
-    layers = [maps[band.name].isel(indexers).variable for band in bands]
-    stacks = (xr.Variable.concat(layers[start : start + len(names)], "variable") for start in (0, len(names)))
-    found = dict(zip(["shap", "shap_se", *PLAIN_LAYERS], [*stacks, *layers[2 * len(names) :]], strict=True))
-    for name, attrs in _attributes(ensemble, target, names).items():
-        found[name].attrs = attrs
-    result = frame.dataset(found).assign_coords(maps.drop_dims(request.frame.dims).drop_vars("spatial_ref").coords)
-    described = {"title": f"SHAP values of {target}", "estimator": method.estimator, "stride": stride}
-    return result.assign_coords(variable=np.array(names, object)).assign_attrs(maps.attrs | described)
+    bands = explanation.bands(request.layers.grid, stride)
+    tile = request.tile or (min(SIDE * stride, math.isqrt(VALUES_PER_TILE // max(len(bands), request.depth))),) * 2
+    request = replace(request, bands=replace(request.bands, bands=bands), tile=tile)
+    maps = map_lazily(request, explanation.ensemble, probe)
+    result = frame.dataset(explanation.named([maps[band.name].isel(indexers).variable for band in bands]))
+    result = result.assign_coords(maps.drop_dims(request.frame.dims).drop_vars("spatial_ref").coords)
+    return explanation.described(result.assign_attrs(maps.attrs, stride=stride))
 
 
-def _checked_study(
-    ensemble: Ensemble, samples: xr.Dataset | None, method: SHAP, variables: Variables, target: str
-) -> Study:
+def shap_at_samples(at: xr.Dataset, explanation: Explanation) -> xr.Dataset:
+    ensemble, bands = explanation.ensemble, explanation.bands()
+    found = predict_samples(at, ensemble, replace(model_bands(ensemble, "ensemble_median"), bands=bands))
+    layers = explanation.named([found[band.name].variable for band in bands])
+    coords = found.drop_vars([*layers, "variable"], errors="ignore").coords
+    return explanation.described(xr.Dataset(layers, coords, found.attrs))
+
+
+def _checked_study(explanation: Explanation) -> Study:
     """A part for each seed, with backgrounds of its own, once the estimator has been seen to add up on some."""
+    ensemble, method, target = explanation.ensemble, explanation.method, explanation.target
     final, reference = ensemble.final, ensemble.own.dissimilarity.reference
     size = min(method.backgrounds, method.max_draws * len(final.members), len(reference))
     rows = _typical_rows(reference, size, method.random_state)
     shares = np.resize(rows, (len(final.members), min(size, method.max_draws)))
-    lines = ensemble.training.iloc[rows[:CHECKED_ROWS]].set_index("sample")
+    lines = ensemble.at_training_rows(target).iloc[rows[:CHECKED_ROWS]]
     assignments = [
         Assignment(replace(final, members=(member,)), lines if member is final.members[0] else lines[:0], share)
         for member, share in zip(final.members, shares, strict=True)
     ]
-    study = load_study(ensemble, samples, assignments, variables, target)[0]
+    study = load_study(ensemble, explanation.samples, assignments, explanation.variables, target)[0]
     # Unlike cells, rows draw independently of each other, as the check assumes.
     checked = [study.batch(part, study.parts[0].rows) for part in range(len(study.parts))]
     method.require_adding_up([Attribution.of_members(list(map(method.job(), checked)))])

@@ -1,13 +1,15 @@
 """What all resampling designs share: reserving rows, and turning labels into folds."""
 
+import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from xsoilcnn._checks import listing, number, whole_number
 from xsoilcnn.folds.plan import Fold, FoldPlan
@@ -123,19 +125,45 @@ class Design(ABC):
         return f"{k} folds of {occupied} {noun}", carving.folds(fold_of, k)
 
 
-def plan_for(samples: xr.Dataset, resampling: Design | FoldPlan) -> FoldPlan:
+# A design, a plan, or (train, validation) pairs of positions along `sample`.
+Resampling: TypeAlias = Design | FoldPlan | Iterable[tuple[ArrayLike, ArrayLike]]
+
+
+def plan_for(samples: xr.Dataset, resampling: Resampling) -> FoldPlan:
     """The plan that a `resampling=` argument stands for."""
     if isinstance(resampling, Design):
         return resampling.plan(samples)
     if not isinstance(resampling, FoldPlan):
-        raise TypeError(
-            f"resampling must be a design such as xs.SpatialCV(), or its plan, not {resampling!r}. "
-            "For folds of your own, put them in a column and use xs.RegionCV('that column', test_frac=0)."
-        )
+        return _plan_of_pairs(Samples(samples), resampling)
     rows = Samples(samples)
     if not (np.array_equal(resampling.sites.x, rows.x) and np.array_equal(resampling.sites.y, rows.y)):
         raise ValueError("This plan was made for other points. Pass its design instead, or plan these samples.")
     return resampling
+
+
+def _plan_of_pairs(samples: Samples, pairs: Any) -> FoldPlan:
+    """The user's own folds, with no test set. They are checked as any plan is."""
+    try:
+        folds = [(np.unique(train), np.unique(validation)) for train, validation in pairs]
+    except (TypeError, ValueError):
+        folds = []
+    if not folds or any(rows.dtype.kind not in "iu" for fold in folds for rows in fold):
+        raise TypeError(
+            "resampling must be a design such as xs.SpatialCV(), its plan, or (train, validation) pairs of positions, "
+            f"not {reprlib.repr(pairs)}. For a column of fold labels, use xs.RegionCV('that column', test_frac=0)."
+        )
+    used = np.concatenate([rows for fold in folds for rows in fold])
+    # Positions in the points would be shifted by any that preparation dropped, and R's by one.
+    if used.min() < 0 or used.max() >= len(samples):
+        raise ValueError(
+            f"The folds hold positions from {used.min()} to {used.max()}, for {len(samples)} samples. "
+            "Count from 0, among the points that were kept: samples.dsm.dropped lists the others."
+        )
+    every, groups = np.arange(len(samples)), np.full(len(samples), len(folds))
+    for fold, (_, validation) in enumerate(folds):
+        groups[validation] = fold
+    design, none = f"{len(folds)} given folds", every[:0]
+    return FoldPlan("given", design, tuple(folds), none, none, every, groups, samples.ids, Sites.of(samples))
 
 
 def _positions(samples: Samples, ids: Any, argument: str) -> np.ndarray:

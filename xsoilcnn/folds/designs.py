@@ -157,7 +157,7 @@ class RegionCV(Design):
     Parameters
     ----------
     group
-        The name of a column of the points, or one label per sample.
+        The name of a column of the points or of a categorical predictor, or one label per sample.
     k
         The number of folds. By default, each region that is not reserved is one. The other keywords are
         those of `Design`.

@@ -10,10 +10,9 @@ import xarray as xr
 from xsoilcnn._checks import whole_number
 from xsoilcnn._display import Summarised, Summary
 from xsoilcnn._figures import axes_or_new
-from xsoilcnn.folds.base import Design, plan_for
+from xsoilcnn.folds.base import Resampling, plan_for
 from xsoilcnn.folds.domain import SpaceName, lay_out
 from xsoilcnn.folds.matching import wasserstein
-from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.samples.dataset import Samples
 
 if TYPE_CHECKING:
@@ -72,7 +71,7 @@ class Distances(Summarised):
 def geodist(
     samples: xr.Dataset,
     domain: Any,
-    resampling: Design | FoldPlan | None = None,
+    resampling: Resampling | None = None,
     *,
     space: SpaceName = "geographic",
     n_points: int = 2000,

@@ -89,9 +89,15 @@ def first_of_group(groups: np.ndarray) -> np.ndarray:
     return first[members]
 
 
+def labels_of(samples: Samples, name: str) -> np.ndarray:
+    """Each sample's value in a column of the points or, failing that, in a predictor's centre cell."""
+    named = [predictor for predictor in samples.predictors if predictor.name == name]
+    return samples.patches(named, 1).ravel() if named and name not in samples.columns else samples.column(name)
+
+
 def label_groups(samples: Samples, labels: Any, argument: str) -> np.ndarray:
-    """Number the labels in a column, or those given one per sample, in sorted order."""
-    values = pd.Series(samples.column(labels) if isinstance(labels, str) else np.asarray(labels))
+    """Number the labels in a column or a predictor, or those given one per sample, in sorted order."""
+    values = pd.Series(labels_of(samples, labels) if isinstance(labels, str) else np.asarray(labels))
     if len(values) != len(samples):
         raise ValueError(
             f"{argument} has {len(values)} labels for {len(samples)} samples. Points may have been dropped: "

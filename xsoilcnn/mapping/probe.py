@@ -103,6 +103,7 @@ def plan_probe(ensemble: Ensemble, layers: Layers, span: Span) -> Probe | str:
     candidates = whole if len(whole) >= PROFILES else candidates
     chosen = candidates[_spread_out(np.column_stack([rows, columns])[candidates])]
     expected = ensemble.transform.forward(known.filter(like="predicted_").to_numpy())
+    observed = known.filter(like="observed_").to_numpy()
     return Probe(
         np.column_stack([steps, rows, columns])[chosen],
         model_bands(ensemble, "ensemble_median").bands[0],
@@ -110,17 +111,12 @@ def plan_probe(ensemble: Ensemble, layers: Layers, span: Span) -> Probe | str:
         ensemble.own.dissimilarity.reference[chosen],
         known.gaps.to_numpy()[chosen],
         expected[chosen],
-        np.array([ensemble.transform[t].forward(own.to_numpy()).std() for t, own in enumerate(_observed(ensemble))]),
+        np.array([np.nanstd(ensemble.transform[t].forward(own)) for t, own in enumerate(observed.T)]),
     )
 
 
 def probe_note(planned: Probe | str) -> str:
     return planned if isinstance(planned, str) else NOTE.format(len(planned.cells))
-
-
-def _observed(ensemble: Ensemble) -> list[pd.Series]:
-    rows = ensemble.own.rows
-    return [rows.observed[rows.target == target] for target in ensemble.recipe.targets]
 
 
 def _spread_out(cells: np.ndarray) -> np.ndarray:

@@ -90,10 +90,14 @@ class Samples:
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def columns(self) -> list[str]:
+        on_sample = [str(key) for key, value in self._dataset.variables.items() if value.dims == ("sample",)]
+        return [*on_sample, *self.recipe.renamed]
+
     def column(self, name: str) -> np.ndarray:
         """A column of the points, by the name that it had there."""
-        on_sample = [str(key) for key, value in self._dataset.variables.items() if value.dims == ("sample",)]
-        require_known([name], [*on_sample, *self.recipe.renamed], "column")
+        require_known([name], self.columns, "column")
         return self._dataset[self.recipe.renamed.get(name, name)].values
 
     @property

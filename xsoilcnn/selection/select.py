@@ -10,7 +10,7 @@ from xsoilcnn._checks import listing, require_choice, whole_number
 from xsoilcnn._figures import axes_or_new, literal
 from xsoilcnn._warn import warn_user
 from xsoilcnn.evaluation.ranking import direction
-from xsoilcnn.folds.base import Design
+from xsoilcnn.folds.base import Design, Resampling
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.families import ModelChoice, as_learner
 from xsoilcnn.learners.protocol import Learner
@@ -54,7 +54,7 @@ class Search:
         kept = samples.isel(predictor=samples["predictor"].isin(self.selected).values)
         return kept.assign_attrs({RECIPE_ATTRIBUTE: noted.to_json()})
 
-    def with_same_reserve(self, resampling: Design | FoldPlan) -> Design | FoldPlan:
+    def with_same_reserve(self, resampling: Resampling) -> Resampling:
         if not isinstance(resampling, Design) or resampling.test_ids is not None:
             return resampling
         return replace(resampling, test_ids=self.plan.test_ids, calibration_ids=self.plan.calibration_ids)
@@ -75,7 +75,7 @@ def search_predictors(
     dataset: xr.Dataset,
     model: ModelChoice,
     *,
-    resampling: Design | FoldPlan,
+    resampling: Resampling,
     method: Method,
     metric: str,
     min_features: int,

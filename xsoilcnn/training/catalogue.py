@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, get_args
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from xsoilcnn._checks import as_names, require_choice, require_known
@@ -40,6 +41,8 @@ INTERVAL = re.compile(
 )
 SMEARED = re.compile(rf"smeared_mean(?:_(?P<method>level|total))?{SOURCE}")
 AOA = re.compile(rf"aoa{SOURCE}")
+BY_TARGET = "calibration_by_target"
+DESCRIPTIONS = ("long_name", "units", "comment", "summable", "flag_values", "flag_meanings")
 SPREAD = "Disagreement between seeds. It is far narrower than the error, and is no prediction interval."
 
 
@@ -54,6 +57,19 @@ def model_bands(
     bands = tuple(_model_band(ensemble, name, weighting) for name in names)
     axes = target_axes(ensemble.recipe)
     return BandSet(bands, ensemble.own.dissimilarity, ensemble.final, ensemble.transform, axes, hardware=hardware)
+
+
+def calibration_table(ensemble: Ensemble, names: str | Iterable[str] | None, weighting: Weighting) -> pd.DataFrame:
+    lines = {}
+    for band in model_bands(ensemble, names, weighting).bands:
+        shared = {key: value for key, value in band.attrs.items() if key not in {*DESCRIPTIONS, BY_TARGET}}
+        by_target = (
+            json.loads(band.attrs[BY_TARGET]) if BY_TARGET in band.attrs else [{}] * len(ensemble.recipe.targets)
+        )
+        for target, own in zip(ensemble.recipe.targets, by_target, strict=True):
+            lines[band.name, target] = shared | own
+    index = pd.MultiIndex.from_tuples(lines, names=["band", "target"])
+    return pd.DataFrame(list(lines.values()), index).dropna(how="all")
 
 
 def predictor_band(dissimilarity: Dissimilarity, measure: str, name: str | None = None) -> Band:
@@ -156,7 +172,7 @@ def _interval_band(ensemble: Ensemble, match: re.Match[str], weighting: Weightin
 
 def _numbers(by_target: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Calibration numbers as attributes. Those of several targets need not be alike in length, so they are JSON."""
-    return by_target[0] if len(by_target) == 1 else {"calibration_by_target": json.dumps(by_target)}
+    return by_target[0] if len(by_target) == 1 else {BY_TARGET: json.dumps(by_target)}
 
 
 def _statistic(target: int, name: str, cells: Cells) -> np.ndarray:

@@ -14,7 +14,7 @@ from xsoilcnn._warn import warn_user
 from xsoilcnn.cube.encoding import Encoding
 from xsoilcnn.cube.predictors import find_complete
 from xsoilcnn.cube.windows import centre_cells
-from xsoilcnn.folds.base import Design, plan_for
+from xsoilcnn.folds.base import Resampling, plan_for
 from xsoilcnn.folds.blocks import automatic_block_size, blocks_of
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.neural.schedule import STOPPING_PARTS
@@ -116,7 +116,7 @@ class TrainingData(Caching):
         return tuple(self.clamp or (0.0 if value >= 0 else -math.inf, math.inf) for value in lowest)
 
 
-def planned(dataset: xr.Dataset, resampling: Design | FoldPlan) -> tuple[Samples, FoldPlan]:
+def planned(dataset: xr.Dataset, resampling: Resampling) -> tuple[Samples, FoldPlan]:
     samples = Samples(dataset)
     _require_enough_rows(len(samples), "are left after preparation")
     return samples, plan_for(dataset, resampling)

@@ -72,7 +72,8 @@ class Ensemble:
     reserved
         Its predictions of the calibration and test rows.
     training
-        A line per training row: `x`, `y`, `sample`, `group`, and for samples from a cube what the probe compares.
+        A line per training row: `x`, `y`, `sample`, `group`, and `observed_<t>` and `predicted_<t>` for each target's
+        position. For samples from a cube, also what the probe compares.
     dropped
         The points that preparation lost.
     selection
@@ -103,6 +104,12 @@ class Ensemble:
     @property
     def predictions(self) -> pd.DataFrame:
         return pd.concat([self.own.rows.drop(columns="position"), self.reserved])
+
+    def at_training_rows(self, target: str) -> pd.DataFrame:
+        """As `predictions`, for all rows that the final committee learned from; also those that lack `target`."""
+        position, rows = self.recipe.targets.index(target), self.training.set_index("sample")
+        values = {name: rows[f"{name}_{position}"] for name in ("observed", "predicted")}
+        return rows[["group", "x", "y"]].assign(role="train", fold=-1, target=target, **values)
 
     @cached_property
     def memo(self) -> dict[Any, Any]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import pandas as pd
@@ -95,6 +95,18 @@ def finalize(
     return ensembles
 
 
+def provisional(tuning: Tuning, config: str, progress: bool | None) -> Ensemble:
+    """One seed round `config`'s fold models. Nothing is frozen or stored, and no reserved row is predicted."""
+    tuning.require_finished(config)
+    none, outcomes = tuning.plan.test[:0], dict(tuning.outcomes)
+    for fold, own in enumerate(tuning.fold_models(config, none, Workers(tuning.data, progress))):
+        for member in (outcome.member for outcome in own if outcome.member):
+            outcomes[config, fold, member.seed] = replace(outcomes[config, fold, member.seed], member=member)
+    unreserved = replace(tuning, plan=replace(tuning.plan, test=none, calibration=none), outcomes=outcomes, folder=None)
+    choice = Choice((config,), "manual", tuning.metric, "")
+    return finalize({tuning.plan.name: unreserved}, choice, tuning.seeds[:1], True, progress)[config]
+
+
 def _twin(run: Tuning, tuning: Tuning, config: str, name: str) -> str:
     """The id, in `run`, of the configuration that `tuning` calls `config`."""
     for twin, learner in run.grid.items():
@@ -143,14 +155,14 @@ def _source(
 def _training_table(data: TrainingData, rows: np.ndarray, window: int, predicted: np.ndarray) -> pd.DataFrame:
     table = pd.DataFrame(data.coordinates[rows], columns=["x", "y"])
     table["sample"], table["group"] = data.ids[rows], data.groups[rows]
+    values = {"observed_": data.observed[rows], "predicted_": predicted}
+    table = table.join([pd.DataFrame(own).add_prefix(prefix) for prefix, own in values.items()])
     if data.cell_centres.columns.empty:
         return table
-    crop = central(data.raw.shape[-1], window)
-    parts = np.array_split(rows, 1 + len(rows) // 1000)
+    crop, parts = central(data.raw.shape[-1], window), np.array_split(rows, 1 + len(rows) // 1000)
     gaps = [find_missing(data.raw[part, :, crop, crop], data.recipe.predictors).sum(axis=(1, 2, 3)) for part in parts]
     cells = data.cell_centres.iloc[rows].reset_index(drop=True).add_prefix("cell_")
-    table = pd.concat([table, cells, pd.DataFrame(predicted).add_prefix("predicted_")], axis=1)
-    return table.assign(gaps=np.concatenate(gaps))
+    return table.join(cells).assign(gaps=np.concatenate(gaps))
 
 
 def _search_behind(tuning: Tuning, config: str) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""Observed against predicted."""
+"""Pictures of a search and of a model."""
 
 import io
 from typing import TYPE_CHECKING
@@ -6,12 +6,27 @@ from typing import TYPE_CHECKING
 from xsoilcnn._display import short
 from xsoilcnn._figures import axes_or_new, literal
 from xsoilcnn.evaluation.metrics import ccc, rmse
+from xsoilcnn.evaluation.ranking import direction
 from xsoilcnn.training.ensemble import Ensemble
+from xsoilcnn.training.tuning import Tuning
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 ROLE_STYLES = {"cv": ("out of fold", "0.55"), "calibration": ("calibration", "tab:blue"), "test": ("test", "tab:red")}
+
+
+def plot_ranking(tuning: Tuning, chosen: str, ax: "Axes | None") -> "Axes":
+    ranking, sign = tuning.ranking, direction(tuning.metric)
+    ax, labels = axes_or_new(ax, (6.4, 1.8 + 0.25 * len(ranking))), ranking.index + " (" + ranking.family + ")"
+    if best_se := ranking.se.fillna(0).iloc[0]:
+        best = ranking.gain.iloc[0]
+        ax.axvspan(sign * (best - best_se), sign * best, color="0.9", label="within one se of the best")
+    ax.errorbar(sign * ranking.gain, labels, xerr=ranking.se, fmt="o", capsize=3, label="mean ± se over folds")
+    ax.plot(sign * ranking.gain[chosen], labels[chosen], "*", color="tab:red", markersize=16, zorder=5, label="chosen")
+    ax.set(xlabel=f"Cross-validated {tuning.metric.upper()}", ylim=(len(ranking) - 0.5, -0.5))
+    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, fontsize="small", frameon=False)
+    return ax
 
 
 def plot_predictions(ensemble: Ensemble, target: str, ax: "Axes | None") -> "Axes":

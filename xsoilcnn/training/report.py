@@ -14,7 +14,7 @@ from xsoilcnn.training.calibration import default_kind, every_kind
 from xsoilcnn.training.contributions import WHOLE, contributions, names_of
 from xsoilcnn.training.ensemble import Ensemble
 from xsoilcnn.training.plots import predictions_png
-from xsoilcnn.training.tables import score_table
+from xsoilcnn.training.tables import Breakdown, score_table
 from xsoilcnn.training.verification import check_intervals, checked_on
 
 PICTURE = "observed_predicted.png"
@@ -39,6 +39,11 @@ def hyperparameters(ensemble: Ensemble) -> pd.DataFrame:
     }
     table = pd.DataFrame.from_dict(lines, orient="index", columns=["value", "chosen_by", "tried"])
     return table.rename_axis("hyperparameter")
+
+
+def metrics_table(ensemble: Ensemble, by: Breakdown, training: bool) -> pd.DataFrame:
+    fitted = [ensemble.at_training_rows(target).dropna(subset="observed") for target in ensemble.recipe.targets]
+    return score_table(pd.concat([ensemble.predictions, *(fitted if training else [])]), ensemble.transform, by)
 
 
 def summary(ensemble: Ensemble) -> Summary:

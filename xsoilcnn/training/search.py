@@ -13,7 +13,7 @@ from xsoilcnn._warn import warn_user
 from xsoilcnn._workers import Workers
 from xsoilcnn.evaluation.racing import FIRST_LOOK, MIN_RIVALS, heats
 from xsoilcnn.evaluation.ranking import direction, folds_are_scored_apart
-from xsoilcnn.folds.base import Design
+from xsoilcnn.folds.base import Resampling
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.families import ModelChoice
 from xsoilcnn.learners.grids import ParamGrid, configurations
@@ -33,7 +33,7 @@ def tune(
     dataset: xr.Dataset,
     model: ModelChoice,
     *,
-    resampling: Design | FoldPlan,
+    resampling: Resampling,
     tune_length: int,
     n_seeds: int,
     param_grid: ParamGrid | None,
