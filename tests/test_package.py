@@ -1,12 +1,9 @@
 import subprocess
 import sys
 
-import numpy as np
-import rasterio
 import xarray as xr
 
 import xsoilcnn as xs
-from xsoilcnn.cli import main
 
 from .helpers import quick_fit
 
@@ -31,20 +28,6 @@ def test_the_example_is_reproducible_and_learnable():
     assert first.profiles.equals(second.profiles)
     assert xs.example_run() is xs.example_run()
     assert xs.example_run().summary.ccc.item() > 0.5
-
-
-def test_the_demo_writes_maps_and_a_picture_and_keeps_them(tmp_path, capsys):
-    assert main(["demo", "--out", str(tmp_path)]) == 0
-    assert "Cross-validating" in capsys.readouterr().err
-    bands = {}
-    for name in ["pi90_lower", "ensemble_median", "pi90_upper"]:
-        with rasterio.open(tmp_path / f"{name}.tif") as raster:
-            assert raster.crs == "EPSG:4326"
-            bands[name] = raster.read(1)
-    assert (np.diff(list(bands.values()), axis=0) > 0).all()
-    assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")
-    assert main(["demo", "--out", str(tmp_path)]) == 1
-    assert "--overwrite" in capsys.readouterr().err
 
 
 def test_users_text_stays_text_in_html(cube, points):

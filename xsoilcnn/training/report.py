@@ -18,6 +18,7 @@ from xsoilcnn.training.tables import Breakdown, score_table
 from xsoilcnn.training.verification import check_intervals, checked_on
 
 PICTURE = "observed_predicted.png"
+MOST_DROPPED = 100
 CONTRIBUTIONS = (
     "Out-of-fold RMSE on the modelled scale, and its difference from a plain forest on the same folds, with a 95% "
     "interval from resampling spatial blocks."
@@ -113,6 +114,10 @@ def markdown(ensemble: Ensemble, picture: str | None = None) -> str:
         "## Hyperparameters",
         markdown_table(hyperparameters(ensemble)),
     ]
+    if count := len(ensemble.dropped):
+        rest = f"The first {MOST_DROPPED} of {count}; `model.dropped` has them all." * (count > MOST_DROPPED)
+        places = ensemble.dropped.head(MOST_DROPPED).astype({"x": str, "y": str})
+        sections += filter(None, ["## Dropped points", rest, markdown_table(places)])
     return "\n\n".join(sections) + "\n"
 
 

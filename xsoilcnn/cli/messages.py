@@ -1,0 +1,69 @@
+"""Errors, warnings and progress as single lines on standard error, in the command line's own terms."""
+
+import logging
+import re
+import warnings
+from argparse import Namespace
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+EXPECTED = (ValueError, OSError, ArithmeticError, TypeError)
+# The library's remedies that have another form here.
+SPELLINGS = {
+    r"xs\.open_predictors\((?:\[\.\.\.\]|\.\.\.), ([^()]*)\)": r"\1",
+    r"nodata=\{'(.*?)': (.*?)\}": r"nodata=\1=\2",
+    r"hoose a new store": "hoose another --out",
+    r"probe=False": "--no-probe",
+    r"transform=None": "no --transform",
+    r"samples\.dsm\.dropped(?: or model\.dropped)?": "report.md",
+    r"\b(variable|depth|band)s=": r"--\1 ",
+}
+
+
+class _OneLine(logging.Formatter):
+    def __init__(self, keywords: Collection[str]) -> None:
+        super().__init__()
+        self._keywords = keywords
+
+    def format(self, record: logging.LogRecord) -> str:
+        text = " ".join(record.getMessage().split())
+        if record.levelno == logging.INFO:
+            return f"xsoilcnn: {text}"
+        return f"xsoilcnn: {record.levelname.lower()}: {as_options(text, self._keywords)}"
+
+
+@contextmanager
+def reporting(options: Namespace) -> Iterator[None]:
+    logger, handler = logging.getLogger("xsoilcnn"), logging.StreamHandler()
+    handler.setFormatter(_OneLine(vars(options)))
+    level = logger.level
+    logger.setLevel(logging.WARNING if options.quiet else logging.INFO)
+    logger.addHandler(handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: logger.warning("%s", message)
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def explained(error: Exception) -> str:
+    text = " ".join([str(error), *getattr(error, "__notes__", ())])
+    return text if isinstance(error, EXPECTED) else f"{type(error).__name__}: {text} (--debug shows the traceback)"
+
+
+def as_options(message: str, keywords: Collection[str]) -> str:
+    """Turn a remedy's keywords into options.
+
+    >>> as_options("Pass crs='EPSG:4326', or target_min=0, with x= and y=.", ["crs", "target_min", "x", "y"])
+    'Pass --crs EPSG:4326, or --target-min 0, with --x and --y.'
+    """
+
+    def option(match: re.Match[str]) -> str:
+        return f"--{match[1].replace('_', '-')} {match[2] or ''}" if match[1] in keywords else match[0]
+
+    for pattern, spelling in SPELLINGS.items():
+        message = re.sub(pattern, spelling, message)
+    message = re.sub(r"(?<![\w'(-])(\w+)=(?:\[?'([^']*)'\]?)?", option, message)
+    return re.sub(r"(--[a-z-]+) (?=[ .,;])", r"\1", message)
