@@ -62,7 +62,7 @@ def test_no_stride_tile_extent_or_direction_changes_a_value(coastal, stride, til
     for name in ("shap", "shap_se", "reference", "prediction"):
         np.testing.assert_allclose(part[name], expected[name], atol=2e-5)
     assert part.x.size == len([column for column in range(left, 16) if column % stride == stride // 2])
-    np.testing.assert_allclose(part.rio.transform() @ (0.5, 0.5), (part.x[0], part.y[0]))
+    np.testing.assert_allclose(rasterio.transform.xy(part.rio.transform(), 0, 0), (part.x[0], part.y[0]))
     assert part.rio.transform().a == stride * CELL
 
 

@@ -45,7 +45,9 @@ def noise_floor(scores: pd.DataFrame, metrics: Sequence[str]) -> pd.DataFrame:
     repeats = scores.groupby(["target", "config", "fold"], sort=False)[list(metrics)]
     ranges = (repeats.max() - repeats.min()).where(repeats.count() > 1)
     parts = {"median_sd": repeats.std().groupby("target").median(), "widest_range": ranges.groupby("target").max()}
-    return pd.concat({name: part.stack() for name, part in parts.items()}, axis=1).rename_axis(["target", "metric"])
+    return pd.concat({name: part.stack(future_stack=True) for name, part in parts.items()}, axis=1).rename_axis(
+        ["target", "metric"]
+    )
 
 
 def paired_difference(differences: np.ndarray, overlap: float, level: float = 0.95) -> dict[str, float]:

@@ -39,7 +39,9 @@ def score_table(predictions: pd.DataFrame, transform: Transforms, by: Breakdown 
         names = [f"Q{lower}–Q{upper}" for lower, upper in pairwise(QUANTILES)]
         predictions = predictions.assign(quantile=pd.Categorical.from_codes(groups, names))
     predictions = predictions.iloc[pd.Index(transform.targets).get_indexer(predictions.target).argsort(kind="stable")]
-    parts = (predictions.sort_values(by, kind="stable") if by else predictions).groupby(levels, sort=False)
+    parts = (predictions.sort_values(by, kind="stable") if by else predictions).groupby(
+        levels, sort=False, observed=True
+    )
     lines = {}
     for (target, role, *part), rows in parts:
         pairs = rows[["observed", "predicted"]].to_numpy().T
