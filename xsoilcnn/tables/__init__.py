@@ -1,0 +1,1 @@
+"""Users' tables and vector files, as they come."""

@@ -1,0 +1,79 @@
+"""CSV and its relatives."""
+
+import csv
+import io
+import re
+from collections.abc import Collection, Iterator
+from itertools import islice
+from statistics import median_high, mode
+
+import pandas as pd
+
+from xsoilcnn.tables.cells import TEXT
+from xsoilcnn.tables.sheets import TOP_ROWS, find_header, is_number, to_table
+
+# In a tie the earlier wins, since decimal commas split into numbers too.
+SEPARATORS = "\t;|,"
+SAVE_AS_UTF8 = "Save it as 'CSV UTF-8', or as .xlsx."
+
+
+def read_delimited(content: bytes, ids: Collection[str]) -> pd.DataFrame:
+    text = _decoded(content)
+    stream = io.StringIO(text, newline=None)
+    lines = list(islice(stream, TOP_ROWS))
+    separator = _separator(lines)
+    rows = list(_rows(iter(lines), separator))
+    header = find_header(rows)
+    names, lengths = rows[header], [len(row) for row in rows[header + 1 :] if any(row)]
+    # Rows may all end in a separator that the header lacks.
+    width = max(len(names), mode(lengths or [0]))
+    for number, row in enumerate(rows[header + 1 :], header + 2):
+        if len(row) > width:
+            raise _too_many_cells(number, separator)
+
+    stream.seek(0)
+    list(islice(_rows(stream, separator), header + 1))
+    options = {"skip_blank_lines": False, "skipinitialspace": True, "na_filter": False, "dtype": TEXT}
+    try:
+        body = pd.read_csv(stream, sep=separator, header=None, names=range(width), **options)
+    except pd.errors.ParserError as error:
+        if line := re.search(r"fields in line (\d+)", str(error)):
+            raise _too_many_cells(int(line[1]) + header + 1, separator) from None
+        raise ValueError(f"a quotation mark opens a cell and none closes it. Remove it. ({error})") from None
+    body.index = pd.RangeIndex(len(body)) + header + 2
+    if (unnamed := (body.iloc[:, len(names) :].fillna("") != "").any(axis=1)).any():
+        raise _too_many_cells(unnamed.idxmax(), separator)
+    # R quotes all text, and leaves NA bare where it means missing.
+    bare_is_missing = f'"{names[-1]}"' in "".join(lines) and '"NA"' not in text and re.fullmatch(r"[\w.]+", names[-1])
+    return to_table(names, body, ids, ["NA"] if bare_is_missing else [], "," if separator == ";" else "")
+
+
+def _decoded(content: bytes) -> str:
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not UTF-8 text. {SAVE_AS_UTF8}") from None
+    if "\0" in text:
+        # pandas would cut the cell there.
+        raise ValueError(f"it holds zero bytes, so it is not UTF-8 text. {SAVE_AS_UTF8}")
+    return text
+
+
+def _rows(lines: Iterator[str], separator: str) -> Iterator[list[str]]:
+    return ([cell.strip() for cell in row] for row in csv.reader(lines, delimiter=separator, skipinitialspace=True))
+
+
+def _separator(lines: list[str]) -> str:
+    """The one that splits most rows and sets the most numbers apart; or else a space, if that splits every row."""
+    rows = {own: [row for row in _rows(iter(lines), own) if row] or [[]] for own in SEPARATORS + " "}
+    splitting = [own for own in SEPARATORS if median_high(map(len, rows[own][len(rows[own]) // 2 :])) > 1]
+    numbers = {own: sum(is_number(cell) for row in rows[own] for cell in row) for own in splitting}
+    return max(splitting, key=numbers.__getitem__, default=" " if min(map(len, rows[" "])) > 1 else ",")
+
+
+def _too_many_cells(row: int, separator: str) -> ValueError:
+    return ValueError(
+        f"row {row} has more cells than the header has names. Name every column, and put quotation marks round any "
+        f"cell that holds a {separator!r} itself, as a number with a decimal comma may."
+    )

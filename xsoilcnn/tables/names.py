@@ -1,0 +1,84 @@
+"""Column names: tidying them, and finding the one that the user means."""
+
+import logging
+import re
+import unicodedata
+from collections.abc import Collection, Iterable
+from itertools import product
+
+import pandas as pd
+
+from xsoilcnn._checks import listing, require_known, require_unique
+
+logger = logging.getLogger(__name__)
+
+SHAPEFILE_NAME_LENGTH = 10
+LONGITUDES, LATITUDES = ("lon", "long", "lng", "longitude", "longitud"), ("lat", "latitude", "latitud")
+COORDINATE_NAMES = [("x", "y"), *product(LONGITUDES, LATITUDES), ("easting", "northing"), ("rechtswert", "hochwert")]
+# What surrounds such a name in POINT_X, decimalLatitude, lon_dd or "Easting (m)".
+AROUND_COORDINATE = r"[(\[].*|coord(inate)?|point|decimal|deg(rees)?|dd|wgs.?84|gps|utm| m$|\W"
+
+
+def plain(name: object) -> str:
+    """What all spellings of a name share.
+
+    >>> plain(" Soil  Carbon"), plain("soil_carbon")
+    ('soil carbon', 'soil carbon')
+    """
+    return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().replace("_", " ").split())
+
+
+def spelling(name: str, columns: Collection[str]) -> str:
+    """The column that `name` stands for: itself, or else its only other spelling. Without one, `name` as it is."""
+    alike = [column for column in columns if plain(column) == plain(name)]
+    if len(alike) > 1:
+        if name not in alike:
+            raise ValueError(f"{name!r} could mean any of the columns {listing(alike)}. Spell it as one of them.")
+        logger.warning("The columns %s are named alike. Taking %r, as it was spelled.", listing(alike), name)
+    return alike[0] if len(alike) == 1 else name
+
+
+def named_columns(table: pd.DataFrame, wanted: Iterable[str | None] = ()) -> pd.DataFrame:
+    """The table with tidy, distinct column names, and the `wanted` ones in that spelling. It must have rows."""
+    table = _renamed(table, {name: str(name).strip() for name in table.columns})
+    require_unique(table.columns, "column", "Rename or remove one of each pair.")
+    if table.empty:
+        raise ValueError("The table has no rows.")
+    asked = list(dict.fromkeys(name for name in wanted if isinstance(name, str)))
+    found = {spelling(name, table.columns): name for name in asked}
+    return _renamed(table, {column: name for column, name in found.items() if column not in asked})
+
+
+def require_column(table: pd.DataFrame, name: str, what: str) -> None:
+    cut = plain(str(name)[:SHAPEFILE_NAME_LENGTH])
+    short = [own for own in table.columns if len(str(own)) == SHAPEFILE_NAME_LENGTH and plain(own) == cut]
+    if short and name not in table.columns:
+        raise ValueError(
+            f"Unknown {what} {name!r}. A Shapefile cuts names to {SHAPEFILE_NAME_LENGTH} characters, so it may be "
+            f"{short[0]!r}. Give that name, or save the points as a GeoPackage. The columns are: "
+            f"{listing(table.columns, 30)}."
+        )
+    require_known([name], list(table.columns), what)
+
+
+def coordinate_pairs(columns: Collection[str]) -> list[tuple[str, str]]:
+    """The (x, y) columns with usual names. Bare names go before those with additions.
+
+    >>> coordinate_pairs(["id", "Lat (°N)", "LON_DD"])
+    [('LON_DD', 'Lat (°N)')]
+    """
+    for cores in ({name: plain(name) for name in columns}, {name: _core(name) for name in columns}):
+        usual = [name for name in columns if any(cores[name] in pair for pair in COORDINATE_NAMES)]
+        if pairs := [(x, y) for pair in COORDINATE_NAMES for x in usual for y in usual if (cores[x], cores[y]) == pair]:
+            return pairs
+    return []
+
+
+def _core(name: str) -> str:
+    return re.sub(AROUND_COORDINATE, "", plain(name))
+
+
+def _renamed(table: pd.DataFrame, names: dict[str, str]) -> pd.DataFrame:
+    # A GeoDataFrame loses its geometry if that column is renamed.
+    names.pop(getattr(table, "active_geometry_name", ""), None)
+    return table.rename(columns=names)
