@@ -157,7 +157,7 @@ def test_a_files_ids_are_numbers_only_if_that_keeps_them_apart(tmp_path, ids, ex
 @pytest.mark.parametrize(
     ("changes", "options", "message"),
     [
-        ({}, {"values": "SOC"}, "Did you mean 'soc'"),
+        ({}, {"values": "sok"}, "Did you mean 'soc'"),
         ({}, {"depths": (0, 30, 30)}, "edges that rise"),
         ({}, {"depths": [(0, 5), (5, 15)]}, "edges that rise"),
         ({}, {"limits": 0}, "limits must be"),

@@ -214,9 +214,9 @@ def test_text_classes_match_by_label_between_tables(cube, points):
 @pytest.mark.parametrize(
     ("soc", "options", "message"),
     [
-        ([1, 2], {"target": "SOC"}, "Unknown target 'SOC'. Did you mean 'soc'"),
+        ([1, 2], {"target": "sok"}, "Unknown target 'sok'. Did you mean 'soc'"),
         (["1.5", "<0.5"], {}, r"'soc' is not numeric.*'<0\.5' in row 1"),
-        (["1,5", "2,5"], {}, "decimal=','"),
+        (["1.234", "2,5"], {}, "'1.234' in row 0.*decimals or thousands"),
         ([True, False], {}, "not numeric"),
         ([0, 2], {"transform": "log"}, r"above 0.*target_min=0, or use transform='log1p'"),
         ([-1, 2], {"transform": "log1p"}, "above -1"),
@@ -238,7 +238,9 @@ def test_bad_arguments_name_cause_and_remedy(cube, soc, options, message):
 
 
 def test_misplaced_points_say_where_they_are(cube, points):
-    with pytest.raises(ValueError, match=r"120 dropped as 'outside the grid'.*swapped"):
+    with pytest.raises(ValueError, match=r"120 dropped as 'outside the grid'.*Check crs="):
+        cube.dsm.prepare(as_table(points), "soc", windows=3, crs="EPSG:32634")
+    with pytest.raises(ValueError, match=r"0 of 120 points.*look swapped"):
         cube.dsm.prepare(as_table(points), "soc", windows=3, x="y", y="x", crs=UTM)
     with pytest.raises(ValueError, match="several pairs"):
         cube.dsm.prepare(as_table(points).assign(lon=1, lat=2), "soc", windows=3, crs=UTM)

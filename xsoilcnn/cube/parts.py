@@ -10,6 +10,7 @@ from affine import Affine
 from pyproj import Transformer
 
 from xsoilcnn.cube.grid import Grid, Span, transformer
+from xsoilcnn.tables.files import read_table
 
 ACCEPTED = "extent must be (west, south, east, north) in the cube's CRS, polygons, or a file of polygons"
 
@@ -88,7 +89,7 @@ def _read_polygons(grid: Grid, extent: Any) -> tuple[Area, tuple[np.ndarray, np.
     import shapely
 
     if isinstance(extent, str | os.PathLike):
-        extent = gpd.read_file(extent)
+        extent = read_table(extent, what="polygons")
     elif isinstance(extent, shapely.Geometry | list | tuple) and shapely.is_geometry(extent).all():
         extent = gpd.GeoSeries(extent)
     shapes = getattr(extent, "geometry", None)

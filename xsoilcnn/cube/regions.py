@@ -2,16 +2,17 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from pyproj import CRS, Transformer
 
-from xsoilcnn._checks import listing, require_known
+from xsoilcnn._checks import listing
 from xsoilcnn.cube.areas import densified, polygon_area
 from xsoilcnn.cube.grid import Grid, Span, transformer
+from xsoilcnn.tables.files import read_table
+from xsoilcnn.tables.names import named_columns, require_column
 
 TURNS = (-360, 0, 360)
 
@@ -68,10 +69,7 @@ def _read(source: Any, crs: CRS, label: str | None) -> Any:
     import shapely
 
     if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        if not path.exists():
-            raise FileNotFoundError(f"No file of regions at {source}.")
-        source = gpd.read_parquet(path) if path.suffix.endswith("parquet") else gpd.read_file(path)
+        source = read_table(source, what="regions")
     elif isinstance(source, shapely.Geometry | list | tuple) and shapely.is_geometry(source).all():
         source = gpd.GeoSeries(source, crs=crs)
     if not isinstance(source, gpd.GeoDataFrame | gpd.GeoSeries) or not len(source):
@@ -79,11 +77,15 @@ def _read(source: Any, crs: CRS, label: str | None) -> Any:
     if others := set(source.geom_type.dropna()) - {"Polygon", "MultiPolygon", "GeometryCollection"}:
         raise ValueError(f"The regions include {listing(sorted(others))} geometries, which have no area. Buffer them.")
     if source.crs is None:
-        raise ValueError("The regions have no CRS. Say which one they are in, with regions.set_crs('EPSG:...').")
+        raise ValueError(
+            "The regions have no CRS. A Shapefile keeps it in a .prj file beside the .shp. Say which one they are in, "
+            "in a GIS or with regions.set_crs('EPSG:...')."
+        )
     if source.crs.is_geographic and np.nan_to_num(np.abs(source.total_bounds)).max() > 720:
         raise ValueError(f"The regions' coordinates are too large for their CRS, {source.crs.name}. Correct the CRS.")
     if label is not None:
-        require_known([label], list(map(str, getattr(source, "columns", ()))), "label column")
+        source = named_columns(source if isinstance(source, gpd.GeoDataFrame) else source.to_frame(), [label])
+        require_column(source, label, "label column")
         return source.set_index(label).geometry
     return source.geometry.rename_axis("region") if source.index.names == [None] else source.geometry
 

@@ -17,9 +17,12 @@ from xsoilcnn.cube.predictors import find_complete
 from xsoilcnn.cube.sphere import Space
 from xsoilcnn.samples.dataset import Samples, require_predictors
 from xsoilcnn.samples.patches import Windows
-from xsoilcnn.samples.points import Points, read_points, read_table
+from xsoilcnn.samples.placement import require_on_earth, warn_if_swapped
+from xsoilcnn.samples.points import Points, read_points
 from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE
 from xsoilcnn.samples.table import read_predictors
+from xsoilcnn.tables.files import read_table
+from xsoilcnn.tables.names import named_columns
 
 SpaceName = Literal["geographic", "feature"]
 
@@ -81,7 +84,8 @@ def _prediction_points(samples: Samples, domain: Any, crs: CRS, size: int, with_
         domain = gpd.GeoDataFrame(geometry=gpd.GeoSeries(domain))
     elif isinstance(domain, np.ndarray) and domain.shape[1:] == (2,):
         domain = pd.DataFrame(domain, columns=["x", "y"])
-    table = read_table(domain)
+    table = read_table(domain, what="domain points or polygons")
+    names = [predictor.name for predictor in samples.predictors] if with_values else []
     own_crs = (table.crs if isinstance(table, gpd.GeoDataFrame) else None) or crs
     if isinstance(table, gpd.GeoDataFrame) and table.geom_type.isin(["Polygon", "MultiPolygon"]).any():
         area = shapely.union_all(shapely.make_valid(table.geometry.to_numpy()))
@@ -91,8 +95,13 @@ def _prediction_points(samples: Samples, domain: Any, crs: CRS, size: int, with_
         )
         return Points(pd.DataFrame(), x, y, own_crs)
     if with_values and not isinstance(table, gpd.GeoDataFrame):
-        return Points(table, np.zeros(len(table)), np.zeros(len(table)), crs)
-    return read_points(table, None, None, own_crs)
+        return Points(named_columns(table, names), np.zeros(len(table)), np.zeros(len(table)), crs)
+    points = read_points(table, None, None, own_crs, names)
+    require_on_earth(points)
+    # The samples' box, widened by its own size on every side.
+    low, high = np.min([samples.x, samples.y], axis=1), np.max([samples.x, samples.y], axis=1)
+    warn_if_swapped(points, (*(2 * low - high), *(2 * high - low)), crs, "the samples' surroundings")
+    return points
 
 
 def _sample_cube(samples: Samples, cube: xr.Dataset, size: int) -> Points:

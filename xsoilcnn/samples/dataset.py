@@ -12,8 +12,9 @@ import xarray as xr
 
 from xsoilcnn._checks import listing, require_known
 from xsoilcnn.cube.predictors import Predictor
-from xsoilcnn.samples.points import Points, as_text
+from xsoilcnn.samples.points import Points
 from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE, Recipe
+from xsoilcnn.tables.cells import as_text
 
 DROPPED_ATTRIBUTE, QUALITY_ATTRIBUTE = "xsoilcnn_dropped", "xsoilcnn_quality"
 PATCH_DIMS = ("sample", "predictor", "patch_y", "patch_x")

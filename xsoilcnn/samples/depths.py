@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import Literal
 
@@ -10,7 +11,8 @@ import pandas as pd
 
 from xsoilcnn._checks import listing, require_unique
 from xsoilcnn.samples.groups import number_groups
-from xsoilcnn.samples.points import Points, numeric_column
+from xsoilcnn.samples.points import Points
+from xsoilcnn.tables.cells import numeric_column, row_name
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +35,11 @@ def target_names(properties: Sequence[str], layers: Sequence[Layer]) -> tuple[st
     ('soc_0-5cm', 'soc_5-15cm', 'ph_0-5cm', 'ph_5-15cm')
     """
     return tuple(f"{name}_{depth_label(layer)}" for name, layer in product(properties, layers)) or tuple(properties)
+
+
+def depth_names(depth: DepthColumns) -> Sequence[str]:
+    """The columns that the user named, if any."""
+    return depth if isinstance(depth, tuple | list) else ()
 
 
 def find_layers(table: pd.DataFrame, depth: DepthColumns, inputs: Sequence[str]) -> pd.DataFrame | None:
@@ -61,9 +68,9 @@ def find_layers(table: pd.DataFrame, depth: DepthColumns, inputs: Sequence[str])
     common = counts > STRAY_SHARE * len(bounds)
     if common.sum() > 1 and _are_layers(layers[common]) and (stray := ~common[member]).mean() <= STRAY_SHARE:
         raise ValueError(
-            f"{subject} hold layers, but {stray.sum()} of {len(stray)} rows do not fit them, such as row "
-            f"{table.index[stray][0]} with {depth_label(bounds[stray][0])}. Correct or drop those rows, or put the "
-            "table through xs.harmonize_depths. depth=None pools all depths."
+            f"{subject} hold layers, but {stray.sum()} of {len(stray)} rows do not fit them, such as "
+            f"{row_name(table, table.index[stray][0])} with {depth_label(bounds[stray][0])}. Correct or drop "
+            "those rows, or put the table through xs.harmonize_depths. depth=None pools all depths."
         )
     finding = f"{subject} hold horizons that overlap or lack a depth, not standard layers"
     if not automatic:
@@ -91,7 +98,8 @@ def one_row_per_profile(
     shared, names = others[constant_within(others, row)].iloc[first], target_names(properties, layers)
     require_unique([*shared.columns, *names], "column", "It is the name of a target at a depth, so rename it.")
     joined = pd.concat([shared, pd.DataFrame(wide.reshape(len(first), -1), shared.index, names)], axis=1)
-    return Points(joined, points.x[first], points.y[first], points.crs), layers
+    joined.attrs = table.attrs
+    return replace(points, table=joined, x=points.x[first], y=points.y[first]), layers
 
 
 def constant_within(table: pd.DataFrame, groups: np.ndarray) -> list[str]:

@@ -10,16 +10,13 @@ import pandas as pd
 from xsoilcnn._checks import as_names, listing, number, require_choice, require_known, require_unique
 from xsoilcnn.samples.declarations import Names
 from xsoilcnn.samples.depths import DEPTH_COLUMNS, constant_within
-from xsoilcnn.samples.points import (
-    COORDINATE_NAMES,
-    PointSource,
-    as_text,
-    named_columns,
-    numeric_column,
-    read_table,
-    target_values,
-)
+from xsoilcnn.samples.points import PointSource
 from xsoilcnn.samples.splines import layer_means
+from xsoilcnn.samples.targets import target_values
+from xsoilcnn.tables.cells import as_text, numeric_column, row_name
+from xsoilcnn.tables.files import read_table
+from xsoilcnn.tables.names import coordinate_pairs, named_columns, require_column
+from xsoilcnn.tables.sheets import SUMMARY_ROW
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +26,6 @@ Limits = tuple[float | None, float | None]
 STANDARD_DEPTHS = (0, 5, 15, 30, 60, 100, 200)
 # In cm: depths that were converted from other units meet only up to rounding.
 TOLERANCE = 1e-6
-SUMMARY_ROW = r"(?i)((grand|sub)[ -]?)?totals?:?|(sum|mean|average):?"
 MOST_WITHOUT_ID = 0.25
 
 
@@ -88,11 +84,12 @@ def harmonize_depths(
     3  A   30      60  0.67
     """
     require_choice("method", method, get_args(Method))
-    names, edges, table = as_names(values), _as_edges(depths), named_columns(read_table(horizons, profile))
+    names, edges = as_names(values), _as_edges(depths)
+    table = named_columns(read_table(horizons, [profile], "horizons"), [profile, top, bottom, *names])
     lam = number("lam", lam) if method == "spline" else 0.0
     if number("min_coverage", min_coverage) > 1:
         raise ValueError(f"min_coverage is a share of the layer, up to 1, not {min_coverage}.")
-    require_known([profile], list(table.columns), "profile column")
+    require_column(table, profile, "profile column")
     require_unique([profile, *DEPTH_COLUMNS, *names], "column", "The result needs each name once, so rename one.")
     ranges, measured = _as_ranges(limits, names), target_values(table, names)
     upper, lower = (numeric_column(table, name, "depth column") for name in (top, bottom))
@@ -123,8 +120,8 @@ def harmonize_depths(
         means[covered < needed] = np.nan
         if (outside := (own < least) | (own > most)).any():
             raise ValueError(
-                f"{name!r} is outside its limits in {outside.sum()} horizons, such as {own[outside][0]:g} in row "
-                f"{table.index[order[outside][0]]}. Correct or blank them, or widen the limits."
+                f"{name!r} is outside its limits in {outside.sum()} horizons, such as {own[outside][0]:g} in "
+                f"{row_name(table, table.index[order[outside][0]])}. Correct or blank them, or widen the limits."
             )
         if (overshoots := ((means < least) | (means > most)).any(axis=1)).any():
             plain, covered = layer_means(*profiles, own, edges.astype(np.float64), False, 0.0)
@@ -168,10 +165,10 @@ def _as_ranges(limits: Limits | Mapping[str, Limits], names: Sequence[str]) -> l
 
 def _one_place_each(table: pd.DataFrame, codes: np.ndarray, inputs: Sequence[str]) -> tuple[pd.DataFrame, np.ndarray]:
     """Give each horizon its profile's first coordinates, which one row may hold for all. Mark those that had others."""
-    pairs = [pair for pair in COORDINATE_NAMES if set(pair) <= set(table.columns.str.lower())]
+    pairs = coordinate_pairs(table.columns)
     table, moved = table.copy(deep=False), np.zeros(len(table), bool)
     for name in table.columns.difference(inputs):
-        if table[name].dtype == "geometry" or any(name.lower() in pair for pair in pairs):
+        if table[name].dtype == "geometry" or any(name in pair for pair in pairs):
             known = pd.factorize(table[name])[0]
             rows = pd.Series(np.arange(len(table))).where(known >= 0)
             first = rows.groupby(codes).transform("min").fillna(rows.index.to_series()).to_numpy(np.int64)

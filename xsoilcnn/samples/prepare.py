@@ -10,16 +10,16 @@ import xarray as xr
 
 from xsoilcnn._checks import as_windows, number, require_choice
 from xsoilcnn._storage import Location, StorageOptions
-from xsoilcnn.cube.grid import Grid
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.predictors import HISTORY, Predictor
 from xsoilcnn.samples.dataset import assemble
 from xsoilcnn.samples.dates import NO_DATE, NO_STEP, Period, match_steps, time_column
 from xsoilcnn.samples.declarations import Dummies, Names, declare_predictors, settle_types
-from xsoilcnn.samples.depths import DepthColumns
+from xsoilcnn.samples.depths import DepthColumns, depth_names
 from xsoilcnn.samples.inspection import Inspection, inspect_windows, likely_nodata
 from xsoilcnn.samples.keeping import VALUES_IN_MEMORY, InMemory, InStore
 from xsoilcnn.samples.patches import Windows
+from xsoilcnn.samples.placement import misplacement, require_unswapped_on_data, require_unswapped_on_grid
 from xsoilcnn.samples.points import Points, PointSource, read_points
 from xsoilcnn.samples.recipe import EDGES, Edge, Recipe
 from xsoilcnn.samples.screening import Screening, quality_record
@@ -65,7 +65,8 @@ def prepare(
     Parameters
     ----------
     points
-        A GeoDataFrame, a DataFrame or a file. Its other columns become coordinates of the result.
+        A GeoDataFrame, a DataFrame, or the path or URL of a CSV, Excel, Parquet or vector file. Names match its
+        columns in any letter case. Its other columns become coordinates of the result.
     target
         The column to model, or several. With several, a row needs at least one.
     windows
@@ -139,13 +140,14 @@ def prepare(
     )
     stack = layers.stack(layers.names, layers.frame.chunks(layers.tile(len(predictors))))
 
-    given = read_points(points, x, y, crs)
+    given = read_points(points, x, y, crs, [*targets.properties, time, *depth_names(depth)], profile)
     targets, given = targets.by_depth(given, depth, [profile, time_column(given.table, time)])
     placed = given.to_crs(grid.crs)
     placed = Points(placed.table, grid.own_longitude(placed.x), placed.y, grid.crs)
     screening = Screening(placed, targets, profile)
     rows, columns, inside = grid.locate(placed.x, placed.y)
-    screening.drop(~inside, "outside the grid", _misplacement(given, grid))
+    require_unswapped_on_grid(given, grid, inside)
+    screening.drop(~inside, "outside the grid", misplacement(given, grid))
     if time is not None and not layers.steps(layers.names):
         raise ValueError("time= was given, but no layer has a dimension called time. Rename it, or leave time= out.")
     dated = layers.steps(layers.names) > 1 or (time is not None and layers.steps(layers.names) == 1)
@@ -167,10 +169,16 @@ def prepare(
         windows = Windows(stack, cells[examined], sizes[-1] if place or edge == "strict" else 1, grid.wraps)
         return inspect_windows(windows, predictors, place.keeper(windows) if place else None)
 
+    def has_data(which: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        centres = Windows(stack, np.column_stack([steps[which], rows, columns]), 1, grid.wraps)
+        return inspect_windows(centres, predictors, None).missing.sum(axis=1) == 0
+
     found = look()
     _warn_of_undeclared_nodata(layers, predictors, found)
     moved = np.zeros(len(rows))
     stranded = np.flatnonzero(examined)[found.missing.any(axis=1)]
+    if len(stranded):
+        require_unswapped_on_data(given, grid, examined, ~np.isin(np.arange(len(rows)), stranded), has_data)
     if snap_metres and len(stranded):
         cells[stranded], moved[stranded] = snap(
             stack, grid, predictors, cells[stranded], placed.x[stranded], placed.y[stranded], snap_metres
@@ -225,11 +233,3 @@ def _warn_of_undeclared_nodata(layers: Layers, predictors: Sequence[Predictor], 
                 f"value. To mask it, open its source with xs.open_predictors(..., nodata={{{name!r}: {code}}}).",
                 stacklevel=4,
             )
-
-
-def _misplacement(points: Points, grid: Grid) -> str:
-    first = np.argmax(np.isfinite(points.x + points.y))
-    return (
-        f"One point is at ({points.x[first]:g}, {points.y[first]:g}) in {points.crs.name}, and the cube has "
-        f"{grid}. Check crs=, and that x and y are not swapped."
-    )

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._checks import listing, require_known
+from xsoilcnn._checks import listing
 from xsoilcnn.cube.predictors import Predictor
 from xsoilcnn.samples.dataset import DROPPED_ATTRIBUTE, QUALITY_ATTRIBUTE, sample_ids
-from xsoilcnn.samples.points import Points, as_text, target_values
-from xsoilcnn.samples.targets import Targets
+from xsoilcnn.samples.points import Points
+from xsoilcnn.samples.targets import Targets, target_values
+from xsoilcnn.tables.cells import as_text
+from xsoilcnn.tables.names import require_column
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +28,7 @@ class Screening:
         minima = targets.each(targets.minima)
         self.observed = target_values(points.table, targets.names, minima)
         if profile is not None:
-            require_known([profile], list(points.table.columns), "profile column")
+            require_column(points.table, profile, "profile column")
             self.drop(as_text(points.table[profile]).to_numpy() == "", "missing profile id")
         self.drop(np.isnan(points.x) | np.isnan(points.y), "missing coordinates")
         self.drop(np.isnan(self.observed).all(axis=1), "missing target")

@@ -9,17 +9,20 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from xsoilcnn._checks import as_names, listing, require_known, require_unique
+from xsoilcnn._checks import as_names, listing, require_unique
 from xsoilcnn.cube.predictors import Predictor, code_of, find_missing
 from xsoilcnn.samples.dataset import assemble
 from xsoilcnn.samples.dates import time_column
 from xsoilcnn.samples.declarations import Dummies, Names, declare_predictors, settle_types
-from xsoilcnn.samples.depths import DepthColumns
+from xsoilcnn.samples.depths import DepthColumns, depth_names
 from xsoilcnn.samples.inspection import likely_nodata
-from xsoilcnn.samples.points import PointSource, as_text, class_codes, numeric_column, read_points
+from xsoilcnn.samples.placement import require_on_earth
+from xsoilcnn.samples.points import PointSource, read_points
 from xsoilcnn.samples.recipe import Recipe
 from xsoilcnn.samples.screening import Screening, quality_record
 from xsoilcnn.samples.targets import Composition, Minimum, Targets, TransformChoice
+from xsoilcnn.tables.cells import as_text, numeric_column
+from xsoilcnn.tables.names import require_column
 
 
 def from_table(
@@ -57,8 +60,10 @@ def from_table(
     (2, ['missing target'])
     """
     targets, names = Targets.declared(target, transform, composition, units, target_min), as_names(predictors)
-    points = read_points(table, x, y, crs)
-    require_known(names, list(points.table.columns), "predictor")
+    points = read_points(table, x, y, crs, [*targets.properties, *names, time, *depth_names(depth)], profile)
+    require_on_earth(points)
+    for name in names:
+        require_column(points.table, name, "predictor")
     require_unique(names, "predictor", "Name each once.")
     if not names:
         raise ValueError("predictors is empty. Name the columns to predict from.")
@@ -134,4 +139,5 @@ def _read_predictor(table: pd.DataFrame, predictor: Predictor) -> tuple[Predicto
             "separate. If they are the same, spell them alike.",
             stacklevel=4,
         )
-    return replace(predictor, labels=tuple(labels)), class_codes(text)
+    codes = text.map({label: code_of(label) for label in labels})
+    return replace(predictor, labels=tuple(labels)), codes.to_numpy(np.float64)

@@ -9,11 +9,13 @@ import numpy as np
 import pandas as pd
 
 from xsoilcnn._checks import as_names, listing, require_choice, require_known, require_unique
+from xsoilcnn.cube.packing import COMMON_NODATA
 from xsoilcnn.samples.compositions import from_log_ratios, to_log_ratios
 from xsoilcnn.samples.declarations import Names, target_units
 from xsoilcnn.samples.depths import DepthColumns, Layer, find_layers, one_row_per_profile, target_names
-from xsoilcnn.samples.points import Points, target_values
+from xsoilcnn.samples.points import Points
 from xsoilcnn.samples.transforms import PART, ScaleName, TransformName, Transforms
+from xsoilcnn.tables.cells import numeric_column, row_name
 
 logger = logging.getLogger(__name__)
 
@@ -102,6 +104,24 @@ class Targets:
         if lost := np.sum(np.isnan(result) & ~np.isnan(observed)):
             logger.warning("%d values count as not measured, since their composition lacks a part or is all 0.", lost)
         return result
+
+
+def target_values(table: pd.DataFrame, targets: Sequence[str], minima: Sequence[float] | None = None) -> np.ndarray:
+    """The targets as (row, target), NaN where not measured."""
+    if not targets:
+        raise ValueError("target is empty. Name the column to model.")
+    require_unique(targets, "target", "Name each once.")
+    values = np.column_stack([numeric_column(table, name, "target") for name in targets])
+    for name, column, minimum in zip(targets, values.T, minima or [-np.inf] * len(targets), strict=True):
+        present = column[np.isfinite(column) & (column > minimum)]
+        lowest = present.min(initial=0)
+        if lowest in COMMON_NODATA and (present[present > lowest] > lowest / 2).all():
+            raise ValueError(
+                f"The target {name!r} holds {lowest:g} in {np.sum(present == lowest)} rows, from "
+                f"{row_name(table, table.index[column == lowest][0])}, which looks like a code for 'not measured'. "
+                "Leave those cells empty" + (f", or drop them with target_min={lowest:g}." if minima else ".")
+            )
+    return np.where(np.isfinite(values), values, np.nan)
 
 
 def _by_name(choice: Any, names: Sequence[str], argument: str) -> dict[str, Any]:

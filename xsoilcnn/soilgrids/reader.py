@@ -23,10 +23,13 @@ from xsoilcnn.cube.resample import COARSENING
 from xsoilcnn.cube.sources import Source, frame_of
 from xsoilcnn.samples.declarations import Names
 from xsoilcnn.samples.groups import square_blocks
-from xsoilcnn.samples.points import PointSource, as_crs, read_points, read_table
+from xsoilcnn.samples.placement import require_on_earth
+from xsoilcnn.samples.points import PointSource, as_crs, read_points
 from xsoilcnn.soilgrids.catalogue import Layer, choose_layers
 from xsoilcnn.soilgrids.mosaic import HOMOLOSINE, Mosaic
 from xsoilcnn.soilgrids.server import Server
+from xsoilcnn.tables.cells import without_file_rows
+from xsoilcnn.tables.files import read_table
 
 CELL = 250.0
 CHUNK = 512
@@ -117,6 +120,7 @@ def at_points(
     if taken := [layer.name for layer in layers if layer.name in table]:
         raise ValueError(f"The points already have the columns {listing(taken)}. Drop or rename them first.")
     given = read_points(table, x, y, crs)
+    require_on_earth(given)
     projected = given.to_crs(CRS(HOMOLOSINE))
     placed = np.isfinite(projected.x + projected.y)
     if len(lost := np.flatnonzero(~placed & np.isfinite(given.x + given.y))):
@@ -132,7 +136,7 @@ def at_points(
             partial(m.sample, projected.x[own], projected.y[own]) for m in _mosaics(server, layers) for own in groups
         ]
         values[:, np.concatenate(groups)] = np.concatenate(_in_parallel(server, jobs)).reshape(len(layers), -1)
-    return table.assign(**{layer.name: column for layer, column in zip(layers, values, strict=True)})
+    return without_file_rows(table).assign(**{layer.name: column for layer, column in zip(layers, values, strict=True)})
 
 
 _mosaic = lru_cache(128)(Mosaic.fetch)

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._checks import listing, require_known, require_unique
-from xsoilcnn.samples.points import COORDINATE_NAMES, PointSource, as_text, numeric_column, read_table
+from xsoilcnn._checks import listing
+from xsoilcnn.samples.points import PointSource
+from xsoilcnn.tables.cells import as_text, numeric_column, without_file_rows
+from xsoilcnn.tables.files import read_table
+from xsoilcnn.tables.names import COORDINATE_NAMES, coordinate_pairs, named_columns, plain, require_column
 
 ID_NAMES = ("env", "environmental_unit", "id", "site", "site_id")
 RESULTS = ("zone", "max_posterior", "uncertainty", "uncertain")
@@ -23,49 +26,41 @@ class Sites:
 
     @classmethod
     def read(cls, source: PointSource, id: str | None, needs_id: bool = True) -> "Sites":
-        given = read_table(source).rename(columns=lambda name: str(name).strip())
-        require_unique(given.columns, "column", "Rename or remove one of each pair.")
-        if given.empty:
-            raise ValueError("The table has no rows.")
-        by_spelling = {name.lower(): name for name in given.columns}
+        given = named_columns(read_table(source, [id, *ID_NAMES], "sites"), [id])
+        by_spelling = {plain(name): name for name in given.columns}
         if id is None or not (needs_id or id in given):
-            id = next((by_spelling[name] for name in ID_NAMES if name in by_spelling), None)
+            id = next((by_spelling[name] for name in map(plain, ID_NAMES) if name in by_spelling), None)
         table = pd.DataFrame(given.loc[:, given.dtypes != "geometry"])
+        table.attrs = given.attrs
         if id is not None:
             _require_ids(table, id)
-        pair = next(([by_spelling[n] for n in pair] for pair in COORDINATE_NAMES if set(pair) <= set(by_spelling)), [])
+        pair = list(next(iter(coordinate_pairs(table.columns)), ()))
         places = table[pair].apply(pd.to_numeric, errors="coerce").astype(np.float64)
         if getattr(given, "active_geometry_name", None):
             west, south, east, north = given.geometry.bounds.to_numpy().T
             names = ["lon", "lat"] if given.crs and given.crs.is_geographic else ["x", "y"]
             places = pd.DataFrame(np.column_stack([west + east, south + north]) / 2, table.index, names)
-        return cls(table, table[[id] if id else []], places)
+        return cls(table, without_file_rows(table[[id] if id else []]), without_file_rows(places))
 
     @property
     def properties(self) -> list[str]:
         """The columns that are zoned by default: a wide table's layers, or else all but ids and places."""
         if wide := [name for name in self.table.columns if "|" in name]:
             return wide
-        reserved = {*ID_NAMES, *RESULTS, *np.ravel(COORDINATE_NAMES)}
-        return [
-            name
-            for name, column in self.table.items()
-            if name.lower() not in reserved and name not in self.ids and not _counts_rows(column)
-        ]
+        reserved = set(map(plain, [*ID_NAMES, *RESULTS, *np.ravel(COORDINATE_NAMES), *self.ids]))
+        reserved |= {plain(name) for pair in coordinate_pairs(self.table.columns) for name in pair}
+        return [name for name, column in self.table.items() if plain(name) not in reserved and not _counts_rows(column)]
 
     def values(self, names: Sequence[str]) -> np.ndarray:
         """As (column, row)."""
         try:
             return np.array([numeric_column(self.table, name, "variable") for name in names])
         except ValueError as error:
-            raise ValueError(
-                f"{error} If it is no soil property, name those that are with variables=. A file must have the "
-                "column names in its first row, and sites in all others."
-            ) from None
+            raise ValueError(f"{error} If it is no soil property, name those that are with variables=.") from None
 
 
 def _require_ids(table: pd.DataFrame, id: str) -> None:
-    require_known([id], list(table.columns), "id column")
+    require_column(table, id, "id column")
     if id in RESULTS:
         raise ValueError(f"The id column cannot be called {id!r}, as a column of the result is. Rename it.")
     text = as_text(table[id])
