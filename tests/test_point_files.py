@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import xsoilcnn as xs
+from xsoilcnn.cube.extent import resolve_extent
 from xsoilcnn.cube.layers import Layers
-from xsoilcnn.cube.parts import resolve_extent
 from xsoilcnn.cube.regions import Regions
 from xsoilcnn.tables.files import read_table
 
@@ -173,7 +173,7 @@ def test_shapefiles(tmp_path):
         prepared(path, "organic_carbon")
     path.with_suffix(".prj").unlink()
     xr.testing.assert_identical(prepared(path), expected)
-    with pytest.raises(ValueError, match=r"no CRS.*\.prj.*--crs"):
+    with pytest.raises(ValueError, match=r"no CRS.*\.prj.*crs="):
         prepared(path, crs=None)
     path.with_suffix(".dbf").unlink()
     with pytest.raises(ValueError, match="points.dbf, which is missing"):
@@ -238,7 +238,7 @@ def in_degrees(lon, lat):
 def test_swapped_points_of_which_some_land_on_the_grid(caplog):
     cube = indexed_cube(10, 20, west=10, north=20, cell=1, crs=4326)
     lon, lat = np.linspace(10.5, 29.5, 20), np.full(20, 15.5)
-    with pytest.raises(ValueError, match="10 of 20 points.*20 would.*latitude look swapped.*--x 'lat' --y 'lon'"):
+    with pytest.raises(ValueError, match="10 of 20 points.*20 would.*latitude look swapped.*x='lat', y='lon'"):
         cube.dsm.prepare(in_degrees(lat, lon), "soc", windows=1, crs=4326)
     with pytest.raises(ValueError, match="look swapped in the geometry"):
         cube.dsm.prepare(
@@ -274,3 +274,13 @@ def test_swapped_points_without_a_grid(caplog):
     assert "Easting and northing look swapped" in caplog.text
     xs.KNNDM(swapped, k=2, test_frac=0).plan(prepared(CLEAN))
     assert "0 of 30 points lie in the samples' surroundings" in caplog.text
+
+
+def test_groups_and_zoned_variables_match_in_any_case(tmp_path):
+    table = CLEAN.assign(land_use=np.arange(30) % 3)
+    path, design = untidy(tmp_path, table), xs.RegionCV("land_use", k=3, test_frac=0)
+    ours, clean = ([list(held) for _, held in design.plan(prepared(own)).split()] for own in (path, table))
+    assert ours == clean
+    ours, clean = (xs.soil_zones(own, variables="soc", log="soc", n_components=2) for own in (path, table))
+    pd.testing.assert_frame_equal(ours.profiles, clean.profiles)
+    assert clean.predict(path).zone.equals(clean.classification.zone)

@@ -1,7 +1,7 @@
 """`fit`: prepare, train and finalize in one call."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from inspect import signature
 from typing import Any
 
@@ -16,8 +16,8 @@ from xsoilcnn.learners.grids import windows_for
 from xsoilcnn.model import Model
 from xsoilcnn.run import train
 from xsoilcnn.samples.declarations import Names
-from xsoilcnn.samples.points import PointSource, read_points
 from xsoilcnn.samples.prepare import prepare
+from xsoilcnn.tables.files import TableSource, read_table
 from xsoilcnn.training.seeds import Seeds, as_seeds
 
 EVERY_ROW = SpatialCV(test_frac=0)
@@ -27,7 +27,7 @@ STRICT_WINDOW, LEAST_WINDOW = 9, 5
 
 def fit(
     cube: xr.Dataset,
-    points: PointSource,
+    points: TableSource,
     target: Names,
     *,
     model: ModelChoice = "auto",
@@ -70,7 +70,8 @@ def fit(
     training = {name: options.pop(name) for name in list(options) if name in for_train}
     options["storage_options"] = training.get("storage_options")
     if windows is None:
-        widest = _widest_window(cube, points, options)
+        points = read_table(points, [options.get("profile")])
+        widest = _widest_window(len(points) * len(cube.data_vars), options.get("edge"))
         windows = windows_for(model, training.get("param_grid"), training.get("fixed"), widest)
     samples = prepare(cube, points, target, windows=windows, **options)
     run = train(samples, model, resampling=resampling, tune_length=tune_length, progress=progress, **training)
@@ -79,9 +80,8 @@ def fit(
     return run.finalize(seeds, select=select, cv_plus=cv_plus, progress=progress)
 
 
-def _widest_window(cube: xr.Dataset, points: PointSource, options: Mapping[str, Any]) -> int:
+def _widest_window(patches: int, edge: str | None) -> int:
     """A limit for default windows: wide ones take memory and, with strict edges, a wide border off the map."""
-    if options.get("edge") == "strict":
+    if edge == "strict":
         return STRICT_WINDOW
-    rows = len(read_points(points, options.get("x"), options.get("y"), options.get("crs")).table)
-    return max(LEAST_WINDOW, math.isqrt(MOST_PATCH_VALUES // max(1, rows * len(cube.data_vars))))
+    return max(LEAST_WINDOW, math.isqrt(MOST_PATCH_VALUES // max(1, patches)))

@@ -8,7 +8,7 @@ import xarray as xr
 from xsoilcnn._checks import listing
 from xsoilcnn._storage import Location, StorageOptions
 from xsoilcnn.samples.declarations import Names
-from xsoilcnn.samples.points import PointSource
+from xsoilcnn.tables.files import TableSource
 from xsoilcnn.zones import files
 from xsoilcnn.zones.cubes import map_zones
 from xsoilcnn.zones.fitting import fit_cube, fit_table
@@ -17,7 +17,7 @@ from xsoilcnn.zones.settings import Direction, Nodata, Settings
 
 
 def soil_zones(
-    table: PointSource | xr.Dataset | xr.DataArray,
+    table: TableSource | xr.Dataset | xr.DataArray,
     *,
     id: str | None = None,
     variables: Names | None = None,
@@ -125,7 +125,7 @@ def zones(
         )
     elif options:
         raise ValueError(f"{listing(options)} would need a new fit. Pass them to soil_zones, or leave out the zones.")
-    return map_zones(cube, fitted.classifier, fitted.conversion(convert_units))
+    return map_zones(cube, fitted.classifier, fitted._conversion(convert_units))
 
 
 def load_zones(path: Any, *, storage_options: StorageOptions = None) -> SoilZones:

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from xsoilcnn._workers import Workers, capacity
+from xsoilcnn.cube.extent import Area
 from xsoilcnn.cube.grid import Span
 from xsoilcnn.cube.layers import Layers
-from xsoilcnn.cube.parts import Area
 from xsoilcnn.cube.reading import read_block
 from xsoilcnn.cube.stores import TileIndex, TileStore
 

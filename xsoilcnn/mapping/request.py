@@ -8,10 +8,10 @@ import xarray as xr
 from pyproj import CRS, Transformer
 
 from xsoilcnn._checks import listing, require_choice, whole_number
+from xsoilcnn.cube.extent import resolve_extent
 from xsoilcnn.cube.frame import Frame
 from xsoilcnn.cube.grid import Span, transformer
 from xsoilcnn.cube.layers import Layers
-from xsoilcnn.cube.parts import resolve_extent
 from xsoilcnn.mapping.tile import halo_for
 from xsoilcnn.samples.dataset import require_predictors
 from xsoilcnn.samples.declarations import require_whole_codes

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+TEXTURE = ("clay", "sand", "silt")
 # The share that stands in for a part too small to be measured: one unit of a texture given in g/kg.
 FLOOR = 1e-3
 

@@ -12,9 +12,11 @@ import xarray as xr
 
 from xsoilcnn._checks import listing, require_known
 from xsoilcnn.cube.predictors import Predictor
+from xsoilcnn.cube.windows import central
 from xsoilcnn.samples.points import Points
 from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE, Recipe
 from xsoilcnn.tables.cells import as_text
+from xsoilcnn.tables.names import spelling
 
 DROPPED_ATTRIBUTE, QUALITY_ATTRIBUTE = "xsoilcnn_dropped", "xsoilcnn_quality"
 PATCH_DIMS = ("sample", "predictor", "patch_y", "patch_x")
@@ -98,6 +100,8 @@ class Samples:
 
     def column(self, name: str) -> np.ndarray:
         """A column of the points, by the name that it had there."""
+        if name not in self.columns:
+            name = spelling(name, sorted(set(self.columns) - set(self.recipe.renamed.values())))
         require_known([name], self.columns, "column")
         return self._dataset[self.recipe.renamed.get(name, name)].values
 
@@ -160,7 +164,7 @@ class Samples:
                 f"A window of {window} cells is needed, but the samples hold {self.window}. "
                 f"Prepare them again with windows=({window},) or larger."
             )
-        crop = slice((self.window - window) // 2, (self.window + window) // 2)
+        crop = central(self.window, window)
         selected = self._dataset["patches"].isel(patch_y=crop, patch_x=crop)
         names = [predictor.name for predictor in predictors]
         selected = selected if names == list(own) else selected.sel(predictor=names)

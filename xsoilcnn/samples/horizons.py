@@ -10,11 +10,10 @@ import pandas as pd
 from xsoilcnn._checks import as_names, listing, number, require_choice, require_known, require_unique
 from xsoilcnn.samples.declarations import Names
 from xsoilcnn.samples.depths import DEPTH_COLUMNS, constant_within
-from xsoilcnn.samples.points import PointSource
 from xsoilcnn.samples.splines import layer_means
 from xsoilcnn.samples.targets import target_values
 from xsoilcnn.tables.cells import as_text, numeric_column, row_name
-from xsoilcnn.tables.files import read_table
+from xsoilcnn.tables.files import TableSource, read_table
 from xsoilcnn.tables.names import coordinate_pairs, named_columns, require_column
 from xsoilcnn.tables.sheets import SUMMARY_ROW
 
@@ -30,7 +29,7 @@ MOST_WITHOUT_ID = 0.25
 
 
 def harmonize_depths(
-    horizons: PointSource,
+    horizons: TableSource,
     *,
     profile: str,
     top: str,

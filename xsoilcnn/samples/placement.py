@@ -29,7 +29,7 @@ def require_on_earth(points: Points) -> None:
         )
         if (x[beyond] <= 90).all() and (y[beyond] <= 360).all():
             raise ValueError(f"{finding}: latitudes end at 90. {swap_advice(points)}")
-        raise ValueError(f"{finding}. Correct them or, if they are not degrees, give their CRS with crs= (--crs).")
+        raise ValueError(f"{finding}. Correct them or, if they are not degrees, give their CRS with crs=.")
     if (area := points.crs.area_of_use) and area.west < area.east:
         warn_if_swapped(points, area.bounds, CRS(4326), f"the area that {points.crs.name} is made for")
 
@@ -84,7 +84,7 @@ def misplacement(points: Points, grid: Grid) -> str:
     first = np.argmax(np.isfinite(points.x + points.y))
     return (
         f"One point is at ({points.x[first]:g}, {points.y[first]:g}) in {points.crs.name}, and the cube has "
-        f"{grid}. Check crs= (--crs), and that x and y are not swapped."
+        f"{grid}. Check crs=, and that x and y are not swapped."
     )
 
 
@@ -96,7 +96,7 @@ def swap_advice(points: Points) -> str:
             "points.set_geometry(points.geometry.transform(lambda xy: xy[:, ::-1]))."
         )
     x, y = points.columns
-    return f"{subject} look swapped. Exchange the two columns, or pass x={y!r}, y={x!r} (--x {y!r} --y {x!r})."
+    return f"{subject} look swapped. Exchange the two columns, or pass x={y!r}, y={x!r}."
 
 
 def _swapped_cells(points: Points, grid: Grid) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,8 +17,6 @@ from xsoilcnn.tables.files import TableSource, read_table
 from xsoilcnn.tables.names import coordinate_pairs, named_columns
 
 logger = logging.getLogger(__name__)
-
-PointSource: TypeAlias = TableSource
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class Points:
 
 
 def read_points(
-    source: PointSource,
+    source: TableSource,
     x: str | None,
     y: str | None,
     crs: Any,
@@ -96,7 +94,7 @@ def _geometry_crs(geometry: Any, crs: Any) -> CRS:
         return _stated_crs(crs, " A Shapefile keeps it in a .prj file beside the .shp.")
     if crs is not None and not geometry.crs.equals(as_crs(crs), ignore_axis_order=True):
         raise ValueError(
-            f"The points carry the CRS {geometry.crs.name}, but crs= says {as_crs(crs).name}. Leave crs= (--crs) out "
+            f"The points carry the CRS {geometry.crs.name}, but crs= says {as_crs(crs).name}. Leave crs= out "
             "or, if theirs is wrong, assign the right one in a GIS or with points.set_crs(..., allow_override=True)."
         )
     return as_crs(geometry.crs)
@@ -106,7 +104,7 @@ def _stated_crs(crs: Any, hint: str = "") -> CRS:
     if crs is None:
         raise ValueError(
             f"The points have no CRS.{hint} Say which one their coordinates are in, "
-            "for example crs='EPSG:4326' (--crs EPSG:4326) for longitude and latitude."
+            "for example crs='EPSG:4326' for longitude and latitude."
         )
     return as_crs(crs)
 
@@ -116,7 +114,7 @@ def _coordinate_columns(table: pd.DataFrame) -> tuple[str, str]:
     if len(pairs) != 1:
         found = f"several pairs of coordinates: {listing(pairs)}" if pairs else "no x and y, or lon and lat"
         raise ValueError(
-            f"The points have {found}. Name the coordinates with x= and y= (--x and --y). "
+            f"The points have {found}. Name the coordinates with x= and y=. "
             f"The columns are: {listing(table.columns, 30)}."
         )
     return pairs[0]

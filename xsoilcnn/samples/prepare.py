@@ -1,6 +1,5 @@
 """`prepare`: a cube and points to samples."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -10,6 +9,7 @@ import xarray as xr
 
 from xsoilcnn._checks import as_windows, number, require_choice
 from xsoilcnn._storage import Location, StorageOptions
+from xsoilcnn._warn import warn_user
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.predictors import HISTORY, Predictor
 from xsoilcnn.samples.dataset import assemble
@@ -20,17 +20,18 @@ from xsoilcnn.samples.inspection import Inspection, inspect_windows, likely_noda
 from xsoilcnn.samples.keeping import VALUES_IN_MEMORY, InMemory, InStore
 from xsoilcnn.samples.patches import Windows
 from xsoilcnn.samples.placement import misplacement, require_unswapped_on_data, require_unswapped_on_grid
-from xsoilcnn.samples.points import Points, PointSource, read_points
+from xsoilcnn.samples.points import Points, read_points
 from xsoilcnn.samples.recipe import EDGES, Edge, Recipe
 from xsoilcnn.samples.screening import Screening, quality_record
 from xsoilcnn.samples.snapping import snap
 from xsoilcnn.samples.subsample import Subsample
 from xsoilcnn.samples.targets import Composition, Minimum, Targets, TransformChoice
+from xsoilcnn.tables.files import TableSource
 
 
 def prepare(
     cube: xr.Dataset,
-    points: PointSource,
+    points: TableSource,
     target: Names,
     *,
     windows: int | Iterable[int],
@@ -228,8 +229,7 @@ def _warn_of_undeclared_nodata(layers: Layers, predictors: Sequence[Predictor], 
     for predictor, centres, extremes in zip(predictors, found.centres.T, found.extremes, strict=True):
         name, history = predictor.name, layers.attrs(predictor.name)[HISTORY]
         if code := likely_nodata(predictor, centres, extremes, history["scale"], history["offset"]):
-            warnings.warn(
+            warn_user(
                 f"Layer {name!r} holds {code}, which looks like nodata that is not declared, and is being used as a "
-                f"value. To mask it, open its source with xs.open_predictors(..., nodata={{{name!r}: {code}}}).",
-                stacklevel=4,
+                f"value. To mask it, open its source with xs.open_predictors(..., nodata={{{name!r}: {code}}})."
             )

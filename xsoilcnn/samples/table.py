@@ -1,6 +1,5 @@
 """`from_table`: samples from predictors that were already extracted."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from xsoilcnn._checks import as_names, listing, require_unique
+from xsoilcnn._warn import warn_user
 from xsoilcnn.cube.predictors import Predictor, code_of, find_missing
 from xsoilcnn.samples.dataset import assemble
 from xsoilcnn.samples.dates import time_column
@@ -17,16 +17,17 @@ from xsoilcnn.samples.declarations import Dummies, Names, declare_predictors, se
 from xsoilcnn.samples.depths import DepthColumns, depth_names
 from xsoilcnn.samples.inspection import likely_nodata
 from xsoilcnn.samples.placement import require_on_earth
-from xsoilcnn.samples.points import PointSource, read_points
+from xsoilcnn.samples.points import read_points
 from xsoilcnn.samples.recipe import Recipe
 from xsoilcnn.samples.screening import Screening, quality_record
 from xsoilcnn.samples.targets import Composition, Minimum, Targets, TransformChoice
 from xsoilcnn.tables.cells import as_text, numeric_column
+from xsoilcnn.tables.files import TableSource
 from xsoilcnn.tables.names import require_column
 
 
 def from_table(
-    table: PointSource,
+    table: TableSource,
     target: Names,
     predictors: Names,
     *,
@@ -85,10 +86,9 @@ def from_table(
     examined = values[screening.kept]
     for predictor, column in zip(described, examined.T, strict=True):
         if code := likely_nodata(predictor, column, column):
-            warnings.warn(
+            warn_user(
                 f"Predictor {predictor.name!r} holds {code}, which looks like a code for missing data, and is being "
-                "used as a value. To mask it, leave those cells empty.",
-                stacklevel=2,
+                "used as a value. To mask it, leave those cells empty."
             )
     missing = find_missing(examined, described)
     screening.drop_incomplete(missing, described)
@@ -134,10 +134,9 @@ def _read_predictor(table: pd.DataFrame, predictor: Predictor) -> tuple[Predicto
     )
     letters = pd.Series(labels).str.casefold().str.strip(" .,;")
     if alike := np.array(labels)[letters.duplicated(keep=False)].tolist():
-        warnings.warn(
+        warn_user(
             f"The classes {listing(alike)} of {predictor.name!r} differ only in case or punctuation, and count as "
-            "separate. If they are the same, spell them alike.",
-            stacklevel=4,
+            "separate. If they are the same, spell them alike."
         )
     codes = text.map({label: code_of(label) for label in labels})
     return replace(predictor, labels=tuple(labels)), codes.to_numpy(np.float64)

@@ -10,7 +10,7 @@ import pandas as pd
 
 from xsoilcnn._checks import as_names, listing, require_choice, require_known, require_unique
 from xsoilcnn.cube.packing import COMMON_NODATA
-from xsoilcnn.samples.compositions import from_log_ratios, to_log_ratios
+from xsoilcnn.samples.compositions import TEXTURE, from_log_ratios, to_log_ratios
 from xsoilcnn.samples.declarations import Names, target_units
 from xsoilcnn.samples.depths import DepthColumns, Layer, find_layers, one_row_per_profile, target_names
 from xsoilcnn.samples.points import Points
@@ -23,7 +23,6 @@ TransformChoice = TransformName | Mapping[str, TransformName]
 Composition = Literal["auto"] | Sequence[str] | None
 Minimum = float | Mapping[str, float] | None
 
-TEXTURE = ["clay", "sand", "silt"]
 UNUSUAL_SUM = 0.1
 
 
@@ -134,7 +133,7 @@ def _by_name(choice: Any, names: Sequence[str], argument: str) -> dict[str, Any]
 def _parts(composition: Composition, names: Sequence[str], with_transform: Sequence[str]) -> Sequence[str]:
     if isinstance(composition, str) and composition == "auto":
         texture = [name for name in names if name.lower() in TEXTURE and name not in with_transform]
-        return texture if sorted(map(str.lower, texture)) == TEXTURE else ()
+        return texture if sorted(map(str.lower, texture)) == sorted(TEXTURE) else ()
     parts = () if composition is None else as_names(composition)
     require_known(parts, names, "target in composition:")
     require_unique(parts, "part", "Name each once.")

@@ -24,12 +24,12 @@ from xsoilcnn.cube.sources import Source, frame_of
 from xsoilcnn.samples.declarations import Names
 from xsoilcnn.samples.groups import square_blocks
 from xsoilcnn.samples.placement import require_on_earth
-from xsoilcnn.samples.points import PointSource, as_crs, read_points
+from xsoilcnn.samples.points import as_crs, read_points
 from xsoilcnn.soilgrids.catalogue import Layer, choose_layers
 from xsoilcnn.soilgrids.mosaic import HOMOLOSINE, Mosaic
 from xsoilcnn.soilgrids.server import Server
 from xsoilcnn.tables.cells import without_file_rows
-from xsoilcnn.tables.files import read_table
+from xsoilcnn.tables.files import TableSource, read_table
 
 CELL = 250.0
 CHUNK = 512
@@ -95,7 +95,7 @@ def open_cube(
 
 
 def at_points(
-    points: PointSource,
+    points: TableSource,
     variables: Names,
     depths: Names = "0_5cm",
     *,

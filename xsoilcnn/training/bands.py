@@ -10,7 +10,7 @@ import xarray as xr
 from pyproj import Transformer
 
 from xsoilcnn._hardware import CPU, Hardware
-from xsoilcnn.cube.parts import Area
+from xsoilcnn.cube.extent import Area
 from xsoilcnn.samples.transforms import Transforms
 from xsoilcnn.training.ensemble import Committee
 from xsoilcnn.uncertainty.assessment import Assessment

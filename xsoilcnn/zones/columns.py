@@ -6,9 +6,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from xsoilcnn._checks import listing, require_known, require_unique
+from xsoilcnn.samples.compositions import TEXTURE
 from xsoilcnn.soilgrids.catalogue import PROPERTIES, depth_spelling
 
-TEXTURE = ("clay", "sand", "silt")
 _WITH_DEPTH = re.compile(
     r"(.+?)\s*[|_ ]\s*(\d+\s*[-_–]\s*\d+\s*(?:cm)?)(?:_mean(?:_[15]000)?|(_q_\d+|_Q0\.\d+|_uncertainty))?",
     re.DOTALL | re.IGNORECASE,
@@ -66,7 +66,7 @@ def choose_columns(
     if variables is None:
         chosen = _means(map(Column.of, default))
     else:
-        chosen = [Column.of(name) for name in named_columns(names, variables, "variable")]
+        chosen = [Column.of(name) for name in columns_for(names, variables, "variable")]
     if depths is not None:
         wanted, present = list(map(depth_spelling, depths)), dict.fromkeys(own.depth for own in chosen if own.depth)
         if not present:
@@ -82,7 +82,7 @@ def choose_columns(
     return [own.name for own in chosen]
 
 
-def named_columns(names: Sequence[str], wanted: Sequence[str], what: str) -> list[str]:
+def columns_for(names: Sequence[str], wanted: Sequence[str], what: str) -> list[str]:
     """The columns that the `wanted` variables or full names stand for."""
     columns = list(map(Column.of, names))
     require_known(

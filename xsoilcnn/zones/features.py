@@ -11,7 +11,7 @@ from xsoilcnn._caching import Caching
 from xsoilcnn._checks import listing
 from xsoilcnn._warn import warn_user
 from xsoilcnn.samples.compositions import to_log_ratios
-from xsoilcnn.zones.columns import named_columns, textures
+from xsoilcnn.zones.columns import columns_for, textures
 from xsoilcnn.zones.rounding import rounding_covariance
 from xsoilcnn.zones.settings import Settings
 
@@ -38,7 +38,7 @@ class Features(Caching):
 
     @classmethod
     def fit(cls, columns: Sequence[str], values: np.ndarray, settings: Settings) -> "Features":
-        draft = cls(columns, settings.texture, named_columns(columns, settings.log, "variable in log:"))
+        draft = cls(columns, settings.texture, columns_for(columns, settings.log, "variable in log:"))
         draft._require_loggable(values)
         derived = draft._derive(values)
         derived = derived[:, np.isfinite(derived).all(axis=0)]

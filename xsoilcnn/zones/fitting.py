@@ -10,9 +10,9 @@ import xarray as xr
 
 from xsoilcnn._checks import listing
 from xsoilcnn._warn import warn_user
-from xsoilcnn.samples.points import PointSource
+from xsoilcnn.tables.files import TableSource
 from xsoilcnn.zones.classifier import Classifier
-from xsoilcnn.zones.columns import Column, choose_columns, named_columns
+from xsoilcnn.zones.columns import Column, choose_columns, columns_for
 from xsoilcnn.zones.cubes import SoilLayers
 from xsoilcnn.zones.features import Features
 from xsoilcnn.zones.gaps import Gaps
@@ -21,7 +21,7 @@ from xsoilcnn.zones.result import SoilZones, zone_means
 from xsoilcnn.zones.sampling import even_sample
 from xsoilcnn.zones.search import search_mixtures
 from xsoilcnn.zones.settings import Settings
-from xsoilcnn.zones.sites import Sites
+from xsoilcnn.zones.sites import SiteTable
 from xsoilcnn.zones.units import Units
 
 ROWS_PER_FEATURE = 10
@@ -33,8 +33,9 @@ FEW_ROWS, STRONG_LEAD = 30, 6
 TOLERATED_LOSS = 0.1
 
 
-def fit_table(source: PointSource, settings: Settings) -> SoilZones:
-    sites = Sites.read(source, settings.id)
+def fit_table(source: TableSource, settings: Settings) -> SoilZones:
+    named = [*(settings.variables or ()), *(settings.order_by or ()), *settings.log]
+    sites = SiteTable.read(source, settings.id, names=named)
     available = list(sites.table.columns)
     names = choose_columns(available, sites.properties, settings.variables, settings.depths)
     order = _ordering_columns(names, available, settings.order_by)
@@ -65,7 +66,7 @@ def fit_cube(cube: xr.Dataset, settings: Settings) -> SoilZones:
         again = even_sample(stack, grid, size, seed, lambda cells: gaps.masked(cells[: len(names)]))
         sample = again if again.size else sample
     places = pd.DataFrame(sample[:2].T, columns=["lon", "lat"] if grid.crs.is_geographic else ["x", "y"])
-    sites = Sites(pd.DataFrame(sample[2:].T, columns=read), places[[]], places)
+    sites = SiteTable(pd.DataFrame(sample[2:].T, columns=read), places[[]], places)
     is_marked = soil.are_converted(read)
     return _fit(sites, gaps, order, settings, is_marked, soil.expand(settings.log))
 
@@ -74,11 +75,11 @@ def _ordering_columns(names: list[str], available: Sequence[str], order_by: Sequ
     """A zoned variable orders by its zoned depths. Any other column may order too."""
     zoned = {label for own in map(Column.of, names) for label in (own.name, own.variable)}
     pools = ((names if label in zoned else available, [label]) for label in order_by or ())
-    return list(dict.fromkeys(name for pool in pools for name in named_columns(*pool, "variable in order_by:")))
+    return list(dict.fromkeys(name for pool in pools for name in columns_for(*pool, "variable in order_by:")))
 
 
 def _fit(
-    sites: Sites,
+    sites: SiteTable,
     gaps: Gaps,
     order: list[str],
     settings: Settings,

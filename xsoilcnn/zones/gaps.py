@@ -9,7 +9,8 @@ from xsoilcnn._checks import listing
 from xsoilcnn._warn import warn_user
 from xsoilcnn.cube.packing import COMMON_NODATA
 from xsoilcnn.cube.predictors import ABSURD
-from xsoilcnn.zones.columns import TEXTURE, Column, textures
+from xsoilcnn.samples.compositions import TEXTURE
+from xsoilcnn.zones.columns import Column, textures
 from xsoilcnn.zones.settings import Nodata
 
 NEVER_ZERO = {"phh2o", "bdod"}

@@ -11,14 +11,14 @@ import xarray as xr
 from xsoilcnn._checks import listing
 from xsoilcnn._display import Summarised, Summary
 from xsoilcnn._storage import Location, StorageOptions
-from xsoilcnn.samples.points import PointSource
+from xsoilcnn.tables.files import TableSource
 from xsoilcnn.zones import files, plots
 from xsoilcnn.zones.classifier import Classifier
 from xsoilcnn.zones.columns import match_columns
 from xsoilcnn.zones.mixture import Membership, Mixture
 from xsoilcnn.zones.search import grade, ranking
 from xsoilcnn.zones.settings import Settings
-from xsoilcnn.zones.sites import Sites
+from xsoilcnn.zones.sites import SiteTable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -92,7 +92,7 @@ class SoilZones(Summarised):
         """The same zones, with the sites whose largest posterior is below `threshold` flagged as uncertain."""
         return replace(self, settings=Settings.of(**vars(self.settings) | {"threshold": threshold}))
 
-    def predict(self, table: PointSource, *, convert_units: bool | None = None) -> pd.DataFrame:
+    def predict(self, table: TableSource, *, convert_units: bool | None = None) -> pd.DataFrame:
         """Classify new sites, as `classification` does the fitted ones.
 
         They may be in SoilGrids' stored units or in conventional ones. Where their values cannot tell, an error asks
@@ -100,12 +100,12 @@ class SoilZones(Summarised):
         """
         return self._classification(*self._assess(table, convert_units))
 
-    def predict_proba(self, table: PointSource, *, convert_units: bool | None = None) -> pd.DataFrame:
+    def predict_proba(self, table: TableSource, *, convert_units: bool | None = None) -> pd.DataFrame:
         """The posteriors of new sites."""
         ids, membership = self._assess(table, convert_units)
         return pd.DataFrame(membership.posterior.T, ids.index, self._numbers)
 
-    def conversion(self, convert_units: bool | None) -> bool | None:
+    def _conversion(self, convert_units: bool | None) -> bool | None:
         """Whether to convert new data: as asked, never if the fit did not try to, and else as their values say."""
         return False if convert_units is None and not self.settings.convert_units else convert_units
 
@@ -153,11 +153,11 @@ class SoilZones(Summarised):
     def _numbers(self) -> pd.Index:
         return pd.RangeIndex(1, self.n_zones + 1, name="zone")
 
-    def _assess(self, table: PointSource, convert_units: bool | None) -> tuple[pd.DataFrame, Membership]:
-        sites = Sites.read(table, self.settings.id, needs_id=False)
+    def _assess(self, table: TableSource, convert_units: bool | None) -> tuple[pd.DataFrame, Membership]:
+        sites = SiteTable.read(table, self.settings.id, needs_id=False, names=self.classifier.columns)
         values = sites.values(match_columns(self.classifier.columns, sites.table.columns, "The table"))
         self.classifier.gaps.warn(values, "rows")
-        return sites.ids, self.classifier.membership(self.classifier.converted(values, self.conversion(convert_units)))
+        return sites.ids, self.classifier.membership(self.classifier.converted(values, self._conversion(convert_units)))
 
     def _classification(self, ids: pd.DataFrame, membership: Membership) -> pd.DataFrame:
         certainty = membership.certainty

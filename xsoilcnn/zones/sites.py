@@ -7,9 +7,8 @@ import numpy as np
 import pandas as pd
 
 from xsoilcnn._checks import listing
-from xsoilcnn.samples.points import PointSource
 from xsoilcnn.tables.cells import as_text, numeric_column, without_file_rows
-from xsoilcnn.tables.files import read_table
+from xsoilcnn.tables.files import TableSource, read_table
 from xsoilcnn.tables.names import COORDINATE_NAMES, coordinate_pairs, named_columns, plain, require_column
 
 ID_NAMES = ("env", "environmental_unit", "id", "site", "site_id")
@@ -17,7 +16,7 @@ RESULTS = ("zone", "max_posterior", "uncertainty", "uncertain")
 
 
 @dataclass(frozen=True, eq=False)
-class Sites:
+class SiteTable:
     """`ids` has the table's index and its id column, if any. `places` has x and y under their own names, if any."""
 
     table: pd.DataFrame
@@ -25,8 +24,8 @@ class Sites:
     places: pd.DataFrame
 
     @classmethod
-    def read(cls, source: PointSource, id: str | None, needs_id: bool = True) -> "Sites":
-        given = named_columns(read_table(source, [id, *ID_NAMES], "sites"), [id])
+    def read(cls, source: TableSource, id: str | None, needs_id: bool = True, names: Sequence[str] = ()) -> "SiteTable":
+        given = named_columns(read_table(source, [id, *ID_NAMES], "sites"), [id, *names])
         by_spelling = {plain(name): name for name in given.columns}
         if id is None or not (needs_id or id in given):
             id = next((by_spelling[name] for name in map(plain, ID_NAMES) if name in by_spelling), None)
@@ -38,8 +37,8 @@ class Sites:
         places = table[pair].apply(pd.to_numeric, errors="coerce").astype(np.float64)
         if getattr(given, "active_geometry_name", None):
             west, south, east, north = given.geometry.bounds.to_numpy().T
-            names = ["lon", "lat"] if given.crs and given.crs.is_geographic else ["x", "y"]
-            places = pd.DataFrame(np.column_stack([west + east, south + north]) / 2, table.index, names)
+            pair = ["lon", "lat"] if given.crs and given.crs.is_geographic else ["x", "y"]
+            places = pd.DataFrame(np.column_stack([west + east, south + north]) / 2, table.index, pair)
         return cls(table, without_file_rows(table[[id] if id else []]), without_file_rows(places))
 
     @property

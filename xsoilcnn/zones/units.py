@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from xsoilcnn._checks import listing
+from xsoilcnn.samples.compositions import TEXTURE
 from xsoilcnn.soilgrids.catalogue import DEPTHS, STOCK_DEPTH
-from xsoilcnn.zones.columns import TEXTURE, Column, textures
+from xsoilcnn.zones.columns import Column, textures
 
 # No soil has more in conventional units, and none has so little in stored ones.
 CEILINGS = {"phh2o": 14, "bdod": 3}
