@@ -115,6 +115,13 @@ def estimate(
     """Estimate the time, memory and output size of ``predict(store=...)``, by timing a few `tiles`.
 
     They run on the active scheduler, so one worker of the kind that you would rent gives its figures.
+
+    Examples
+    --------
+    >>> import xsoilcnn as xs
+    >>> cube, model = xs.example_landscape().cube, xs.example_run().finalize(seeds=1)
+    >>> cube.dsm.estimate(model, tiles=1).cells
+    6400
     """
     ensemble = ensemble_of(model)
     wanted = model_bands(ensemble, bands, hardware=Hardware.of(device, precision))
@@ -127,6 +134,15 @@ def open_map(store: Any, *, partial: bool = False, storage_options: StorageOptio
 
     An unfinished one is refused, since its missing tiles look like cells without data. With `partial` it opens,
     and the variable ``finished`` marks the cells that are written.
+
+    Examples
+    --------
+    >>> import tempfile, xsoilcnn as xs
+    >>> cube, model = xs.example_landscape().cube, xs.example_run().finalize(seeds=1)
+    >>> with tempfile.TemporaryDirectory() as store:
+    ...     _ = cube.dsm.predict(model, bands="aoa", store=store)
+    ...     print(xs.open_map(store).aoa.rio.crs)
+    EPSG:4326
     """
     return open_store(Location(store, storage_options), partial)
 
@@ -191,6 +207,14 @@ def smear(
     """Make a mean map, which may be summed, from the ``ensemble_median`` of a map that `model` made.
 
     `method` is that of `Smearing`. `source` names the run whose residuals to use, or "split" for the calibration set.
+
+    Examples
+    --------
+    >>> import xsoilcnn as xs
+    >>> cube, model = xs.example_landscape().cube, xs.example_run().finalize(seeds=1)
+    >>> maps = cube.dsm.predict(model, bands="ensemble_median").compute()
+    >>> bool(abs(maps.dsm.smear(model) / maps.ensemble_median - model.smearing().factor_).max() < 1e-6)
+    True
     """
     return smear_map(maps, ensemble_of(model), method, source)
 

@@ -43,6 +43,13 @@ class Model:
     """A trained, calibrated ensemble, from ``cube.dsm.fit``, ``run.finalize`` or `load_model`.
 
     Where a method takes `target`, it defaults to the first. `source` is one of `sources`, by default the first.
+
+    Examples
+    --------
+    >>> import xsoilcnn as xs
+    >>> model = xs.example_run().finalize(seeds=2)
+    >>> model.windows, model.seeds, sorted(set(model.predictions.role))
+    ((1, 7), [42, 43], ['cv', 'test'])
     """
 
     def __init__(self, ensemble: Ensemble, samples: xr.Dataset | None = None) -> None:
@@ -266,6 +273,14 @@ def load_model(
     """Open a folder written by ``model.save``. Its checksums are verified, and no code in it is run.
 
     An estimator from outside scikit-learn is rebuilt only if `trusted` names its types, as the error lists them.
+
+    Examples
+    --------
+    >>> import tempfile, xsoilcnn as xs
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     xs.example_run().finalize(seeds=1).save(folder)
+    ...     print(xs.load_model(folder).targets)
+    ['soc_stock']
     """
     return Model(load_ensemble(Location(path, storage_options), trusted))
 

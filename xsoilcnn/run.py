@@ -39,7 +39,15 @@ DEFAULT_DESIGN = SpatialCV()
 
 
 class Run(Summarised):
-    """Configurations scored on shared folds, from ``samples.dsm.train``. The test set is untouched."""
+    """Configurations scored on shared folds, from ``samples.dsm.train``. The test set is untouched.
+
+    Examples
+    --------
+    >>> import xsoilcnn as xs
+    >>> run = xs.example_run()
+    >>> run.chosen, len(run.scores), bool(run.summary.ccc.item() > 0.5)
+    ('cfg_001', 3, True)
+    """
 
     def __init__(self, tuning: Tuning, samples: xr.Dataset) -> None:
         self._tuning, self._ledger, self._samples = tuning, Ledger(tuning), samples

@@ -54,6 +54,12 @@ def correlogram(
     edges_km
         The classes' edges, each class closed on the left. By default eight classes that double in width,
         up to about half the points' extent.
+
+    Examples
+    --------
+    >>> x = 1000.0 * np.arange(20)
+    >>> correlogram(x, 0 * x, [1, -1] * 10, crs=None, edges_km=[0, 1.5, 2.5]).table.moran.round(1).tolist()
+    [-1.0, 1.0]
     """
     from scipy.spatial import KDTree
 

@@ -69,6 +69,14 @@ def compare_importance(results: Mapping[str, Importance] | Sequence[Importance])
     """Set importances side by side, of any methods or models, and tell how far their rankings agree.
 
     Name them with a dict. In a list, each goes by its method.
+
+    Examples
+    --------
+    >>> import xsoilcnn as xs
+    >>> model = xs.example_run().finalize(seeds=1)
+    >>> both = compare_importance({"reliance": model.importance(), "effect": model.importance("ale")})
+    >>> bool(both.agreement.loc["reliance", "effect"] > 0.5)
+    True
     """
     listed = list(
         results.values() if isinstance(results, Mapping) else results if isinstance(results, Sequence) else []

@@ -40,6 +40,12 @@ class Context(Permutation):
         window reads and leaves the others.
     rings
         For "ring", bands of your own, such as ``{"near": [1, 2], "far": [3, 4]}``. Ring 0 is the centre.
+
+    Examples
+    --------
+    >>> import xsoilcnn as xs
+    >>> xs.example_run().finalize(seeds=1).importance(Context(draws=1)).table.pixels.to_dict()
+    {'centre': 1, 'ring_1': 8, 'ring_2': 16, 'ring_3': 24, 'context': 48}
     """
 
     name = "Context"

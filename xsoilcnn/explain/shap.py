@@ -87,6 +87,13 @@ class SHAP(Method):
         Errors cancel between rows, so an importance is far more precise than that.
     steps
         The midpoints that integrated gradients take.
+
+    Examples
+    --------
+    >>> import xsoilcnn as xs
+    >>> shap = xs.example_run().finalize(seeds=1).importance(SHAP(max_rows=10))
+    >>> np.allclose(shap.values.sum(axis=1), shap.predictions.prediction - shap.predictions.reference, atol=1e-4)
+    True
     """
 
     name = "SHAP"

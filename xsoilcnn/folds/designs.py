@@ -98,6 +98,14 @@ class RandomCV(Design):
     group
         "auto" keeps the rows of one profile or one cell together. A column's name, or one label per sample,
         keeps those groups together too. None deals single rows, and warns if that splits a profile or cell.
+
+    Examples
+    --------
+    >>> import xsoilcnn as xs
+    >>> cube, profiles = xs.example_landscape()
+    >>> samples = cube.dsm.prepare(profiles, "soc_stock", windows=3)
+    >>> len(RandomCV(k=4, test_frac=0).plan(samples).validated)
+    400
     """
 
     name = "random"
@@ -126,6 +134,14 @@ class HoldoutCV(Design):
         The share of the groups outside the reserved sets that validates.
     group
         As in `RandomCV`. The other keywords are those of `Design`.
+
+    Examples
+    --------
+    >>> import xsoilcnn as xs
+    >>> cube, profiles = xs.example_landscape()
+    >>> samples = cube.dsm.prepare(profiles, "soc_stock", windows=3)
+    >>> HoldoutCV(0.25, test_frac=0).plan(samples).get_n_splits()
+    1
     """
 
     name = "holdout"
@@ -161,6 +177,14 @@ class RegionCV(Design):
     k
         The number of folds. By default, each region that is not reserved is one. The other keywords are
         those of `Design`.
+
+    Examples
+    --------
+    >>> import xsoilcnn as xs
+    >>> cube, profiles = xs.example_landscape()
+    >>> samples = cube.dsm.prepare(profiles, "soc_stock", windows=3)
+    >>> RegionCV("geology", test_frac=0).plan(samples).design
+    '3 folds of 3 regions'
     """
 
     name = "region"

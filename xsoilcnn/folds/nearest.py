@@ -105,6 +105,13 @@ class NNDM(_Matching):
         The range of autocorrelation, in metres: farther neighbours are never withheld.
     min_train
         No more is withheld from a fold once it is down to this share of the sites.
+
+    Examples
+    --------
+    >>> import xsoilcnn as xs
+    >>> cube, profiles = xs.example_landscape()
+    >>> NNDM(cube, test_frac=0).plan(cube.dsm.prepare(profiles[:12], "soc_stock", windows=1)).get_n_splits()
+    12
     """
 
     name = "nndm"

@@ -33,6 +33,15 @@ class SpaceTimeCV(Design):
     stratify
         A column of classes, such as land use, to spread evenly over the folds. A location with several
         classes counts as its commonest. The other keywords are those of `Design`.
+
+    Examples
+    --------
+    >>> import xsoilcnn as xs
+    >>> table = pd.DataFrame({"logger": list("aabb"), "day": [1, 2, 1, 2], "x": [0, 0, 9, 9], "y": 0})
+    >>> samples = xs.from_table(table.assign(rain=[5, 6, 7, 8], water=0.3), "water", "rain", crs="EPSG:28992")
+    >>> plan = SpaceTimeCV("logger", "day", test_frac=0).plan(samples)
+    >>> [(train.tolist(), validation.tolist()) for train, validation in plan.split()]
+    [([3], [0]), ([0], [3])]
     """
 
     name = "spacetime"

@@ -66,6 +66,14 @@ def to_cog(
         A local folder or a URL. Files are assembled on local disk, and appear whole.
     overwrite
         Replace files of the same names.
+
+    Examples
+    --------
+    >>> import tempfile, xsoilcnn as xs
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     paths = xs.example_landscape().cube[["clay"]].dsm.to_cog(folder)
+    >>> paths[0][-8:]
+    'clay.tif'
     """
     require_complete(maps.attrs, "The map")
     target, (layers, files) = Location(folder, storage_options), _planes_of(maps)

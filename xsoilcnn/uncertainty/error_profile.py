@@ -44,6 +44,12 @@ class ErrorProfile(Summarised):
     ----------
     windows_
         Each complete window's middle value and metric.
+
+    Examples
+    --------
+    >>> di = np.linspace(0, 1, 50)
+    >>> ErrorProfile(metric="mae", curve="linear").fit(2 * di, 0 * di, di).predict([0.25, 9]).round(2).tolist()
+    [0.5, 2.0]
     """
 
     def __init__(

@@ -30,6 +30,14 @@ class RandomForest(TabularLearner):
         The share of the features that each split chooses from.
     min_samples_leaf
         The fewest rows in a leaf. `features` and `windows` are as in `TabularLearner`.
+
+    Examples
+    --------
+    >>> import xsoilcnn as xs
+    >>> cube, profiles = xs.example_landscape()
+    >>> samples = cube.dsm.prepare(profiles, "soc_stock", windows=3)
+    >>> samples.dsm.train(RandomForest(20), n_seeds=1).finalize(seeds=1).windows
+    (1, 3)
     """
 
     family: ClassVar[str] = "rf"
