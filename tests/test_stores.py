@@ -45,7 +45,8 @@ def fail_at(monkeypatch, call):
     def failing(self, index, values, checksum):
         calls.append(index)
         if len(calls) >= call:
-            write(self, index, values * 0, -1)
+            write(self, index, values * 0, checksum)
+            self._marks[self._stored(index)] = self._marks.fill_value
             raise OSError("No space left on device")
         write(self, index, values, checksum)
 

@@ -38,6 +38,7 @@ from xsoilcnn.maps import open_map
 from xsoilcnn.model import Model, load_model
 from xsoilcnn.run import Run
 from xsoilcnn.samples.horizons import harmonize_depths
+from xsoilcnn.samples.keeping import open_samples
 from xsoilcnn.samples.stocks import carbon_stock
 from xsoilcnn.samples.subsample import Subsample
 from xsoilcnn.samples.table import from_table
@@ -108,6 +109,7 @@ __all__ = [
     "metrics",
     "open_map",
     "open_predictors",
+    "open_samples",
     "plot_explanation",
     "register_model",
     "soil_zones",

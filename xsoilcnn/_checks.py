@@ -73,10 +73,3 @@ def as_windows(windows: int | Iterable[int]) -> tuple[int, ...]:
                 "for wider context, coarsen the cube."
             )
     return tuple(sizes)
-
-
-def require_readable(subject: str, written: int, newest: int) -> None:
-    if written > newest:
-        raise ValueError(
-            f"{subject} has format version {written}, and this xsoilcnn reads up to {newest}. Upgrade xsoilcnn."
-        )

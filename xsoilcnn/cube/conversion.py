@@ -51,9 +51,10 @@ def convert(
     }
     record |= {"time axis": layers.time_labels(layers.names), "series or constant": small}
     graphs = {name: layers.graph_digest([name]) for name in layers.on_grid}
-    record, state = stores.claim(location, record, {"graphs": graphs})
+    settled = {"graphs": graphs, "layers per part": max(1, VALUES_PER_ROW // (side * layers.grid.columns))}
+    record, state = stores.claim(location, record, settled)
 
-    at_once = max(1, VALUES_PER_ROW // (side * layers.grid.columns))
+    at_once = record["layers per part"]
     fillings: list[Filling] = []
     for steps in sorted({layers.steps([name]) for name in layers.on_grid}):
         alike = [name for name in sorted(layers.on_grid) if layers.steps([name]) == steps]

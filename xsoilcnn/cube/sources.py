@@ -19,6 +19,7 @@ from xsoilcnn.cube.packing import STALE_ATTRIBUTES, Packing
 from xsoilcnn.cube.predictors import HISTORY, TYPE_ATTRIBUTE, is_categorical
 from xsoilcnn.cube.rasters import RasterFile, path_of
 from xsoilcnn.cube.resample import Resampler
+from xsoilcnn.cube.stores import open_zarr
 from xsoilcnn.cube.tiles import choose_tile
 
 Source = str | os.PathLike[str] | xr.Dataset | xr.DataArray
@@ -177,7 +178,7 @@ def _expand_url(url: str, options: StorageOptions) -> list[str | xr.Dataset]:
     folder = Location(url.rpartition("/")[0] if is_pattern else url, options)
     names = folder.names()
     if {"zarr.json", ".zgroup"} & set(names):
-        return [folder.dataset(chunks=None, mask_and_scale=False, decode_times=False)]
+        return [open_zarr(folder, chunks=None, mask_and_scale=False, decode_times=False)]
     wanted = [
         name
         for name in fnmatch.filter(names, path_of(url).name if is_pattern else "*")
@@ -213,7 +214,7 @@ def _open(item: str | xr.Dataset, options: StorageOptions) -> RasterFile | Layer
             f"{_label(item)}: NetCDF cannot be read in parts from a URL. Download it, or convert it to Zarr."
         )
     dataset = (
-        Location(item, options).dataset(**raw)
+        open_zarr(Location(item, options), **raw)
         if engine == "zarr"
         else xr.open_dataset(item, engine=engine, cache=False, **raw)
     )

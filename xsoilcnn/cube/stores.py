@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xsoilcnn._checks import require_readable
+from xsoilcnn._formats import damaged, reading, seal, unseal
 from xsoilcnn._storage import Location
 from xsoilcnn.cube.frame import Frame
 from xsoilcnn.cube.grid import Span
 
-FORMAT_VERSION = 1
 RECORD, STATE, PROGRESS = "xsoilcnn_store", "xsoilcnn_state", "xsoilcnn_progress"
 
 # A time step, then a row and a column of tiles counted from the north-west.
@@ -27,7 +26,8 @@ class TileStore:
     """Variables that are written together: `planes` gives each one's number of outputs, or 0 for no such axes.
 
     Each tile is one Zarr chunk per variable, so no two tasks write one object. After its variables, a tile
-    gets a mark in the array `part` of the progress group: a checksum of the cells that it was made from.
+    gets a mark in the array `part` of the progress group: twice a checksum of the cells that it was made from,
+    plus 1 if it is blank. A blank tile has no chunks, and any other has them all.
     """
 
     location: Location
@@ -51,6 +51,8 @@ class TileStore:
 
     def lay_out(self, variables: Mapping[str, xr.Variable], coordinates: str) -> None:
         """Create the empty arrays, taking dimensions and attributes from `variables`."""
+        from xsoilcnn._chunks import COMPRESSORS
+
         root, (rows, columns) = self.location.group(), self.frame.grid.shape
         for name in self.planes:
             leading = variables[name].shape[:-2]
@@ -61,6 +63,7 @@ class TileStore:
                 chunks=(*[1] * len(leading), min(self.tile[0], rows), min(self.tile[1], columns)),
                 dtype="float32",
                 fill_value=np.nan,
+                compressors=COMPRESSORS,
                 dimension_names=list(map(str, variables[name].dims)),
                 attributes=attrs | {"grid_mapping": "spatial_ref", "coordinates": coordinates},
                 overwrite=True,
@@ -70,29 +73,46 @@ class TileStore:
 
     def write(self, index: TileIndex, values: np.ndarray | None, checksum: int) -> None:
         """Write north-up (plane, row, column) `values`, if there are any, and then the mark."""
-        span, start = self.span(index), 0
-        for name, targets in self.planes.items() if values is not None else ():
+        span, start, is_blank = self.span(index), 0, values is None or all(np.isnan(plane).all() for plane in values)
+        for name, targets in () if is_blank else self.planes.items():
             assert values is not None
             own, start = self.frame.flip(values[start : start + max(1, targets)]), start + max(1, targets)
             array, place = self._arrays[name], (index[0],) * bool(self.steps) + self.frame.slices(span)
             array[..., *place] = own.reshape(array.shape[: -len(place)] + own.shape[1:])
-        self._marks[index] = checksum
+        self._marks[self._stored(index)] = 2 * checksum + is_blank
 
     def finished(self) -> np.ndarray:
         """Mark the tiles that are whole."""
-        return _finished(self._marks)
+        return self.frame.flip(_finished(self._marks))
 
     def checksum(self, index: TileIndex) -> int:
-        return int(self._marks[index])
+        return int(self._marks[self._stored(index)]) // 2
+
+    @property
+    def mark_key(self) -> str:
+        """The key of a chunk's mark, with a {} for each of the chunk's last indices."""
+        return f"{PROGRESS}/{self.part}/c/{'{}' if self.steps else 0}/{{}}/{{}}"
+
+    def _stored(self, index: TileIndex) -> tuple[int, ...]:
+        """Marks run in the user's directions, as chunks do."""
+        axes = zip(index, (1, *self.frame.steps), self.shape, strict=True)
+        return tuple(own if step == 1 else size - 1 - own for own, step, size in axes)
 
     @cached_property
     def _arrays(self) -> dict[str, Any]:
-        root = self.location.group()
-        return {name: root[name] for name in self.planes}
+        return {name: self._array(name).with_config({"write_empty_chunks": True}) for name in self.planes}
 
     @cached_property
     def _marks(self) -> Any:
-        return self.location.group()[f"{PROGRESS}/{self.part}"]
+        return self._array(f"{PROGRESS}/{self.part}")
+
+    def _array(self, path: str) -> Any:
+        with reading(f"The array {path} of {self.location}", ValueError):
+            return self._root[path]
+
+    @cached_property
+    def _root(self) -> Any:
+        return self.location.group()
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers open their own connections."""
@@ -104,30 +124,33 @@ def claim(location: Location, record: dict[str, Any], settled: dict[str, Any]) -
 
     Returns the record with its state. A store that was begun keeps its own values of `settled`.
     """
-    record = json.loads(json.dumps({"format_version": FORMAT_VERSION} | record))
+    record = json.loads(json.dumps(record))
     attributes = location.attributes()
     if attributes is None:
         return settled | record, "new"
-    if RECORD not in attributes or (attributes[STATE] != "new" and PROGRESS not in location.group("r")):
-        raise ValueError(f"{location} holds something that xsoilcnn did not write there. Choose a new store.")
-    stored = json.loads(attributes[RECORD])
-    require_readable(f"The store {location}", stored["format_version"], FORMAT_VERSION)
+    if RECORD not in attributes or (attributes.get(STATE) != "new" and PROGRESS not in location.group("r")):
+        raise ValueError(
+            f"{location} holds something that xsoilcnn did not write there, or is damaged. Choose a new store."
+        )
+    stored, state = _record(location, attributes)
     if changed := [name for name, value in record.items() if stored.get(name) != value]:
         raise ValueError(
             f"The store {location} was begun with another {' and '.join(changed)}, and is left as it is. "
             "Repeat the first call to finish it, or choose a new store."
         )
-    return stored, attributes[STATE]
+    return stored, state
 
 
 def begin(record: dict[str, Any], template: xr.Dataset, stores: list[TileStore]) -> None:
     """Lay out `template`: its variables that `stores` fill stay empty, and the rest are written now."""
-    location, tiled = stores[0].location, [name for store in stores for name in store.planes]
-    attrs = {RECORD: json.dumps(record | {"order": list(map(str, template))}), STATE: "new"}
+    from xsoilcnn._chunks import write_whole
+
+    location, marks = stores[0].location, {name: store.mark_key for store in stores for name in store.planes}
+    layout = {"order": list(map(str, template)), "coordinates": list(map(str, template.coords)), "marks": marks}
+    attrs = {RECORD: seal("store", record | layout), STATE: "new"}
     # Never mode "w", which would delete whatever else the folder holds.
     location.group("a", attributes=dict(attrs)).attrs.put(attrs)
-    rest = template.drop_vars(tiled).drop_encoding().reset_coords().assign_attrs(attrs)
-    rest.to_zarr(location.place, mode="a", storage_options=location.options, consolidated=False)
+    write_whole(template.drop_vars(marks).drop_encoding().reset_coords().assign_attrs(attrs), location)
     for store in stores:
         own = [name for name in template[next(iter(store.planes))].coords if name not in template.dims]
         store.lay_out(template.variables, " ".join(map(str, own)))  # type: ignore[arg-type]
@@ -147,15 +170,18 @@ def require_complete(attrs: Mapping[Any, Any], subject: object) -> None:
         )
 
 
+def open_zarr(location: Location, **options: Any) -> xr.Dataset:
+    """Any Zarr store, and one that xsoilcnn filled with its checks."""
+    return _open(location, False, **options)[0] if _is_own(location) else location.dataset(**options)
+
+
 def open_store(location: Location, partial: bool = False) -> xr.Dataset:
-    attributes = location.attributes()
-    if not attributes or RECORD not in attributes:
-        raise FileNotFoundError(f"No store written by xsoilcnn at {location}. Open other stores with xarray.")
-    record = json.loads(attributes[RECORD])
-    require_readable(f"The store {location}", record["format_version"], FORMAT_VERSION)
-    if not partial or attributes[STATE] == "new":
-        require_complete(attributes, f"The store {location}")
-    dataset = location.dataset(decode_coords="all")
+    if not _is_own(location):
+        raise FileNotFoundError(
+            f"No store written by predict or convert at {location}, or its zarr.json or {PROGRESS} is lost or damaged. "
+            "Check the path, or restore it from a copy. Open other stores with xarray."
+        )
+    dataset, record = _open(location, partial, decode_coords="all")
     dataset = xr.Dataset({name: dataset[name].variable for name in record["order"]}, dataset.coords, dataset.attrs)
     # A copy, or a part, of this Dataset is not the store and need not share its layout.
     del dataset.attrs[RECORD]
@@ -163,6 +189,28 @@ def open_store(location: Location, partial: bool = False) -> xr.Dataset:
         on_grid = {"grid_mapping": "spatial_ref", "_FillValue": np.float32("nan")}
         variable.encoding = on_grid if "grid_mapping" in variable.encoding else {}
     return dataset.assign(finished=_finished_cells(location, dataset, record["tile"])) if partial else dataset
+
+
+def _is_own(location: Location) -> bool:
+    """A copy that xarray made has the record, but not the marks."""
+    return RECORD in (location.attributes() or {}) and PROGRESS in location.group("r")
+
+
+def _record(location: Location, attributes: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+    record = unseal("store", attributes[RECORD], f"The record of the store {location}")
+    if attributes.get(STATE) not in {"new", "unfinished", "complete"}:
+        raise damaged(f"The attribute {STATE} of {location}")
+    return record, attributes[STATE]
+
+
+def _open(location: Location, partial: bool, **options: Any) -> tuple[xr.Dataset, dict[str, Any]]:
+    from xsoilcnn._chunks import open_whole
+
+    record, state = _record(location, location.attributes() or {})
+    if not partial or state == "new":
+        require_complete({STATE: state}, f"The store {location}")
+    names = [*record["order"], *record["coordinates"]]
+    return open_whole(location, names, record["marks"], state != "complete", **options), record
 
 
 def _finished(marks: Any) -> np.ndarray:
@@ -184,7 +232,7 @@ def _finished_cells(location: Location, dataset: xr.Dataset, tile: list[int]) ->
     import dask.array as da
 
     frame, marks = Frame.of(dataset), location.group("r")[PROGRESS]
-    done = frame.flip(np.all([_finished(array).all(axis=0) for array in marks.array_values()], axis=0))
+    done = np.all([_finished(array).all(axis=0) for array in marks.array_values()], axis=0)
     by_tile = da.from_array(done, chunks=1)
     chunks = da.core.normalize_chunks(tuple(tile), frame.grid.shape)
     cells = by_tile.map_blocks(_fill_tile, chunks=chunks, meta=np.empty((0, 0), bool))

@@ -1,13 +1,13 @@
 """A map written to a Zarr store, resumably."""
 
 import hashlib
-import json
 from functools import partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from xsoilcnn._formats import digest
 from xsoilcnn._storage import Location
 from xsoilcnn._workers import Workers
 from xsoilcnn.cube import stores
@@ -19,6 +19,8 @@ from xsoilcnn.mapping.request import Request
 from xsoilcnn.mapping.tile import predict_tile
 from xsoilcnn.training.catalogue import describe
 from xsoilcnn.training.ensemble import Ensemble
+
+CALIBRATING = ["observed", "predicted", "fold", "group", "di"]
 
 
 def map_to_store(
@@ -44,7 +46,7 @@ def map_to_store(
     done = np.zeros(filling.store.shape, bool) if state == "new" else filling.store.finished()
     if state != "new":
         require_same_cube(filling, workers, done, _itself, record["graph"] == graph)
-    if state == "complete":
+    if state == "complete" and done.all():
         return stores.open_store(location)
     planned = plan_probe(ensemble, layers, request.span) if probe else "switched off"
     if isinstance(planned, Probe):
@@ -83,12 +85,13 @@ def _read_window(cell: list[int], window: int, filling: Filling) -> np.ndarray:
 
 
 def _digest(ensemble: Ensemble) -> str:
-    """Equal for a model and for its saved and loaded copy. An estimator is told by what it predicts."""
-    final, digest = ensemble.final, hashlib.sha256()
-    settings = [ensemble.recipe.to_json(), final.encoding.to_dict(), final.clamps, final.learner.parameters()]
-    digest.update(json.dumps([settings, [member.seed for member in final.members]], default=str).encode())
+    """Equal for a model and for its loaded copy, in any release.
+
+    So it takes numbers and no settings, which a release may add to. Those, like an estimator, show in the predictions.
+    """
+    final, recipe = ensemble.final, ensemble.recipe
     arrays = [values for member in final.members for _, values in sorted(member.arrays.items())]
-    tables = [ensemble.training, ensemble.reserved, *(source.rows for source in ensemble.sources.values())]
-    for values in [*arrays, *(table.select_dtypes("number").to_numpy(np.float64) for table in tables)]:
-        digest.update(np.ascontiguousarray(values).tobytes())
-    return digest.hexdigest()
+    rows = [ensemble.reserved, *(source.rows for source in ensemble.sources.values())]
+    tables = [ensemble.training.filter(regex=r"^(x|y|predicted_\d+)$"), *(own[CALIBRATING] for own in rows)]
+    meaning = [recipe.targets, recipe.units, recipe.scales, recipe.rules, final.clamps]
+    return digest(meaning, [int(m.seed) for m in final.members], *arrays, *(own.to_numpy(np.float64) for own in tables))

@@ -11,6 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from xsoilcnn._checks import listing, require_known
+from xsoilcnn._formats import reading
 from xsoilcnn.cube.predictors import Predictor
 from xsoilcnn.samples.points import Points, as_text
 from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE, Recipe
@@ -65,7 +66,11 @@ def assemble(
         renamed.get(name, name): xr.Variable("sample", values, {"units": units})
         for name, units, values in zip(recipe.targets, recipe.units, observed[kept].T, strict=True)
     }
-    return xr.Dataset({"patches": (PATCH_DIMS, patches)} | targets, coords, {RECIPE_ATTRIBUTE: recipe.to_json()})
+    samples = xr.Dataset({"patches": (PATCH_DIMS, patches)} | targets, coords, {RECIPE_ATTRIBUTE: recipe.to_json()})
+    for variable in samples.variables.values():
+        # With this, to_netcdf writes checksums.
+        variable.encoding = {"fletcher32": True} if variable.dtype.kind != "O" else {}
+    return samples
 
 
 class Samples:
@@ -79,6 +84,9 @@ class Samples:
                 f"Samples need the dimensions {listing(PATCH_DIMS)}. Select with a list, as in "
                 "samples.isel(sample=[0]), to keep one."
             )
+        cells = ("grid_row", "grid_column") if self.recipe.resolution else ()
+        if lost := [name for name in ("patches", "sample", "predictor", "x", "y", *cells) if name not in dataset]:
+            raise ValueError(f"The samples have lost {listing(lost)}. Restore them, or prepare them again.")
         by_name = {predictor.name: predictor for predictor in self.recipe.predictors}
         names = dataset["predictor"].values.tolist()
         require_known(names, by_name, "predictor")
@@ -98,11 +106,15 @@ class Samples:
 
     @property
     def dropped(self) -> pd.DataFrame:
-        return pd.DataFrame(json.loads(self._dataset.attrs[DROPPED_ATTRIBUTE])).set_index("sample")
+        return self._table(DROPPED_ATTRIBUTE, "sample")
 
     @property
     def quality(self) -> pd.DataFrame:
-        return pd.DataFrame(json.loads(self._dataset.attrs[QUALITY_ATTRIBUTE])).set_index("predictor")
+        return self._table(QUALITY_ATTRIBUTE, "predictor")
+
+    def _table(self, attribute: str, index: str) -> pd.DataFrame:
+        with reading(f"The samples' attribute {attribute}", ValueError):
+            return pd.DataFrame(json.loads(self._dataset.attrs[attribute])).set_index(index)
 
     @property
     def observed(self) -> np.ndarray:

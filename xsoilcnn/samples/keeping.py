@@ -8,12 +8,12 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from xsoilcnn._storage import Location, quiet_zarr
+from xsoilcnn._storage import Location, StorageOptions
 from xsoilcnn.samples.patches import Windows, merge, patch_chunks
-from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE
+from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE, Recipe
 
 VALUES_IN_MEMORY = 2**27  # 512 MB of float32
-SCRATCH = "xsoilcnn_scratch"
+SCRATCH, ARRAYS = "xsoilcnn_scratch", "xsoilcnn_arrays"
 
 
 class InMemory:
@@ -61,16 +61,38 @@ class InStore:
         return da.map_blocks(gather, chunks=chunks, meta=np.empty((0,) * 4, np.float32))
 
     def finish(self, samples: xr.Dataset) -> xr.Dataset:
+        from xsoilcnn._chunks import write_whole
+
         location = self._location
-        with quiet_zarr():
-            # Without its recipe, a store that is cut short here cannot pass for samples.
-            unfinished = samples.drop_attrs(deep=False).assign_attrs({SCRATCH: True})
-            unfinished.to_zarr(location.place, mode="a", storage_options=location.options, consolidated=False)
+        # Without its recipe, a store that is cut short here cannot pass for samples.
+        write_whole(samples.drop_attrs(deep=False).assign_attrs({SCRATCH: True}), location)
         root = location.group()
         del root[SCRATCH]
-        root.attrs.put({key: value for key, value in root.attrs.items() if key != SCRATCH} | samples.attrs)
+        attrs = {key: value for key, value in root.attrs.items() if key != SCRATCH}
+        root.attrs.put(attrs | samples.attrs | {ARRAYS: list(samples.variables)})
         location.consolidate()
-        return location.dataset()
+        return open_samples(location.place, storage_options=location.options)
+
+
+def open_samples(store: Any, *, storage_options: StorageOptions = None) -> xr.Dataset:
+    """Open the samples that ``prepare(store=...)`` wrote, lazily.
+
+    Unlike ``xr.open_zarr``, which reads a lost chunk as NaN or zeros, it raises an error for one.
+    """
+    from xsoilcnn._chunks import open_whole
+
+    location = Location(store, storage_options)
+    attributes = location.attributes() or {}
+    if ARRAYS not in attributes:
+        raise FileNotFoundError(
+            f"No samples that prepare(store=...) finished at {location}, or their zarr.json is damaged. Prepare them "
+            "again. Open samples that xarray wrote with xarray."
+        )
+    samples = open_whole(location, attributes[ARRAYS], {})
+    Recipe.of(samples)
+    # A copy is not the store, and may leave out empty chunks.
+    del samples.attrs[ARRAYS]
+    return samples
 
 
 def _hand_back(index: int, fragment: np.ndarray) -> np.ndarray:

@@ -1,13 +1,12 @@
 """How a samples Dataset was made, as kept in its attributes."""
 
-import json
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 import xarray as xr
 from pyproj import CRS
 
-from xsoilcnn._checks import require_readable
+from xsoilcnn._formats import reading, seal, unseal
 from xsoilcnn.cube.grid import Resolution
 from xsoilcnn.cube.predictors import Predictor
 from xsoilcnn.samples.depths import Layer, depth_label
@@ -16,7 +15,6 @@ from xsoilcnn.samples.transforms import ScaleName, Transforms
 Edge = Literal["fill", "strict"]
 EDGES = ("fill", "strict")
 
-FORMAT_VERSION = 1
 RECIPE_ATTRIBUTE = "xsoilcnn_recipe"
 
 
@@ -69,11 +67,13 @@ class Recipe:
     def on_sphere(self) -> bool:
         return CRS.from_wkt(self.crs).is_geographic
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION} | asdict(self)
+    @property
+    def rules(self) -> list[Any]:
+        """What gives the stored values their meaning. Spelled out for digests, which a new field must not change."""
+        return [[p.name, p.type, p.na_below, p.nodata, p.limits, p.labels] for p in self.predictors]
 
     def to_json(self) -> str:
-        return json.dumps(self.to_dict(), default=lambda scalar: scalar.item())
+        return seal("samples", asdict(self))
 
     @classmethod
     def of(cls, samples: xr.Dataset) -> "Recipe":
@@ -82,15 +82,15 @@ class Recipe:
                 "These are not samples: they have no recipe in their attributes. "
                 "Make samples with cube.dsm.prepare(points, target, windows=...) or xs.from_table(...)."
             )
-        return cls.from_dict(json.loads(samples.attrs[RECIPE_ATTRIBUTE]))
+        return cls.from_json(samples.attrs[RECIPE_ATTRIBUTE])
 
     @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Recipe":
-        fields = dict(stored)
-        require_readable("The samples' recipe", fields.pop("format_version"), FORMAT_VERSION)
-        fields |= {key: tuple(fields[key]) for key in ("targets", "units", "scales", "windows")}
-        fields["depths"] = tuple(map(tuple, fields["depths"]))
-        fields["predictors"] = tuple(map(Predictor.from_dict, fields["predictors"]))
-        fields["resolution"] = fields["resolution"] and Resolution(**fields["resolution"])
-        fields["origin"] = fields["origin"] and tuple(fields["origin"])
-        return cls(**fields)
+    def from_json(cls, text: str, subject: str = "The samples' recipe") -> "Recipe":
+        fields = unseal("samples", text, subject)
+        with reading(subject):
+            fields |= {key: tuple(fields[key]) for key in ("targets", "units", "scales", "windows")}
+            fields["depths"] = tuple(map(tuple, fields["depths"]))
+            fields["predictors"] = tuple(map(Predictor.from_dict, fields["predictors"]))
+            fields["resolution"] = fields["resolution"] and Resolution(**fields["resolution"])
+            fields["origin"] = fields["origin"] and tuple(fields["origin"])
+            return cls(**fields)

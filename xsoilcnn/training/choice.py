@@ -1,6 +1,5 @@
 """Choosing what to finalise, once."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
@@ -62,6 +61,6 @@ class Ledger:
             return Choice(configs, frozen.rule, frozen.metric, frozen.time)
         self._choice = Choice(configs, rule, tuning.metric, datetime.now(UTC).isoformat(timespec="seconds"))
         if tuning.folder:
-            record = asdict(self._choice) | {"search": search_record(tuning.grid, tuning.seeds, tuning.metric)}
-            tuning.folder.write(SELECTION, json.dumps(record, indent=1).encode())
+            search = search_record(tuning.folder, tuning.grid, tuning.seeds, tuning.metric)
+            tuning.folder.write_record(SELECTION, asdict(self._choice) | {"search": search})
         return self._choice

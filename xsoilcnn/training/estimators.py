@@ -3,11 +3,16 @@
 from collections.abc import Collection
 from typing import Any
 
-from xsoilcnn._checks import listing
+import numpy as np
 
+from xsoilcnn._checks import listing
+from xsoilcnn._formats import FormatError, damaged
+
+TREE, BOOSTED_TREE = "sklearn.tree._tree.Tree", "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor"
 # scikit-learn's own plain parts, which skops leaves to the caller. Building them runs no stored code.
 PLAIN_PARTS = (
-    "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor",
+    TREE,
+    BOOSTED_TREE,
     "sklearn.gaussian_process.kernels.",
     "sklearn.metrics._dist_metrics.",
     "sklearn.feature_selection._univariate_selection.f_regression",
@@ -17,7 +22,6 @@ PLAIN_PARTS = (
     "sklearn.neighbors._ball_tree.BallTree",
     "sklearn.neighbors._kd_tree.KDTree",
     "sklearn.neural_network._stochastic_optimizers.",
-    "sklearn.tree._tree.Tree",
 )
 
 
@@ -30,7 +34,7 @@ def dump_estimators(estimators: Any) -> bytes:
     return content
 
 
-def load_estimators(content: bytes, trusted: Collection[str]) -> Any:
+def load_estimators(content: bytes, trusted: Collection[str], fitted_by: str) -> Any:
     import skops.io
 
     asked = skops.io.get_untrusted_types(data=content)
@@ -40,7 +44,49 @@ def load_estimators(content: bytes, trusted: Collection[str]) -> Any:
             f"This model's estimator needs types from outside scikit-learn's plain ones: {listing(refused)}. Building "
             f"them runs their code. If you trust them and the file, pass trusted={refused!r}."
         )
-    return skops.io.loads(content, trusted=asked)
+    try:
+        estimators = skops.io.loads(content, trusted=asked)
+    except Exception as error:  # each estimator has its own way to fail on another version's state
+        raise FormatError(
+            f"This model's estimator, from scikit-learn {fitted_by}, cannot be rebuilt: {error!r}. Install that "
+            "version and any package that it comes from, or train it again."
+        ) from error
+    _check_trees(estimators, 0, set())
+    return estimators
+
+
+def _check_trees(part: Any, n_features: int, seen: set[tuple[int, int]]) -> None:
+    """Find the trees in `part`, whose indices scikit-learn follows unchecked."""
+    if (id(part), n_features) in seen or isinstance(part, type):
+        return
+    seen.add((id(part), n_features))
+    kind, fields, sound = f"{type(part).__module__}.{type(part).__name__}", getattr(part, "__dict__", {}), True
+    if kind == TREE:
+        sound = part.node_count <= part.capacity and _leads_to_leaves(
+            part.children_left == -1, part.children_left, part.children_right, part.feature, n_features
+        )
+    elif kind == BOOSTED_TREE:
+        sound = _leads_to_leaves(
+            *(part.nodes[name] for name in ("is_leaf", "left", "right", "feature_idx")), n_features
+        )
+    if not sound:
+        raise damaged("A tree of the model's estimator", "its indices are out of range")
+    if isinstance(part, np.ndarray):
+        children = list(part.flat) if part.dtype == object else []
+    else:
+        children = (
+            list(part)
+            if isinstance(part, list | tuple)
+            else list((part if isinstance(part, dict) else fields).values())
+        )
+    for child in children:
+        _check_trees(child, fields.get("n_features_in_", n_features), seen)
+
+
+def _leads_to_leaves(is_leaf: np.ndarray, left: np.ndarray, right: np.ndarray, feature: np.ndarray, width: int) -> bool:
+    splits = np.flatnonzero(is_leaf == 0)
+    children, used = np.stack([left[splits], right[splits]]), feature[splits]
+    return len(left) > 0 and bool(((splits < children) & (children < len(left)) & (used >= 0) & (used < width)).all())
 
 
 def _is_plain(name: str) -> bool:

@@ -1,17 +1,14 @@
 """A model on disk or at a URL: a folder that changes whole, with a version and checksums."""
 
 import hashlib
-import json
 import re
 from collections.abc import Collection
-from importlib.metadata import version
 
-from xsoilcnn._checks import require_readable
+from xsoilcnn._formats import damaged, reading, seal, unseal
 from xsoilcnn._storage import Location
 from xsoilcnn.training.ensemble import Ensemble
 from xsoilcnn.training.serialisation import ESTIMATORS, REQUIRED, deserialise, serialise
 
-FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 STORED_NAME = re.compile(rf"[0-9a-f]{{8}}-({'|'.join(map(re.escape, [*REQUIRED, ESTIMATORS]))})")
 
@@ -24,10 +21,9 @@ def save_ensemble(ensemble: Ensemble, folder: Location, overwrite: bool) -> None
         raise FileExistsError(f"{folder} already holds a model. Pass overwrite=True to replace it.")
     files = serialise(ensemble)
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    manifest = {"format": "xsoilcnn model", "format_version": FORMAT_VERSION, "sha256": digests}
     # Files are named by their content and the manifest comes last, so a failure leaves an earlier model whole.
     stored = {_stored_name(name, digests[name]): content for name, content in files.items()}
-    stored[MANIFEST] = json.dumps(manifest | {"written_by": f"xsoilcnn {version('xsoilcnn')}"}, indent=1).encode()
+    stored[MANIFEST] = seal("model", {"sha256": digests}, indent=1).encode()
     for name, content in stored.items():
         (folder / name).write(content)
     for name in set(present) - set(stored):
@@ -37,20 +33,15 @@ def save_ensemble(ensemble: Ensemble, folder: Location, overwrite: bool) -> None
 def load_ensemble(folder: Location, trusted: Collection[str]) -> Ensemble:
     if (content := (folder / MANIFEST).read()) is None:
         raise FileNotFoundError(f"No model at {folder}: it has no {MANIFEST}. Give the folder that model.save wrote.")
-    damaged = f"of the model at {folder} is missing, cut short or altered. Copy or save the model again."
-    try:
-        manifest = json.loads(content)
-        written, digests = int(manifest["format_version"]), dict(manifest["sha256"])
-    except (ValueError, KeyError, TypeError):
-        raise ValueError(f"{MANIFEST} {damaged}") from None
-    require_readable(f"The model at {folder}", written, FORMAT_VERSION)
-    files = {}
-    for name in [*REQUIRED, ESTIMATORS] if ESTIMATORS in digests else REQUIRED:
-        stored = _stored_name(name, str(digests.get(name)))
-        files[name] = (STORED_NAME.fullmatch(stored) and (folder / stored).read()) or b""
-        if hashlib.sha256(files[name]).hexdigest() != digests.get(name):
-            raise ValueError(f"{stored} {damaged}")
-    return deserialise(files, trusted)
+    manifest, files = unseal("model", content, f"{MANIFEST} of the model at {folder}"), {}
+    with reading(f"Part of the model at {folder}"):
+        digests = manifest["sha256"]
+        for name in [*REQUIRED, ESTIMATORS] if ESTIMATORS in digests else REQUIRED:
+            stored = _stored_name(name, digests[name])
+            files[name] = (STORED_NAME.fullmatch(stored) and (folder / stored).read()) or b""
+            if hashlib.sha256(files[name]).hexdigest() != digests[name]:
+                raise damaged(f"{stored} of the model at {folder}")
+        return deserialise(files, trusted)
 
 
 def _stored_name(name: str, digest: str) -> str:

@@ -1,8 +1,9 @@
 """A run's `output_dir`: its finished units and its frozen selection, from which it resumes."""
 
-import hashlib
 import json
+import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,75 +11,90 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from xsoilcnn._checks import require_readable
+from xsoilcnn._formats import digest, reading, seal, unseal
 from xsoilcnn._storage import Location
 from xsoilcnn._workers import Workers
 from xsoilcnn.folds.plan import FoldPlan
-from xsoilcnn.learners.protocol import Member
+from xsoilcnn.learners.protocol import Learner, Member
+from xsoilcnn.learners.tabular.regressor import Regressor
 from xsoilcnn.training.data import TrainingData
 from xsoilcnn.training.units import Outcome, Unit
 
-FORMAT_VERSION = 1
-RECORD, SELECTION = "run.json", "selection.json"
-PART = "part."
+logger = logging.getLogger(__name__)
+
+RECORD, SELECTION = "run", "selection"
+PART, CHECKSUM = "part.", "xsoilcnn_checksum"
 
 
 class RunFolder:
     """Units are matched by their hyperparameters, part and seed, so a search can also be extended."""
 
     def __init__(self, path: Location, data: TrainingData, plan: FoldPlan) -> None:
-        self.path = path
+        self.path, recipe = path, data.recipe
         inputs = {
-            "predictors": _digest(data.raw, data.places, repr(data.recipe.predictors)),
-            "targets": _digest(data.observed, repr((data.recipe.targets, data.recipe.transform))),
-            "folds": _digest(plan.test, plan.calibration, plan.final, data.groups, *(r for f in plan.folds for r in f)),
-            "clamp": repr(data.clamp),
+            "predictors": digest(data.raw, data.places, recipe.rules),
+            "targets": digest(data.observed, [recipe.targets, recipe.scales, recipe.depths]),
+            "folds": digest(plan.test, plan.calibration, plan.final, data.groups, *(r for f in plan.folds for r in f)),
+            "clamp": digest(data.clamp),
         }
-        record = self.read(RECORD)
+        record = self.read_record(RECORD)
         if record is None:
             if path.names():
                 raise FileExistsError(f"output_dir {path} holds files that are not a run. Choose a new folder.")
-            self.write(RECORD, json.dumps({"format_version": FORMAT_VERSION, "inputs": inputs}, indent=1).encode())
-            return
-        require_readable(f"The run in {path}", record["format_version"], FORMAT_VERSION)
+            self.write_record(RECORD, record := {"inputs": inputs, "configs": {}})
+        self._record, self._names = record, dict[type, dict[str, str]]()
         if changed := [name for name, digest in inputs.items() if record["inputs"].get(name) != digest]:
             raise ValueError(
                 f"The run in {path} was started with other {' and '.join(changed)}, so its units do not apply. "
                 "Restore those inputs to resume it, or choose a new output_dir."
             )
 
-    def read(self, name: str) -> dict[str, Any] | None:
-        content = (self.path / name).read()
-        try:
-            return None if content is None else dict(json.loads(content))
-        except (ValueError, TypeError):
-            raise ValueError(f"{self.path / name} is damaged. Restore it, or choose a new output_dir.") from None
+    def read_record(self, kind: str) -> dict[str, Any] | None:
+        file = self.path / f"{kind}.json"
+        return None if (content := file.read()) is None else unseal(kind, content, file)
+
+    def write_record(self, kind: str, fields: Mapping[str, Any]) -> None:
+        self.write(f"{kind}.json", seal(kind, fields, indent=1).encode())
+
+    def name_of(self, learner: Learner) -> str:
+        """The name under which its units were first stored. Its digest changes if its family gains a hyperparameter."""
+        kind, configs = type(learner), self._record["configs"]
+        if (own := learner.digest) in configs:
+            return own
+        if kind not in self._names:
+            with reading(self.path / f"{RECORD}.json"):
+                alike = {name: one["parameters"] for name, one in configs.items() if one["family"] == kind.family}
+                self._names[kind] = {kind.from_parameters(one).digest: name for name, one in alike.items()}
+        return self._names[kind].get(own, own)
 
     def write(self, name: str, content: bytes) -> None:
         (self.path / name).write(content)
 
     def save(self, unit: Unit, part: str, outcome: Outcome) -> None:
         """The weights go apart, so that resuming need not read them; and first, so that a unit implies them."""
+        learner, configs = unit.learner, self._record["configs"]
+        if not isinstance(learner, Regressor) and self.name_of(learner) not in configs:
+            configs[learner.digest] = {"family": learner.family, "parameters": learner.parameters()}
+            self.write_record(RECORD, self._record)
         if outcome.member and not outcome.member.estimators:
-            weights = {name: np.asarray(values, order="C") for name, values in outcome.member.arrays.items()}
-            self.write(_name("weights", unit, part), safetensors.numpy.save(weights))
-        info = np.frombuffer(json.dumps(outcome.info).encode(), np.uint8)
-        result = {"predicted": np.asarray(outcome.predicted, order="C"), "info": info}
-        result |= {PART + name: np.asarray(values, order="C") for name, values in outcome.parts.items()}
-        self.write(_name("units", unit, part), safetensors.numpy.save(result))
+            _write_arrays(self._file("weights", unit, part), outcome.member.arrays)
+        result = {"predicted": outcome.predicted, "info": np.frombuffer(json.dumps(outcome.info).encode(), np.uint8)}
+        _write_arrays(self._file("units", unit, part), result | {PART + key: one for key, one in outcome.parts.items()})
 
     def load(self, unit: Unit, part: str) -> Outcome | None:
         """A finished unit, with its weights if `unit` asks for them. None if it must be trained."""
-        try:
-            result = safetensors.numpy.load((self.path / _name("units", unit, part)).read() or b"")
-            outcome = Outcome(result["predicted"], json.loads(result["info"].tobytes()))
-            outcome.parts = {name.removeprefix(PART): one for name, one in result.items() if name.startswith(PART)}
-            if unit.keeps_member:
-                weights = safetensors.numpy.load((self.path / _name("weights", unit, part)).read() or b"")
-                outcome.member = Member(unit.seed, weights, outcome.info)
-        except SafetensorError:
+        if (result := _read_arrays(self._file("units", unit, part))) is None:
             return None
+        outcome = Outcome(result["predicted"], json.loads(result["info"].tobytes()))
+        outcome.parts = {name.removeprefix(PART): one for name, one in result.items() if name.startswith(PART)}
+        if unit.keeps_member:
+            if (weights := _read_arrays(self._file("weights", unit, part))) is None:
+                return None
+            outcome.member = Member(unit.seed, weights, outcome.info)
         return outcome
+
+    def _file(self, kind: str, unit: Unit, part: str) -> Location:
+        return self.path / f"{kind}/{self.name_of(unit.learner)}-{part}-seed{unit.seed}.safetensors"
 
 
 def run_resumably(
@@ -101,13 +117,22 @@ def run_resumably(
     return {key: outcome or fresh[key] for key, outcome in found.items()}
 
 
-def _name(kind: str, unit: Unit, part: str) -> str:
-    return f"{kind}/{unit.learner.digest}-{part}-seed{unit.seed}.safetensors"
+def _write_arrays(file: Location, arrays: Mapping[str, np.ndarray]) -> None:
+    arrays = {name: np.asarray(values, order="C") for name, values in arrays.items()}
+    file.write(safetensors.numpy.save(arrays | {CHECKSUM: _checksum(arrays)}))
 
 
-def _digest(*parts: np.ndarray | str) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part.encode() if isinstance(part, str) else repr(part.shape).encode())
-        digest.update(b"" if isinstance(part, str) else np.ascontiguousarray(part).data)
-    return digest.hexdigest()
+def _read_arrays(file: Location) -> dict[str, np.ndarray] | None:
+    if (content := file.read()) is None:
+        return None
+    with suppress(SafetensorError, KeyError):
+        arrays = safetensors.numpy.load(content)
+        if np.array_equal(arrays.pop(CHECKSUM), _checksum(arrays)):
+            return arrays
+    logger.warning("%s is cut short or altered, so its unit is trained again.", file)
+    return None
+
+
+def _checksum(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+    """safetensors has none of its own."""
+    return np.frombuffer(bytes.fromhex(digest(*(x for name in sorted(arrays) for x in (name, arrays[name])))), np.uint8)

@@ -109,16 +109,18 @@ def consecutive_seeds(random_state: int, count: int) -> tuple[int, ...]:
     return tuple(range(first, first + whole_number("The number of seeds", count)))
 
 
-def search_record(grid: Mapping[str, Learner], seeds: tuple[int, ...], metric: str) -> dict[str, Any]:
-    return {"configs": [learner.digest for learner in grid.values()], "seeds": list(seeds), "metric": metric}
+def search_record(
+    folder: RunFolder, grid: Mapping[str, Learner], seeds: tuple[int, ...], metric: str
+) -> dict[str, Any]:
+    return {"configs": list(map(folder.name_of, grid.values())), "seeds": list(seeds), "metric": metric}
 
 
 def frozen_selection(
     folder: RunFolder, grid: Mapping[str, Learner], seeds: tuple[int, ...], metric: str
 ) -> dict[str, Any] | None:
     """The selection that `folder` holds, which must come from this very search: ids mean nothing in another."""
-    frozen = folder.read(SELECTION)
-    if frozen and frozen["search"] != search_record(grid, seeds, metric):
+    frozen = folder.read_record(SELECTION)
+    if frozen and frozen["search"] != search_record(folder, grid, seeds, metric):
         raise ValueError(
             f"The run in {folder.path} has a frozen selection from another search, which cannot change any more. "
             "Repeat that search's call to reopen it, or choose a new output_dir."

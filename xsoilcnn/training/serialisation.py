@@ -5,6 +5,7 @@ import json
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,7 @@ def serialise(ensemble: Ensemble) -> dict[str, bytes]:
         "final": committee(ensemble.final, "final"),
         "sources": {name: source(own, name) for name, own in ensemble.sources.items()},
     }
+    settings |= {"scikit-learn": version("scikit-learn")} if estimators else {}
     out_of_fold = pd.concat(own.rows.assign(source=name) for name, own in ensemble.sources.items())
     tables = dict(zip(TABLES, [out_of_fold, ensemble.reserved, ensemble.training, ensemble.dropped], strict=True))
     flat = {f"{owner}/{key}": np.asarray(a, order="C") for owner, own in arrays.items() for key, a in own.items()}
@@ -76,7 +78,7 @@ def deserialise(files: Mapping[str, bytes], trusted: Collection[str]) -> Ensembl
     for key, values in safetensors.numpy.load(files[ARRAYS]).items():
         owner, _, name = key.partition("/")
         arrays[owner][name] = values
-    estimators = load_estimators(files[ESTIMATORS], trusted) if ESTIMATORS in files else {}
+    estimators = load_estimators(files[ESTIMATORS], trusted, settings["scikit-learn"]) if ESTIMATORS in files else {}
     if settings["family"] == Regressor.family:
         learner: Learner = Regressor(estimators["unfitted"], **settings["parameters"])
     else:
@@ -106,6 +108,5 @@ def deserialise(files: Mapping[str, bytes], trusted: Collection[str]) -> Ensembl
         )
 
     sources = {name: source(stored, name) for name, stored in settings["sources"].items()}
-    return Ensemble(
-        Recipe.from_dict(settings["recipe"]), final, sources, reserved, training, dropped, settings["selection"]
-    )
+    recipe = Recipe.from_json(json.dumps(settings["recipe"]), "The model's recipe")
+    return Ensemble(recipe, final, sources, reserved, training, dropped, settings["selection"])

@@ -1,18 +1,16 @@
 """Zones in one zip file, of JSON and Parquet. Neither can carry code, and the zip has checksums."""
 
 import io
-import json
 import zipfile
 import zlib
 from collections.abc import Mapping
 from dataclasses import asdict
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._checks import require_readable
+from xsoilcnn._formats import reading, seal, unseal
 from xsoilcnn._storage import Location
 from xsoilcnn.zones.classifier import Classifier
 from xsoilcnn.zones.features import Features
@@ -21,11 +19,10 @@ from xsoilcnn.zones.mixture import Mixture
 from xsoilcnn.zones.settings import Settings
 from xsoilcnn.zones.units import Units
 
-FORMAT_VERSION = 1
 MANIFEST = "zones.json"
 TABLES = ("ids", "places", "values")
 ARRAYS = {"centre", "scale", "axes", "shares", "limits", "weights", "means", "covariances"}
-DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, KeyError, ValueError, TypeError)
+DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError)
 
 
 def save(
@@ -41,15 +38,8 @@ def save(
             raise FileExistsError(f"{file} holds something other than zones. Save to a new file.")
         if not overwrite:
             raise FileExistsError(f"{file} already holds zones. Pass overwrite=True to replace them.")
-    manifest = {
-        "format": "xsoilcnn zones",
-        "format_version": FORMAT_VERSION,
-        "written_by": f"xsoilcnn {version('xsoilcnn')}",
-        "settings": asdict(settings),
-        **asdict(classifier),
-    }
     with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr(MANIFEST, json.dumps(manifest, indent=1, default=np.ndarray.tolist))
+        archive.writestr(MANIFEST, seal("zones", {"settings": asdict(settings), **asdict(classifier)}, indent=1))
         for name, table in {**tables, "bic": bic}.items():
             # The values carry the sites' index, since Parquet loses that of a table without columns.
             plain = table.reset_index(drop=True) if name in {"ids", "places"} else table
@@ -61,25 +51,18 @@ def load(file: Location) -> dict[str, Any]:
     """The fields of `SoilZones`."""
     if not file.filesystem[0].isfile(file.filesystem[1]):
         raise FileNotFoundError(f"No zones at {file}. Give the file that zones.save wrote.")
-    damaged = f"{file} is not a file of zones, or is cut short or altered. Copy or save the zones again."
-    try:
-        with zipfile.ZipFile(io.BytesIO(file.read() or b"")) as archive:
+    content = file.read() or b""
+    with reading(f"{file} is not a file of zones, or part of it", *DAMAGE):
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
             members = {name: archive.read(name) for name in archive.namelist()}
-        manifest = json.loads(members[MANIFEST], object_hook=_with_arrays)
-        written = int(manifest["format_version"])
-    except DAMAGE:
-        raise ValueError(damaged) from None
-    require_readable(f"The file {file}", written, FORMAT_VERSION)
-    try:
+        manifest = unseal("zones", members[MANIFEST], f"{MANIFEST} in {file}")
         parts = {"gaps": Gaps, "units": Units, "features": Features, "mixture": Mixture}
-        classifier = Classifier(**{name: part(**manifest[name]) for name, part in parts.items()})
+        classifier = Classifier(**{name: part(**_with_arrays(manifest[name])) for name, part in parts.items()})
         _require_shapes(classifier)
         tables = {name: pd.read_parquet(io.BytesIO(members[f"{name}.parquet"])) for name in (*TABLES, "bic")}
         for name in ("ids", "places"):
             tables[name] = tables[name].reindex(range(len(tables["values"]))).set_axis(tables["values"].index)
         return tables | {"classifier": classifier, "settings": Settings.of(**manifest["settings"])}
-    except DAMAGE:
-        raise ValueError(damaged) from None
 
 
 def _storable(table: pd.DataFrame) -> pd.DataFrame:
@@ -104,4 +87,4 @@ def _require_shapes(classifier: Classifier) -> None:
     """The kernels check no bounds."""
     mixture, d = classifier.mixture, len(classifier.features.names)
     if (mixture.means.shape, mixture.covariances.shape) != ((*mixture.weights.shape, d), (len(mixture.weights), d, d)):
-        raise ValueError
+        raise ValueError("the mixture does not fit the features")

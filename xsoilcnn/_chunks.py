@@ -1,0 +1,68 @@
+"""Zarr chunks that cannot be lost or altered unnoticed. It imports Zarr, which is slow, so import it when needed."""
+
+import re
+from collections.abc import Hashable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from zarr.codecs import ZstdCodec
+from zarr.storage import WrapperStore
+
+from xsoilcnn._formats import damaged, reading
+from xsoilcnn._storage import Location, quiet_zarr
+
+# Zstandard's own checksum needs no further codec, so whatever reads Zarr verifies it.
+COMPRESSORS = (ZstdCodec(checksum=True),)
+CHUNK_KEY = re.compile(r"(.+?)/c((?:/\d+)*)")
+
+
+class WholeStore(WrapperStore[Any]):
+    """Refuses to miss a chunk, which Zarr would read as NaN or zeros.
+
+    `marks` gives, for an array that leaves out blank tiles, the key of its tiles' marks, with a {} for each of the
+    chunk's last indices. An odd mark says that the tile is blank. While `unfinished`, so does no mark.
+    """
+
+    def __init__(self, location: Location, marks: Mapping[str, str], unfinished: bool) -> None:
+        root = location.group("r")
+        super().__init__(root.store)
+        # The attributes tell Dask's tokens apart when a path is used again.
+        self.label, self.marks, self.unfinished, self.attributes = str(location), marks, unfinished, dict(root.attrs)
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        content = await super().get(key, prototype, byte_range)
+        if content is None and (chunk := CHUNK_KEY.fullmatch(key)):
+            if pattern := self.marks.get(chunk[1]):
+                mark = await super().get(pattern.format(*chunk[2].split("/")[-pattern.count("{}") :]), prototype)
+                if self.unfinished if mark is None else int.from_bytes(mark.to_bytes(), "little") % 2:
+                    return None
+            raise damaged(f"The chunk {key} of {self.label}")
+        return content
+
+
+def write_whole(dataset: xr.Dataset, location: Location) -> None:
+    """Add `dataset` to a store, with every chunk and its checksum."""
+    encoding: dict[Hashable, Any] = {name: {"compressors": COMPRESSORS} for name in dataset.variables}
+    options: dict[str, Any] = {"storage_options": location.options, "consolidated": False, "write_empty_chunks": True}
+    with quiet_zarr():
+        dataset.to_zarr(location.place, mode="a", encoding=encoding, **options)
+
+
+def open_whole(
+    location: Location, names: list[str], marks: Mapping[str, str], unfinished: bool = False, **options: Any
+) -> xr.Dataset:
+    """Open a store that must hold the arrays `names`, lazily."""
+    with reading(f"Part of {location}", ValueError, RuntimeError):
+        getter = {"getitem": partial(_read, f"A chunk of {location}")}
+        store = WholeStore(location, marks, unfinished)
+        dataset = xr.open_zarr(store, consolidated=False, from_array_kwargs=getter, **options)
+    if lost := [name for name in names if name not in dataset.variables]:
+        raise damaged(f"The array {lost[0]} of {location}")
+    return dataset
+
+
+def _read(subject: str, array: Any, key: Any) -> np.ndarray:
+    with reading(subject, ValueError, RuntimeError):
+        return np.asarray(array[key])
