@@ -2,19 +2,20 @@
 
 import re
 from collections.abc import Hashable, Mapping
-from functools import partial
 from typing import Any
 
-import numpy as np
 import xarray as xr
+from xarray.backends import BackendArray
+from xarray.core.indexing import ExplicitIndexer, IndexingSupport, LazilyIndexedArray, explicit_indexing_adapter
 from zarr.codecs import ZstdCodec
 from zarr.storage import WrapperStore
 
-from xsoilcnn._formats import damaged, reading
+from xsoilcnn._formats import damaged, digest, reading
 from xsoilcnn._storage import Location, quiet_zarr
 
 # Zstandard's own checksum needs no further codec, so whatever reads Zarr verifies it.
 COMPRESSORS = (ZstdCodec(checksum=True),)
+UNREADABLE = (ValueError, RuntimeError)
 CHUNK_KEY = re.compile(r"(.+?)/c((?:/\d+)*)")
 
 
@@ -29,7 +30,7 @@ class WholeStore(WrapperStore[Any]):
         root = location.group("r")
         super().__init__(root.store)
         # The attributes tell Dask's tokens apart when a path is used again.
-        self.label, self.marks, self.unfinished, self.attributes = str(location), marks, unfinished, dict(root.attrs)
+        self.label, self.marks, self.unfinished, self.token = str(location), marks, unfinished, digest(dict(root.attrs))
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         content = await super().get(key, prototype, byte_range)
@@ -51,18 +52,34 @@ def write_whole(dataset: xr.Dataset, location: Location) -> None:
 
 
 def open_whole(
-    location: Location, names: list[str], marks: Mapping[str, str], unfinished: bool = False, **options: Any
+    location: Location,
+    names: list[str],
+    marks: Mapping[str, str],
+    unfinished: bool = False,
+    chunks: str | None = "stored",
+    **options: Any,
 ) -> xr.Dataset:
-    """Open a store that must hold the arrays `names`, lazily."""
-    with reading(f"Part of {location}", ValueError, RuntimeError):
-        getter = {"getitem": partial(_read, f"A chunk of {location}")}
-        store = WholeStore(location, marks, unfinished)
-        dataset = xr.open_zarr(store, consolidated=False, from_array_kwargs=getter, **options)
+    """Open a store that must hold the arrays `names`, lazily: with Dask, unless `chunks` is None."""
+    with reading(f"Part of {location}", *UNREADABLE):
+        dataset = xr.open_zarr(WholeStore(location, marks, unfinished), consolidated=False, chunks=None, **options)
     if lost := [name for name in names if name not in dataset.variables]:
         raise damaged(f"The array {lost[0]} of {location}")
+    for name, variable in dataset.variables.items():
+        if name not in dataset.indexes:
+            variable.data = LazilyIndexedArray(_Named(variable.copy(deep=False), f"A chunk of {name} in {location}"))
+            if chunks and variable.ndim:
+                variable.data = variable.chunk(variable.encoding["preferred_chunks"]).data
     return dataset
 
 
-def _read(subject: str, array: Any, key: Any) -> np.ndarray:
-    with reading(subject, ValueError, RuntimeError):
-        return np.asarray(array[key])
+class _Named(BackendArray):
+    """A codec's error says neither where the damage is nor what to do."""
+
+    def __init__(self, variable: xr.Variable, subject: str) -> None:
+        self.variable, self.subject, self.shape, self.dtype = variable, subject, variable.shape, variable.dtype
+
+    def __getitem__(self, key: ExplicitIndexer) -> Any:
+        with reading(self.subject, *UNREADABLE):
+            return explicit_indexing_adapter(
+                key, self.shape, IndexingSupport.OUTER, lambda own: self.variable[own].values
+            )

@@ -29,7 +29,7 @@ def damaged(subject: object, cause: object = "") -> FormatError:
 @contextmanager
 def reading(subject: object, *others: type[Exception]) -> Iterator[None]:
     """Report a missing or misshapen field, and `others` errors, as damage to `subject`."""
-    errors = (LookupError, TypeError, AttributeError, *others)
+    errors: tuple[type[Exception], ...] = (LookupError, TypeError, AttributeError, *others)
     try:
         yield
     except FormatError:
@@ -68,9 +68,9 @@ def digest(*parts: Any) -> str:
     for part in parts:
         is_array = isinstance(part, np.ndarray)
         sha.update(json.dumps(part.shape if is_array else part, sort_keys=True).encode())
-        flat = part.reshape(-1) if is_array else ()
+        flat = part.reshape(-1) if is_array else np.empty(0)
         for slab in (flat[start : start + VALUES_PER_SLAB] for start in range(0, len(flat), VALUES_PER_SLAB)):
             # Integers come in several widths, and NaN in many bit patterns.
             plain = np.where(np.isnan(slab), np.nan, slab) if slab.dtype.kind == "f" else slab.astype(np.int64)
-            sha.update(plain.astype(plain.dtype.newbyteorder("<"), copy=False))
+            sha.update(plain.astype(plain.dtype.newbyteorder("<"), copy=False).data)
     return sha.hexdigest()

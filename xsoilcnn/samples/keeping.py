@@ -8,6 +8,7 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
+from xsoilcnn._formats import reading
 from xsoilcnn._storage import Location, StorageOptions
 from xsoilcnn.samples.patches import Windows, merge, patch_chunks
 from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE, Recipe
@@ -68,8 +69,9 @@ class InStore:
         write_whole(samples.drop_attrs(deep=False).assign_attrs({SCRATCH: True}), location)
         root = location.group()
         del root[SCRATCH]
-        attrs = {key: value for key, value in root.attrs.items() if key != SCRATCH}
-        root.attrs.put(attrs | samples.attrs | {ARRAYS: list(samples.variables)})
+        # In a group, which a copy by xarray lacks, as it does the empty chunks.
+        root.create_group(ARRAYS, attributes={"names": list(samples.variables)}, overwrite=True)
+        root.attrs.put({key: value for key, value in root.attrs.items() if key != SCRATCH} | samples.attrs)
         location.consolidate()
         return open_samples(location.place, storage_options=location.options)
 
@@ -82,16 +84,15 @@ def open_samples(store: Any, *, storage_options: StorageOptions = None) -> xr.Da
     from xsoilcnn._chunks import open_whole
 
     location = Location(store, storage_options)
-    attributes = location.attributes() or {}
-    if ARRAYS not in attributes:
+    if RECIPE_ATTRIBUTE not in (location.attributes() or {}) or ARRAYS not in location.group("r"):
         raise FileNotFoundError(
             f"No samples that prepare(store=...) finished at {location}, or their zarr.json is damaged. Prepare them "
             "again. Open samples that xarray wrote with xarray."
         )
-    samples = open_whole(location, attributes[ARRAYS], {})
+    with reading(f"The group {ARRAYS} of {location}"):
+        names = location.group("r")[ARRAYS].attrs["names"]
+    samples = open_whole(location, names, {})
     Recipe.of(samples)
-    # A copy is not the store, and may leave out empty chunks.
-    del samples.attrs[ARRAYS]
     return samples
 
 

@@ -1,6 +1,6 @@
 """Storing foreign estimators with skops, which rebuilds only the types that it is told to trust."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -66,21 +66,20 @@ def _check_trees(part: Any, n_features: int, seen: set[tuple[int, int]]) -> None
             part.children_left == -1, part.children_left, part.children_right, part.feature, n_features
         )
     elif kind == BOOSTED_TREE:
-        sound = _leads_to_leaves(
-            *(part.nodes[name] for name in ("is_leaf", "left", "right", "feature_idx")), n_features
-        )
+        nodes = part.nodes
+        sound = _leads_to_leaves(nodes["is_leaf"], nodes["left"], nodes["right"], nodes["feature_idx"], n_features)
     if not sound:
         raise damaged("A tree of the model's estimator", "its indices are out of range")
-    if isinstance(part, np.ndarray):
-        children = list(part.flat) if part.dtype == object else []
-    else:
-        children = (
-            list(part)
-            if isinstance(part, list | tuple)
-            else list((part if isinstance(part, dict) else fields).values())
-        )
-    for child in children:
+    for child in _contents(part):
         _check_trees(child, fields.get("n_features_in_", n_features), seen)
+
+
+def _contents(part: Any) -> Iterable[Any]:
+    if isinstance(part, np.ndarray):
+        return part.flat if part.dtype == object else ()
+    if isinstance(part, list | tuple):
+        return part
+    return (part if isinstance(part, dict) else getattr(part, "__dict__", {})).values()
 
 
 def _leads_to_leaves(is_leaf: np.ndarray, left: np.ndarray, right: np.ndarray, feature: np.ndarray, width: int) -> bool:
