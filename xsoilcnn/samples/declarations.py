@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 
 from xsoilcnn._checks import as_names, listing, require_known
 from xsoilcnn.cube.predictors import (
@@ -14,13 +15,15 @@ from xsoilcnn.cube.predictors import (
     TYPE_ATTRIBUTE,
     Predictor,
     PredictorType,
+    find_missing,
     is_categorical,
 )
 
 Names = str | Iterable[str]
 Dummies = Literal["auto"] | Iterable[str]
 
-MAX_CLASSES = 256
+# A detailed soil map has far more units than the points fall in.
+MAX_CLASSES, MAX_CLASSES_IN_CHUNK = 256, 1024
 
 
 def declare_predictors(
@@ -94,6 +97,14 @@ def settle_types(predictors: Sequence[Predictor], centres: np.ndarray, dummy: Du
     return tuple(settled)
 
 
+def require_few_classes(predictors: Sequence[Predictor], block: np.ndarray) -> None:
+    """Refuse a measurement that is declared categorical at its first (predictor, y, x) chunk, not after the last."""
+    for predictor, plane in zip(predictors, block, strict=True):
+        if predictor.type == "categorical" and len(codes := pd.unique(plane.ravel())) > MAX_CLASSES_IN_CHUNK:
+            codes = codes[~find_missing(codes[:, None], [predictor])[:, 0]]
+            _check_classes(predictor.name, codes, MAX_CLASSES_IN_CHUNK, "in one chunk")
+
+
 def target_units(units: str | Mapping[str, str] | None, targets: Sequence[str]) -> tuple[str, ...]:
     if isinstance(units, Mapping):
         require_known(units, targets, "target in units:")
@@ -115,19 +126,19 @@ def _matching(patterns: Names, names: Sequence[str], what: str) -> list[str]:
     return found
 
 
-def _check_classes(name: str, codes: np.ndarray) -> None:
+def _check_classes(name: str, codes: np.ndarray, most: int = MAX_CLASSES, where: str = "at the points") -> None:
     if (codes % 1).any():
         raise ValueError(
             f"{name!r} is marked categorical, but holds {codes[codes % 1 != 0][0]:g}, which is no class code. Resample "
             f"classes with xs.open_predictors(like=...). If it is a measurement that inherited the mark from a class "
             f"layer, remove its {TYPE_ATTRIBUTE} and flag_values attributes, for example with .drop_attrs()."
         )
-    if len(codes) > MAX_CLASSES:
+    if len(codes) > most:
         raise ValueError(
-            f"{name!r} is declared categorical, but has {len(codes)} classes at the points; the limit is "
-            f"{MAX_CLASSES}. Merge classes or, if it is a measurement, leave it out of categorical=."
+            f"{name!r} is declared categorical, but has {len(codes)} classes {where}; the limit is "
+            f"{most}. Merge classes or, if it is a measurement, leave it out of categorical=."
         )
-    if np.abs(codes).max() >= MAX_CODE:
+    if np.abs(codes).max(initial=0) >= MAX_CODE:
         raise ValueError(
             f"{name!r} has class codes of {MAX_CODE:,} or more, which float32 cannot tell apart. "
             "Number its classes from 1."

@@ -10,6 +10,7 @@ import numpy as np
 
 from xsoilcnn.cube.packing import COMMON_NODATA
 from xsoilcnn.cube.predictors import Predictor, find_missing
+from xsoilcnn.samples.declarations import require_few_classes
 from xsoilcnn.samples.patches import Windows, merge
 
 
@@ -58,6 +59,7 @@ def _inspect(
     fragment: np.ndarray,
     block: np.ndarray,
 ) -> tuple[Any, ...]:
+    require_few_classes(predictors, block)
     middle, present = fragment.shape[-1] // 2, (~find_missing(fragment, predictors)).sum(axis=(2, 3), dtype=np.int16)
     # The whole chunk, since undeclared nodata usually lies in the sea and not under a profile.
     extremes = np.column_stack([extreme.reduce(block, axis=(1, 2)) for extreme in (np.fmin, np.fmax)])
