@@ -15,6 +15,7 @@ from xsoilcnn.cube.encoding import Encoding
 from xsoilcnn.cube.predictors import Predictor, find_complete
 from xsoilcnn.folds.plan import Fold
 from xsoilcnn.samples.dataset import require_predictors
+from xsoilcnn.samples.declarations import settle_types
 from xsoilcnn.samples.table import read_predictors
 from xsoilcnn.uncertainty.dissimilarity import Dissimilarity
 from xsoilcnn.uncertainty.distances import Neighbours
@@ -131,6 +132,7 @@ class Applicability(Summarised):
         if len(table) < 2 or not (complete := find_complete(centres, predictors)).all():
             gaps = "" if len(table) < 2 else f", and {np.sum(~complete)} have a missing value. Drop those"
             raise ValueError(f"The table needs at least two rows, all complete. It has {len(table)}{gaps}.")
+        predictors = settle_types(predictors, centres, dummy=())
         weights, encoding = weights_for(self.weights, predictors), Encoding.fit(predictors, centres)
         if encoding.constant:
             warnings.warn(f"Ignored as constant: {listing(p.name for p in encoding.constant)}.", stacklevel=2)
