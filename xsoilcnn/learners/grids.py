@@ -1,5 +1,6 @@
 """From `model=` and its companions to the configurations that a run tries."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any
@@ -12,6 +13,7 @@ from xsoilcnn.learners.protocol import Learner
 ParamGrid = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 DRAWS_PER_CONFIGURATION = 100
+MAX_CONFIGURATIONS = 10_000
 
 
 def configurations(
@@ -54,9 +56,18 @@ def _listed(model: ModelChoice) -> list[Any]:
     return list(model) if isinstance(model, list | tuple) else [model]
 
 
+def _require_few(count: int) -> None:
+    if count > MAX_CONFIGURATIONS:
+        raise ValueError(
+            f"A search of {count:,} configurations is past the limit of {MAX_CONFIGURATIONS:,}. Give fewer options, or "
+            "draw from them at random with a model's name, fixed= and a smaller tune_length."
+        )
+
+
 def _exhaustive(base: Learner, param_grid: ParamGrid | None, fixed: Mapping[str, Any] | None) -> Iterator[Learner]:
     for part in [param_grid] if isinstance(param_grid, Mapping) else param_grid or [{}]:
         options = {name: as_options(name, value) for name, value in {**(fixed or {}), **part}.items()}
+        _require_few(math.prod(map(len, options.values())))
         for values in product(*options.values()):
             yield base.changed(dict(zip(options, values, strict=True)))
 
@@ -65,6 +76,7 @@ def _random(
     entry: Entry, windows: tuple[int, ...], n_train: int, fixed: Mapping[str, Any], length: int, seed: int
 ) -> Iterator[Learner]:
     """The default configuration, as near as `fixed` allows, and then uniform draws."""
+    _require_few(length)
     restricted = {name: as_options(name, value) for name, value in fixed.items()}
     space = {**(entry.default.search_space(windows, n_train) if entry.space is None else entry.space), **restricted}
     defaults = entry.default.parameters()

@@ -22,13 +22,16 @@ def forward(judge: Judge, smallest: int, within_se: bool, early_stopping: bool) 
     return best
 
 
-def best_subset(judge: Judge, smallest: int, within_se: bool) -> Trial:
-    """Try every set."""
-    if judge.n_predictors > MAX_BEST_SUBSET:
+def require_few_subsets(n_predictors: int) -> None:
+    if n_predictors > MAX_BEST_SUBSET:
         raise ValueError(
-            f"{judge.n_predictors} predictors have {2**judge.n_predictors:.3g} subsets, and the limit is "
+            f"{n_predictors} predictors have 2^{n_predictors} subsets, and the limit is "
             f"{MAX_BEST_SUBSET} predictors. Use method='forward' or method='recursive'."
         )
+
+
+def best_subset(judge: Judge, smallest: int, within_se: bool) -> Trial:
+    """Try every set."""
     sizes = range(smallest, judge.n_predictors + 1)
     winners = [judge.best_of(list(combinations(range(judge.n_predictors), size))) for size in sizes]
     return _smallest_near_best(winners, within_se)

@@ -91,6 +91,8 @@ def search_predictors(
     require_choice("method", method, get_args(Method))
     direction(metric)
     seeds = consecutive_seeds(random_state, n_seeds)
+    if method == "best_subset":
+        searches.require_few_subsets(dataset.sizes.get("predictor", 0))
     samples, plan = planned(dataset, resampling)
     learner = as_learner(model).adapted(samples.windows)
     data = TrainingData.load(samples, plan, learner.used_windows[-1], clamp, device)

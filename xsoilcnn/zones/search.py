@@ -17,6 +17,8 @@ from xsoilcnn.zones.rounding import fits_rounding, rounding_covariance
 Key = tuple[int, str]
 
 HIERARCHY_ROWS = 2000
+# The start holds a covariance for each of those rows: a gigabyte at the most features.
+MAX_COMPONENTS, MAX_FEATURES = 100, 256
 # mclust's start, and a fully sphered one. The first alone often cuts across parallel, elongated clusters.
 SPHERING = (0.5, 1.0)
 REFINED, REFINED_TOLERANCE = 5, 1e-8
@@ -41,6 +43,11 @@ def search_mixtures(
     With `intervals`, no component of one feature may win rows on both sides of another.
     """
     counts, names = as_counts(n_components), choose_families(families, *rows.shape)
+    if rows.shape[1] > MAX_FEATURES:
+        raise ValueError(
+            f"A mixture of {rows.shape[1]} features is past the limit of {MAX_FEATURES}. Choose fewer variables, or "
+            "reduce them to principal components, as soil_zones(pca=0.95) does."
+        )
     tolerance = number("tol", tolerance, below=1, zero=False)
     data = Data(rows)
     # In sorted order, so that the order of the rows makes no difference.
@@ -76,10 +83,14 @@ def search_mixtures(
 
 def as_counts(n_components: int | Iterable[int]) -> list[int]:
     given = n_components if isinstance(n_components, Iterable) else [n_components]
-    counts = sorted({whole_number("A number of components", count) for count in given})
+    counts = set()
+    for count in given:
+        if whole_number("A number of components", count) > MAX_COMPONENTS:
+            raise ValueError(f"{count} components are past the limit of {MAX_COMPONENTS}. Try fewer, as range(1, 10).")
+        counts.add(int(count))
     if not counts:
         raise ValueError("No number of components is given. Give one, or several such as range(1, 10).")
-    return counts
+    return sorted(counts)
 
 
 def ranking(bic: pd.DataFrame) -> pd.Series:
