@@ -13,6 +13,7 @@ from xsoilcnn._storage import Location, StorageOptions
 from xsoilcnn.cube.frame import Frame
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.rasters import RasterFile, path_of
+from xsoilcnn.cube.stores import open_zarr
 
 Source = str | os.PathLike[str] | xr.Dataset | xr.DataArray
 
@@ -55,7 +56,7 @@ def _expand_url(url: str, options: StorageOptions) -> list[str | xr.Dataset]:
     folder = Location(url.rpartition("/")[0] if is_pattern else url, options)
     names = folder.names()
     if {"zarr.json", ".zgroup"} & set(names):
-        return [folder.dataset(chunks=None, mask_and_scale=False, decode_times=False)]
+        return [open_zarr(folder, chunks=None, mask_and_scale=False, decode_times=False)]
     wanted = [
         name
         for name in fnmatch.filter(names, path_of(url).name if is_pattern else "*")
@@ -91,7 +92,7 @@ def open_source(item: str | xr.Dataset, options: StorageOptions) -> RasterFile |
             f"{label_of(item)}: NetCDF cannot be read in parts from a URL. Download it, or convert it to Zarr."
         )
     dataset = (
-        Location(item, options).dataset(**raw)
+        open_zarr(Location(item, options), **raw)
         if engine == "zarr"
         else xr.open_dataset(item, engine=engine, cache=False, **raw)
     )

@@ -11,6 +11,7 @@ import numpy as np
 from xsoilcnn.cube.packing import COMMON_NODATA
 from xsoilcnn.cube.predictors import Predictor, find_missing
 from xsoilcnn.cube.windows import centre_cells
+from xsoilcnn.samples.declarations import require_few_classes
 from xsoilcnn.samples.patches import Windows, merge
 
 
@@ -59,6 +60,7 @@ def _inspect(
     fragment: np.ndarray,
     block: np.ndarray,
 ) -> tuple[Any, ...]:
+    require_few_classes(predictors, block)
     present = (~find_missing(fragment, predictors)).sum(axis=(2, 3), dtype=np.int16)
     # The whole chunk, since undeclared nodata usually lies in the sea and not under a profile.
     extremes = np.column_stack([extreme.reduce(block, axis=(1, 2)) for extreme in (np.fmin, np.fmax)])
