@@ -147,6 +147,20 @@ def test_a_reloaded_model_is_the_same_model(tmp_path, cube, points, family):
     xr.testing.assert_identical(cube.dsm.predict(xs.load_model(tmp_path / "model"), store=tmp_path / "map"), first)
 
 
+def test_a_weighted_area_of_applicability_resumes_and_refuses_other_weights(monkeypatch, tmp_path, cube, model):
+    weighted = model.applicability([1, 5, 0])
+    options = {"lpd": True, "tile_size": 10}
+    with monkeypatch.context() as patch, dask_serial(), pytest.raises(Exception, match="No space left"):
+        fail_at(patch, 5)
+        cube.dsm.aoa(weighted, store=tmp_path, **options)
+    for other in (model, model.applicability([5, 1, 0])):
+        with pytest.raises(ValueError, match="begun with another model"):
+            cube.dsm.aoa(other, store=tmp_path, **options)
+    resumed = cube.dsm.aoa(model.applicability([1, 5, 0]), store=tmp_path, **options)
+    assert_same_map(resumed, cube.dsm.aoa(weighted, **options))
+    xr.testing.assert_identical(resumed, xs.open_map(tmp_path))
+
+
 def test_the_probe_stops_a_store_before_it_is_begun(tmp_path, cube, model):
     with pytest.raises(ValueError, match="other values in 'elevation'"):
         cube.assign(elevation=cube.elevation * 3.28).dsm.predict(model, store=tmp_path / "map")

@@ -130,7 +130,7 @@ def estimate(
 
 
 def open_map(store: Any, *, partial: bool = False, storage_options: StorageOptions = None) -> xr.Dataset:
-    """Open a store that ``predict`` filled, lazily and with its CRS.
+    """Open a store that ``predict`` or ``aoa`` filled, lazily and with its CRS.
 
     An unfinished one is refused, since its missing tiles look like cells without data. With `partial` it opens,
     and the variable ``finished`` marks the cells that are written.
@@ -154,11 +154,14 @@ def aoa(
     lpd: bool = False,
     bands: str | Iterable[str] = ("di", "aoa"),
     errors: ErrorProfile | None = None,
+    store: Any = None,
     extent: Any = None,
     tile_size: TileSize = None,
     device: Device = None,
+    storage_options: StorageOptions = None,
+    progress: bool | None = None,
 ) -> xr.Dataset:
-    """Map the area of applicability, lazily. No model is run, and the cube may hold any data.
+    """Map the area of applicability, lazily or into a Zarr store. No model is run, and the cube may hold any data.
 
     Parameters
     ----------
@@ -171,8 +174,8 @@ def aoa(
         ``di_predictor``: the predictor that adds most to the DI, as a position in its ``flag_meanings``.
     errors
         An error profile, which adds ``expected_error`` inside the area of applicability. One by distance
-        needs a model.
-    extent, tile_size, device
+        needs a model. It is derived lazily from the other bands, and is not written to a `store`.
+    store, storage_options, extent, tile_size, device
         As in ``predict``.
 
     Examples
@@ -195,7 +198,11 @@ def aoa(
     wanted = BandSet(
         tuple(predictor_band(core, name) for name in dict.fromkeys(names)), core, hardware=Hardware.of(device)
     )
-    maps = map_lazily(Request.of(cube, wanted, extent, tile_size))
+    request = Request.of(cube, wanted, extent, tile_size)
+    if store is None:
+        maps = map_lazily(request)
+    else:
+        maps = map_to_store(request, None, Location(store, storage_options), False, progress)
     if by_distance:
         maps["distance"] = distance_map(maps["aoa"], ensemble_of(model))
     return maps if errors is None else maps.assign(expected_error=expected_error_map(maps, errors))

@@ -4,13 +4,13 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from xsoilcnn._formats import damaged, reading, seal, unseal
+from xsoilcnn._graphs import chunk_edges
 from xsoilcnn._storage import Location
 from xsoilcnn.cube.frame import Frame
 from xsoilcnn.cube.grid import Span
@@ -39,7 +39,7 @@ class TileStore:
 
     @cached_property
     def edges(self) -> list[list[tuple[int, int]]]:
-        return [list(pairwise(np.cumsum((0, *sizes)).tolist())) for sizes in self.frame.chunks(self.tile)]
+        return list(map(chunk_edges, self.frame.chunks(self.tile)))
 
     @property
     def shape(self) -> TileIndex:
@@ -183,6 +183,8 @@ def open_store(location: Location, partial: bool = False) -> xr.Dataset:
         )
     dataset, record = _open(location, partial, decode_coords="all")
     dataset = xr.Dataset({name: dataset[name].variable for name in record["order"]}, dataset.coords, dataset.attrs)
+    for coordinate in dataset.coords.values():
+        coordinate.variable.load()
     # A copy, or a part, of this Dataset is not the store and need not share its layout.
     del dataset.attrs[RECORD]
     for variable in dataset.variables.values():

@@ -19,17 +19,18 @@ from xsoilcnn.mapping.request import Request
 from xsoilcnn.mapping.tile import predict_tile
 from xsoilcnn.training.catalogue import describe
 from xsoilcnn.training.ensemble import Ensemble
+from xsoilcnn.uncertainty.dissimilarity import Dissimilarity
 
 CALIBRATING = ["observed", "predicted", "fold", "group", "di"]
 
 
 def map_to_store(
-    request: Request, ensemble: Ensemble, location: Location, probe: bool, progress: bool | None
+    request: Request, ensemble: Ensemble | None, location: Location, probe: bool, progress: bool | None
 ) -> xr.Dataset:
     layers, names, bands = request.layers, request.names, request.bands
     record: dict[str, Any] = {
         "kind": "map",
-        "model": _digest(ensemble),
+        "model": _digest(ensemble) if ensemble else _applicability_digest(bands.dissimilarity),
         "grid": layers.frame.description,
         "time axis": layers.time_labels(names),
         "extent": [request.span, bands.area and hashlib.sha256(bands.area.polygons.wkb).hexdigest()],
@@ -48,14 +49,16 @@ def map_to_store(
         require_same_cube(filling, workers, done, _itself, record["graph"] == graph)
     if state == "complete" and done.all():
         return stores.open_store(location)
-    planned = plan_probe(ensemble, layers, request.span) if probe else "switched off"
-    if isinstance(planned, Probe):
+    planned = plan_probe(ensemble, layers, request.span) if ensemble and probe else "switched off"
+    if ensemble and isinstance(planned, Probe):
         reads = [partial(_read_window, cell, ensemble.final.window) for cell in planned.cells.tolist()]
         planned(bands, np.array(workers.run(reads, "Probing", unit="profile")))
     if state == "new":
         shape = (bands.n_planes, max(1, layers.steps(names)), *request.span[2:])
-        template = describe(ensemble, request.dataset(np.broadcast_to(np.float32("nan"), shape)))
-        stores.begin(record, template.assign_attrs(probe=probe_note(planned)), [filling.store])
+        template = request.dataset(np.broadcast_to(np.float32("nan"), shape))
+        if ensemble:
+            template = describe(ensemble, template).assign_attrs(probe=probe_note(planned))
+        stores.begin(record, template, [filling.store])
     fill(filling, workers, done, "Mapping", _itself)
     stores.complete(location)
     return stores.open_store(location)
@@ -95,3 +98,9 @@ def _digest(ensemble: Ensemble) -> str:
     tables = [ensemble.training.filter(regex=r"^(x|y|predicted_\d+)$"), *(own[CALIBRATING] for own in rows)]
     meaning = [recipe.targets, recipe.units, recipe.scales, recipe.rules, final.clamps]
     return digest(meaning, [int(m.seed) for m in final.members], *arrays, *(own.to_numpy(np.float64) for own in tables))
+
+
+def _applicability_digest(core: Dissimilarity) -> str:
+    encoding = core.encoding
+    channels = [(encoding.predictors[c.predictor].name, c.code, c.mean, c.scale) for c in encoding.channels]
+    return digest(channels, core.reference, core.weights, core.train_di)
