@@ -111,6 +111,14 @@ def test_the_correlogram_against_all_pairs_and_permutations(ax, crs):
     assert result.plot(ax).get_ylabel() == "Moran's I"
 
 
+def test_a_sparse_first_class_does_not_hide_autocorrelation():
+    x = np.r_[1000.0 * np.arange(100), 10]
+    values = np.r_[np.sin(x[:-1] / 5000), -1]
+    found = xs.correlogram(x, 0 * x, values, crs=None, edges_km=[0, 0.5, 2.5, 5.5, 20])
+    assert found.table.pairs.iloc[0] == 1 and found.table.moran.iloc[0] < found.table.upper.iloc[0]
+    assert "up to 5.5 km" in repr(found)
+
+
 def test_classes_are_closed_on_the_left():
     table = xs.correlogram(np.arange(5) * 1000, np.zeros(5), [1, 3, 2, 5, 4], crs=None, edges_km=[0, 1, 2, 3]).table
     assert table.pairs.tolist() == [0, 4, 3]

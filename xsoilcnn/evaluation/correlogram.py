@@ -16,6 +16,9 @@ from xsoilcnn.evaluation.blocks import longitude_latitude
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+# A class with fewer pairs is too weak a test to say that autocorrelation has ended.
+ENOUGH_PAIRS = 30
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Correlogram(Summarised):
@@ -37,7 +40,7 @@ class Correlogram(Summarised):
 
     def _summary(self) -> Summary:
         above = self.table.moran > self.table.upper
-        leading = self.table.index[(above | self.table.moran.isna()).cummin() & above]
+        leading = self.table.index[(above | (self.table.pairs < ENOUGH_PAIRS)).cummin() & above]
         reach = f"up to {leading[-1].right:g} km" if len(leading) else "none at the shortest distance"
         return Summary("xsoilcnn.Correlogram", {"Autocorrelation": reach}, self.table)
 
