@@ -19,3 +19,5 @@ napoleon_use_rtype = False
 html_theme = "furo"
 html_title = project
 html_show_copyright = False
+html_static_path = ["style"]
+html_css_files = ["tables.css"]

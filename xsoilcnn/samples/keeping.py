@@ -80,6 +80,15 @@ def open_samples(store: Any, *, storage_options: StorageOptions = None) -> xr.Da
     """Open the samples that ``prepare(store=...)`` wrote, lazily.
 
     Unlike ``xr.open_zarr``, which reads a lost chunk as NaN or zeros, it raises an error for one.
+
+    Examples
+    --------
+    >>> import tempfile, xsoilcnn as xs
+    >>> cube, profiles = xs.example_landscape()
+    >>> with tempfile.TemporaryDirectory() as store:
+    ...     _ = cube.dsm.prepare(profiles, "soc_stock", windows=(3,), store=store)
+    ...     print(xs.open_samples(store).dsm.recipe.windows)
+    (3,)
     """
     from xsoilcnn._chunks import open_whole
 
