@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 
@@ -79,6 +80,7 @@ def test_map_writes_what_the_library_gives_and_keeps_it(run, tmp_path):
     assert "also holds 'smeared_mean.tif'" in messages
     assert "Wrote" not in messages
     assert not np.allclose(read("soc/ensemble_median.tif"), expected.ensemble_median)
+    assert "also holds 'aoa.tif'" in run(f"fit layers points.csv {QUICK} --out soc --overwrite")[2]
 
 
 def test_predict_resumes_with_the_missing_tiles(run, tmp_path, monkeypatch, model):
@@ -97,11 +99,16 @@ def test_predict_resumes_with_the_missing_tiles(run, tmp_path, monkeypatch, mode
         assert run("predict layers saved --out map")[0] == 130
         assert [path.name for path in (tmp_path / "map").iterdir()] == ["unfinished.zarr"]
         most[0] = 100
+        shutil.copytree("map", "other")
+        shutil.copy("layers/ndvi.tif", "other/di.tif")
+        assert "already holds 'di.tif'" in run("predict layers saved --out other")[2]
         status, _, messages = run("predict layers saved --out map")
     assert (status, "Resuming" in messages) == (0, True)
     assert len(written) == len(set(written)) == 12
     assert not (tmp_path / "map/unfinished.zarr").exists()
     np.testing.assert_allclose(read("map/pi90_upper.tif"), make_cube().dsm.predict(model).pi90_upper, rtol=2e-5)
+    assert run("predict layers saved --band di --out other --overwrite")[0] == 0
+    np.testing.assert_array_equal(read("other/di.tif"), read("map/di.tif"))
 
 
 def test_predict_fills_a_store_on_a_cluster(run, model, cluster):
@@ -137,6 +144,12 @@ def test_a_model_knows_which_layers_must_not_be_blended(run, model):
         (f"fit layers points.csv {QUICK} --out points.csv", 1, "Choose another --out"),
         (f"fit layers points.csv {QUICK} --nodata 0 --nodata ndvi=1 --out o", 1, "--nodata once"),
         (f"fit layers points.csv {QUICK} --x x --out o", 1, "both --x and --y"),
+        (f"map layers points.csv {QUICK} --band pi90_uper --out o", 1, "pi90_uper"),
+        (f"map layers points.csv {QUICK} --within lost.gpkg --out o", 1, "lost.gpkg"),
+        (f"map layers points.csv {QUICK} --out layers --overwrite", 1, "holds the predictors"),
+        (f"map layers/ndvi.tif points.csv {QUICK} --out layers/ --overwrite", 1, "holds the predictors"),
+        ("predict layers saved --out layers/map.zarr", 1, "holds the predictors"),
+        ("zones points.csv --like layers/ndvi.tif --out o", 1, "for rasters"),
         ("predict layers layers --out o", 1, "No model"),
         ("zones points.csv --variable clay --out o", 1, "'clay'"),
     ],
@@ -163,7 +176,8 @@ def test_a_warning_names_the_option_that_cures_it(run):
 
 
 def test_zones_of_rasters(run):
-    assert run("zones layers --categorical geology --n-components 3 --order-by ndvi --out z")[0] == 0
+    shutil.copytree("layers", "layers_v2.0")
+    assert run("zones layers_v2.0 --categorical geology --n-components 3 --order-by ndvi --out z")[0] == 0
     cube, zones = xs.open_predictors("layers"), xs.load_zones("z/zones.zip")
     assert zones.profiles.ndvi.is_monotonic_increasing
     np.testing.assert_array_equal(read("z/zone.tif"), cube.dsm.zones(zones).zone)

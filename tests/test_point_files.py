@@ -95,11 +95,19 @@ def test_numbers_survive_any_layout(tmp_path, rows, separator, mark, title, endi
         (lines(HEADER, *ROWS, '"1,a,b,3,4'), "quotation mark"),
         (lines("Title", "", HEADER, "", "<0.5,a,b,3,4", *ROWS), r"'<0\.5' in row 5 of the file.*detection limit"),
         (lines(HEADER, "-9999,a,b,3,4", *ROWS), "-9999 in 1 rows, from row 2 of the file.*not measured"),
+        (lines(HEADER, "-9999,a,b,3,4", "-8888,a,b,3,4", *ROWS), "-9999 and -8888 in 2 rows.*target_min=-8888"),
+        (lines(HEADER, "-999.9,a,b,3,4", *ROWS), "-999.9 in 1 rows"),
+        (lines(HEADER, *ROWS, "9999,a,b,3,4"), "9999 in 1 rows, from row 32.*Leave those cells empty.$"),
+        (lines(HEADER, "12²,a,b,3,4", *ROWS), "'12²' in row 2"),
+        (lines(HEADER, '1,a,",3,4', *ROWS[:9], '2,b,",3,4', *ROWS[9:]), "quotation mark in row 2 .*rows below"),
+        (lines(HEADER, *ROWS, '1,a,",3,4', '2,b,",3,4'), "quotation mark in row 32 .*rows below"),
+        ("site x y soc ph\na 1 2 3.5 6\nb 1 2     6 \n", "row 3 has fewer cells"),
+        ("site;x;y;soc\na;1.5;2;302\nb;1;2;1.234\n", "'1.234' in row 3.*decimals or thousands"),
         (lines(HEADER, "1,a,b,15°30'2\"E,4", *ROWS), "15°30.*in row 2 of the file.*decimal degrees"),
         (lines(HEADER, '1,a,b,"500,100.5",4', *ROWS), "'500,100.5' in row 2.*without thousands separators"),
         ("site;x;y;soc\na;1;2;1,5\nb;1;2;1.234\n", "'1.234' in row 3.*decimals or thousands"),
-        ("site;x;y;soc\na;1,5;2;980\nb;1;2;1.234\n", "'soc' holds '1.234' in row 3.*decimal commas"),
-        ("site;x;y;soc\na;1;2;980\nb;1;2;1.234\n", "'soc' holds '1.234' in row 3.*decimal commas"),
+        ("site;x;y;soc\na;1,5;2;98\nb;1;2;1.234\n", "'soc' holds '1.234' in row 3.*decimal commas"),
+        ("site;x;y;soc\na;1;2;98\nb;1;2;1.234\n", "'soc' holds '1.234' in row 3.*decimal commas"),
         ('site,x,y,soc\na,1.5,2,980\nb,1,2,"1,234"\n', "'1,234' in row 3.*decimals or thousands"),
         ("site,x,y,Soc,SOC\na,1,2,3,4\n", "'soc' could mean any of the columns 'Soc', 'SOC'"),
         ("site,x,y,soc,soc\na,1,2,3,4\n", "Duplicate column 'soc'"),
@@ -109,6 +117,16 @@ def test_numbers_survive_any_layout(tmp_path, rows, separator, mark, title, endi
 def test_an_ambiguous_csv_names_the_cause(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
         prepared(written(tmp_path, content))
+
+
+def test_a_remark_may_hold_several_lines_and_a_value_may_look_like_a_code(tmp_path):
+    table = CLEAN.assign(soc=[999, 600, *CLEAN.soc[2:]], remark="wet, stony\nno roots")
+    np.testing.assert_array_equal(prepared(written(tmp_path, table.to_csv(index=False))).soc, table.soc)
+
+
+def test_stored_numbers_are_sure_beside_blank_words_and_decimal_commas(tmp_path):
+    pd.DataFrame({"bd": [1.234, 1.345, "NA"], "depth": ["1,2", "3", "4"]}).to_excel(tmp_path / "a.xlsx", index=False)
+    np.testing.assert_array_equal(read_table(tmp_path / "a.xlsx").bd, [1.234, 1.345, np.nan])
 
 
 def test_an_exact_name_wins_with_a_warning(caplog):

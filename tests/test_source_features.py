@@ -118,6 +118,8 @@ def test_training_rows_are_scored_only_when_asked(model):
     expected = xs.metrics.score(samples.soc, model.predict(samples).ensemble_median)
     found = model.metrics(training=True).loc["soc", "train", "native"]
     assert found[list(expected)].to_dict() == pytest.approx(expected, rel=1e-4)
+    by_quantile = model.metrics("quantile", training=True).drop("train", level="role")
+    pd.testing.assert_frame_equal(by_quantile, model.metrics("quantile"))
     assert "train" not in model.scores.index.get_level_values("role")
 
 
@@ -138,6 +140,7 @@ def test_folds_made_elsewhere_are_followed(samples):
     given, planned = (samples.dsm.train(Ridge(), resampling=folds) for folds in (pairs, buffered))
     pd.testing.assert_frame_equal(given.predictions, planned.predictions)
     assert given.finalize().scores.n.iloc[0] == 120
+    assert not samples.dsm.train(Ridge(), resampling=pairs[:1]).finalize().check_intervals([0.8]).summary.empty
 
 
 @pytest.mark.parametrize(
@@ -159,6 +162,8 @@ def test_a_categorical_predictor_can_be_the_regions(samples):
     rock = samples.patches.sel(predictor="geology", patch_y=0, patch_x=0).values
     plan = xs.RegionCV("geology", test_frac=0).plan(samples)
     assert [set(rock[validation]) for _, validation in plan.split()] == [{10}, {20}, {70}]
+    with pytest.raises(ValueError, match="'ndvi' holds measurements"):
+        xs.RegionCV("ndvi").plan(samples)
 
 
 def test_fit_takes_the_rule_of_selection(cube, points):
@@ -178,6 +183,11 @@ def test_any_configuration_is_explained_without_freezing_it(samples, tmp_path, s
     pd.testing.assert_frame_equal(early.table, late.table)
     star = run.plot(ax).lines[-1]
     assert star.get_xdata() == pytest.approx([run.summary.ccc["cfg_002"]])
+
+
+def test_a_holdout_run_is_explained_on_its_validation_rows(samples):
+    run = samples.dsm.train(Ridge(), resampling=xs.HoldoutCV(validation_frac=0.4))
+    assert f"{len(run.plan.folds[0][1])} " in repr(run.importance()).partition("Rows:")[2].splitlines()[0]
 
 
 def test_shap_at_any_points_equals_the_map_there(model):

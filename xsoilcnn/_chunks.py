@@ -68,7 +68,7 @@ def open_whole(
         if name not in dataset.indexes:
             variable.data = LazilyIndexedArray(_Named(variable.copy(deep=False), f"A chunk of {name} in {location}"))
             if chunks and variable.ndim:
-                variable.data = variable.chunk(variable.encoding["preferred_chunks"]).data
+                variable.data = variable.chunk(variable.encoding.get("preferred_chunks", {})).data
     return dataset
 
 

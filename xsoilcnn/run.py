@@ -27,7 +27,7 @@ from xsoilcnn.training.data import UserClamp
 from xsoilcnn.training.final import finalize, named_runs, provisional
 from xsoilcnn.training.optimism import Optimism, score_test_grid
 from xsoilcnn.training.plots import plot_ranking
-from xsoilcnn.training.search import tune
+from xsoilcnn.training.search import suits_cv_plus, tune
 from xsoilcnn.training.seeds import Seeds, as_seeds
 from xsoilcnn.training.tables import Breakdown, score_table
 from xsoilcnn.training.tuning import Tuning
@@ -170,7 +170,8 @@ class Run(Summarised):
         members = as_seeds(seeds, self._tuning.seeds[0])
         runs = named_runs(self._tuning, {name: run._tuning for name, run in (sources or {}).items()})
         choice = self._ledger.freeze(select)
-        ensembles = finalize(runs, choice, members, cv_plus, progress)
+        with_folds = [name for name, run in runs.items() if cv_plus and suits_cv_plus(run.plan)]
+        ensembles = finalize(runs, choice, members, with_folds, progress)
         models = {name: Model(one, self._samples) for name, one in ensembles.items()}
         return models[choice.configs[0]] if select is None or isinstance(select, str) else models
 

@@ -1,4 +1,4 @@
-"""What each command does, through the library's public calls."""
+"""What each command does, through the library."""
 
 import io
 import logging
@@ -10,9 +10,13 @@ import xarray as xr
 
 import xsoilcnn as xs
 from xsoilcnn._storage import Location
-from xsoilcnn.cli.output import MODEL, REPORT, TIFFS, UNFINISHED, Output, as_csv
+from xsoilcnn.cli.output import MODEL, REPORT, TIFFS, UNFINISHED, ZONES_TABLE, Output, as_csv, require_apart
+from xsoilcnn.cube.extent import resolve_extent
+from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.rasters import path_of
 from xsoilcnn.cube.sources import FOLDER_SUFFIXES
+from xsoilcnn.cube.stores import STATE, OtherJobError
+from xsoilcnn.training.catalogue import require_band_name
 
 logger = logging.getLogger(__name__)
 
@@ -31,51 +35,67 @@ FOR_ZONES = ["variables", "depths", "log", "order_by", "n_components", "pca", "i
 def fit(options: Namespace) -> None:
     output = Output.claimed(options, MODEL, REPORT)
     _fit(options, _open(options), output)
+    output.finish()
 
 
 def fit_and_map(options: Namespace) -> None:
+    require_apart(options)
     output, cube = Output.claimed(options, MODEL, REPORT, TIFFS, UNFINISHED), _open(options)
+    # A slip in the map's options should not cost the training.
+    resolve_extent(Layers(cube).grid, options.extent)
+    for band in options.bands or ():
+        require_band_name(band)
     model = _fit(options, cube, output)
-    output.discard(UNFINISHED)
     try:
         _map(options, cube, model, output)
     except Exception as error:
-        error.add_note(f"The model is saved, so go on with `xsoilcnn predict` and {output.folder / MODEL}.")
+        command = "xsoilcnn predict" + " --overwrite" * options.overwrite
+        error.add_note(f"The model is saved, so go on with `{command}` and {output.folder / MODEL}.")
         raise
 
 
 def predict(options: Namespace) -> None:
-    saved = Location(options.saved)
+    require_apart(options)
+    saved, out = Location(options.saved), Location(options.out)
     model = xs.load_model((saved / MODEL if MODEL in saved.names() else saved).place)
     cube = _open(options, model.categorical)
     if path_of(options.out).suffix == ".zarr":
-        _fill(options, cube, model, Location(options.out))
-        logger.info("Wrote %s", Location(options.out))
+        _fill(options, cube, model, out)
+        logger.info("Wrote %s", out)
         return
-    # The store is deleted last, so GeoTIFFs beside one are those of the call that was cut short.
-    resumes = UNFINISHED in Location(options.out).names()
-    _map(options, cube, model, Output.claimed(options, *([] if resumes else [TIFFS])))
+    # GeoTIFFs beside a complete store are those of an export that was cut short.
+    was_exporting = ((out / UNFINISHED).attributes() or {}).get(STATE) == "complete"
+    _map(options, cube, model, Output.claimed(options, *([] if was_exporting else [TIFFS])))
 
 
 def zones(options: Namespace) -> None:
-    output = Output.claimed(options, "zones.zip", "zones.png", "zones.csv", "report.txt", TIFFS)
-    (first, *others), settings = options.predictors, _given(options, FOR_ZONES)
-    is_table = not others and path_of(first).suffix.lower() not in {"", *FOLDER_SUFFIXES}
+    require_apart(options)
+    output = Output.claimed(options, "zones.zip", "zones.png", ZONES_TABLE, "report.txt", TIFFS)
+    settings, is_table = _given(options, FOR_ZONES), _is_table(options.predictors)
+    if is_table and (options.categorical or options.like):
+        raise ValueError("--categorical and --like are for rasters. Choose a table's columns with --variable.")
     if is_table and options.nodata:
         settings["nodata"] = _one_nodata(options)
-    source = first if is_table else _open(options)
+    source = options.predictors[0] if is_table else _open(options)
     logger.info("Searching for zones")
     found, maps = xs.soil_zones(source, **settings), None
-    found.save((output.folder / "zones.zip").place, overwrite=True)
+    output.save("zones.zip", found)
     output.write("report.txt", f"{found}\n".encode())
     output.show(found)
     if isinstance(source, xr.Dataset):
         output.export(maps := source.dsm.zones(found))
     else:
-        output.write("zones.csv", as_csv(found.classification.join(found.posterior.add_prefix("posterior_"))))
+        output.write(ZONES_TABLE, as_csv(found.classification.join(found.posterior.add_prefix("posterior_"))))
     found.plot(maps).savefig(picture := io.BytesIO(), format="png")
     output.write("zones.png", picture.getvalue())
-    logger.info("Wrote the zones to %s", output.folder)
+    output.finish()
+
+
+def _is_table(sources: list[str]) -> bool:
+    if len(sources) > 1 or path_of(sources[0]).suffix.lower() in {"", *FOLDER_SUFFIXES}:
+        return False
+    # A folder of rasters may have a dot in its name.
+    return not any(path_of(name).suffix.lower() in FOLDER_SUFFIXES for name in Location(sources[0]).names())
 
 
 def _open(options: Namespace, categorical: Iterable[str] = ()) -> xr.Dataset:
@@ -96,16 +116,24 @@ def _fit(options: Namespace, cube: xr.Dataset, output: Output) -> xs.Model:
     logger.info("Fitting a model on %d predictors", len(cube))
     settings = _given(options, FOR_PREPARE + FOR_TRAIN) | {"resampling": DESIGNS[options.resampling](cube)}
     model = cube.dsm.fit(options.points, options.target, progress=output.progress, **settings)
-    model.save((output.folder / MODEL).place, overwrite=True)
+    output.save(MODEL, model)
     output.write(REPORT, model.report().encode())
     output.show(model)
-    logger.info("Wrote %s and %s to %s", MODEL, REPORT, output.folder)
     return model
 
 
 def _map(options: Namespace, cube: xr.Dataset, model: xs.Model, output: Output) -> None:
-    output.export(_fill(options, cube, model, output.folder / UNFINISHED))
-    output.discard(UNFINISHED)
+    store = output.folder / UNFINISHED
+    try:
+        maps = _fill(options, cube, model, store)
+    except OtherJobError:
+        if not options.overwrite:
+            raise
+        store.remove()
+        maps = _fill(options, cube, model, store)
+    output.export(maps)
+    store.remove()
+    output.finish()
 
 
 def _fill(options: Namespace, cube: xr.Dataset, model: xs.Model, store: Location) -> xr.Dataset:

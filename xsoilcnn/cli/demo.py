@@ -29,6 +29,7 @@ def run_demo(options: Namespace) -> None:
         maps = cube.dsm.predict(model).compute()
     output.export(maps)
     output.write(PICTURE, _picture(maps, profiles))
+    output.finish()
     logger.info("See %s", output.folder / PICTURE)
 
 

@@ -3,24 +3,27 @@
 import logging
 import sys
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
 
 import pandas as pd
 import xarray as xr
 
+from xsoilcnn import Model, SoilZones
 from xsoilcnn._checks import listing
 from xsoilcnn._storage import Location
 
 logger = logging.getLogger(__name__)
 
 MODEL, REPORT, TIFFS, UNFINISHED = "model", "report.md", "*.tif", "unfinished.zarr"
+ZONES_TABLE = "zones.csv"
 
 
 @dataclass(frozen=True)
 class Output:
     folder: Location
     quiet: bool
+    written: list[str] = field(default_factory=list)
 
     @classmethod
     def claimed(cls, options: Namespace, *results: str) -> "Output":
@@ -32,7 +35,7 @@ class Output:
                 f"{output.folder} already holds {listing(taken, 3)}. Choose another --out, or pass --overwrite."
             )
         try:
-            output.write(".writable", b"")
+            (output.folder / ".writable").write(b"")
             (output.folder / ".writable").remove()
         except OSError as error:
             raise OSError(
@@ -46,21 +49,35 @@ class Output:
 
     def write(self, name: str, content: bytes) -> None:
         (self.folder / name).write(content)
+        self.written.append(name)
 
-    def discard(self, name: str) -> None:
-        if name in self.folder.names():
-            (self.folder / name).remove()
+    def save(self, name: str, result: Model | SoilZones) -> None:
+        result.save((self.folder / name).place, overwrite=True)
+        self.written.append(name)
 
     def export(self, maps: xr.Dataset) -> None:
         paths = maps.dsm.to_cog(self.folder.place, overwrite=True, progress=self.progress)
-        written = [path.rpartition("/")[2] for path in paths]
-        logger.info("Wrote %s to %s", listing(written), self.folder)
-        if others := [name for name in self.folder.names() if fnmatch(name, TIFFS) and name not in written]:
+        self.written.extend(path.rpartition("/")[2] for path in paths)
+
+    def finish(self) -> None:
+        logger.info("Wrote %s to %s", listing(self.written, 12), self.folder)
+        results = (name for name in self.folder.names() if fnmatch(name, TIFFS) or name == ZONES_TABLE)
+        if others := [name for name in results if name not in self.written]:
             logger.warning("%s also holds %s, which this command did not write.", self.folder, listing(others))
 
     def show(self, result: object) -> None:
         if not self.quiet:
             sys.stdout.write(f"{result}\n")
+
+
+def require_apart(options: Namespace) -> None:
+    """A map among the predictors would be one of them next time, and leak its target into the scores."""
+    out = str(Location(options.out)).rstrip("/")
+    folder = out.rpartition("/")[0] if out.endswith(".zarr") else out
+    for source in (str(Location(own)).rstrip("/") for own in options.predictors):
+        parent, _, name = source.rpartition("/")
+        if source in {out, folder} or (parent == out and (fnmatch(name.lower(), TIFFS) or "*" in name)):
+            raise ValueError(f"{folder} holds the predictors, and the maps would join them. Choose another --out.")
 
 
 def as_csv(table: pd.DataFrame) -> bytes:

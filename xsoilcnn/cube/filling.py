@@ -15,7 +15,7 @@ from xsoilcnn.cube.extent import Area
 from xsoilcnn.cube.grid import Span
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.reading import read_block
-from xsoilcnn.cube.stores import TileIndex, TileStore
+from xsoilcnn.cube.stores import OtherJobError, TileIndex, TileStore
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ def require_same_cube(
         finished = sorted(finished[: 8 * count], key=lambda index: -(store.checksum(index) & 1))[:count]
     changed = workers.run([partial(_has_changed, pick, index) for index in finished], "Checking", unit="tile")
     if any(changed):
-        raise ValueError(
+        raise OtherJobError(
             f"The store {store.location} was begun with another cube, and is left as it is: the values at "
             f"{filling.source_span([finished[changed.index(True)]])} differ. Choose a new store."
         )

@@ -21,6 +21,10 @@ RECORD, STATE, PROGRESS = "xsoilcnn_store", "xsoilcnn_state", "xsoilcnn_progress
 TileIndex = tuple[int, int, int]
 
 
+class OtherJobError(ValueError):
+    """A store holds the tiles of another model, cube or option."""
+
+
 @dataclass(frozen=True, eq=False)
 class TileStore:
     """Variables that are written together: `planes` gives each one's number of outputs, or 0 for no such axes.
@@ -86,7 +90,8 @@ class TileStore:
         return self.frame.flip(_finished(self._marks))
 
     def checksum(self, index: TileIndex) -> int:
-        return int(self._marks[self._stored(index)]) // 2
+        with reading(f"The mark of the tile {index} in {self.location}", ValueError):
+            return int(self._marks[self._stored(index)]) // 2
 
     @property
     def mark_key(self) -> str:
@@ -134,7 +139,7 @@ def claim(location: Location, record: dict[str, Any], settled: dict[str, Any]) -
         )
     stored, state = _record(location, attributes)
     if changed := [name for name, value in record.items() if stored.get(name) != value]:
-        raise ValueError(
+        raise OtherJobError(
             f"The store {location} was begun with another {' and '.join(changed)}, and is left as it is. "
             "Repeat the first call to finish it, or choose a new store."
         )

@@ -159,11 +159,9 @@ def _plan_of_pairs(samples: Samples, pairs: Any) -> FoldPlan:
             f"The folds hold positions from {used.min()} to {used.max()}, for {len(samples)} samples. "
             "Count from 0, among the points that were kept: samples.dsm.dropped lists the others."
         )
-    every, groups = np.arange(len(samples)), np.full(len(samples), len(folds))
-    for fold, (_, validation) in enumerate(folds):
-        groups[validation] = fold
+    every, sites = np.arange(len(samples)), Sites.of(samples)
     design, none = f"{len(folds)} given folds", every[:0]
-    return FoldPlan("given", design, tuple(folds), none, none, every, groups, samples.ids, Sites.of(samples))
+    return FoldPlan("given", design, tuple(folds), none, none, every, sites.site, samples.ids, sites)
 
 
 def _positions(samples: Samples, ids: Any, argument: str) -> np.ndarray:

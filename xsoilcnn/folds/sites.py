@@ -92,7 +92,12 @@ def first_of_group(groups: np.ndarray) -> np.ndarray:
 def labels_of(samples: Samples, name: str) -> np.ndarray:
     """Each sample's value in a column of the points or, failing that, in a predictor's centre cell."""
     named = [predictor for predictor in samples.predictors if predictor.name == name]
-    return samples.patches(named, 1).ravel() if named and name not in samples.columns else samples.column(name)
+    if not named or name in samples.columns:
+        return samples.column(name)
+    labels = samples.patches(named, 1).ravel()
+    if (labels % 1).any():
+        raise ValueError(f"The predictor {name!r} holds measurements, and no labels. Name a layer of class codes.")
+    return labels
 
 
 def label_groups(samples: Samples, labels: Any, argument: str) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What is modelled: properties, their depths, and the scale of each."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -10,6 +11,7 @@ import pandas as pd
 
 from xsoilcnn._checks import as_names, listing, require_choice, require_known, require_unique
 from xsoilcnn.cube.packing import COMMON_NODATA
+from xsoilcnn.cube.predictors import ABSURD
 from xsoilcnn.samples.compositions import TEXTURE, from_log_ratios, to_log_ratios
 from xsoilcnn.samples.declarations import Names, target_units
 from xsoilcnn.samples.depths import DepthColumns, Layer, find_layers, one_row_per_profile, target_names
@@ -24,6 +26,8 @@ Composition = Literal["auto"] | Sequence[str] | None
 Minimum = float | Mapping[str, float] | None
 
 UNUSUAL_SUM = 0.1
+# Laboratories write -9999, -8888, -999.9 or 9999 for what they did not measure.
+CODE, MOST_CODES = r"(-99+|-888+|-777+|-999+[78]|999+)(\.9+)?", 5
 
 
 @dataclass(frozen=True)
@@ -112,15 +116,27 @@ def target_values(table: pd.DataFrame, targets: Sequence[str], minima: Sequence[
     require_unique(targets, "target", "Name each once.")
     values = np.column_stack([numeric_column(table, name, "target") for name in targets])
     for name, column, minimum in zip(targets, values.T, minima or [-np.inf] * len(targets), strict=True):
-        present = column[np.isfinite(column) & (column > minimum)]
-        lowest = present.min(initial=0)
-        if lowest in COMMON_NODATA and (present[present > lowest] > lowest / 2).all():
+        if codes := _lone_codes(column[np.isfinite(column) & (column > minimum)]):
+            coded, droppable = np.isin(column, codes), minima and max(codes) < 0
             raise ValueError(
-                f"The target {name!r} holds {lowest:g} in {np.sum(present == lowest)} rows, from "
-                f"{row_name(table, table.index[column == lowest][0])}, which looks like a code for 'not measured'. "
-                "Leave those cells empty" + (f", or drop them with target_min={lowest:g}." if minima else ".")
+                f"The target {name!r} holds {' and '.join(f'{code:.7g}' for code in codes)} in {coded.sum()} rows, "
+                f"from {row_name(table, table.index[coded][0])}, which looks like a code for 'not measured'. "
+                "Leave those cells empty" + (f", or drop them with target_min={max(codes):.9g}." if droppable else ".")
             )
     return np.where(np.isfinite(values), values, np.nan)
+
+
+def _lone_codes(values: np.ndarray) -> list[float]:
+    """The values that are written like a code, and that no other comes half-way to.
+
+    >>> _lone_codes(np.array([-9999, -8888, 3, 999, 700]))
+    [-9999.0, -8888.0]
+    """
+    distinct = np.unique(values).astype(np.float64)
+    ends = np.union1d(distinct[:MOST_CODES], distinct[-MOST_CODES:]).tolist()
+    codes = [end for end in ends if end in COMMON_NODATA or abs(end) > ABSURD or re.fullmatch(CODE, f"{end:.7g}")]
+    others = np.setdiff1d(distinct, codes)
+    return [code for code in codes if (others / code < 0.5).all()]
 
 
 def _by_name(choice: Any, names: Sequence[str], argument: str) -> dict[str, Any]:

@@ -33,7 +33,7 @@ REMEDIES = {
 
 def as_text(column: pd.Series) -> pd.Series:
     """Stripped strings in one Unicode form, with "" for missing entries."""
-    return column.astype(object).where(column.notna(), "").astype(str).str.normalize("NFKC").str.strip()
+    return column.astype(object).where(column.notna(), "").astype(str).str.normalize("NFC").str.strip()
 
 
 def numeric_column(table: pd.DataFrame, name: str, what: str) -> np.ndarray:
@@ -42,7 +42,7 @@ def numeric_column(table: pd.DataFrame, name: str, what: str) -> np.ndarray:
     column = table[name]
     if column.dtype.kind in "iuf":
         return column.to_numpy(np.float64, na_value=np.nan)
-    text = as_text(column).astype(TEXT).str.replace("−", "-")
+    text = as_text(column).astype(TEXT).str.replace("−", "-").str.replace("[\xa0\u202f]", " ", regex=True)
     values, unread = as_numbers(text)
     if unread.any():
         first = text[unread].iloc[:1]
@@ -58,11 +58,13 @@ def as_numbers(text: pd.Series, other_marks: str = "") -> tuple[np.ndarray, np.n
     """The values of stripped `text`, and a mask of the cells that are neither blank nor a sure number.
 
     1.234 and 1,234 are decimals if that is the only decimal mark in the column or, where it shows none, among the
-    `other_marks` of its file. With no sign either way, a point is a decimal mark.
+    `other_marks` of its file. With no sign either way, a point is a decimal mark. Among whole numbers such as 302,
+    and with no sure mark in the column, they are as likely to be thousands.
     """
     readable = matches(text, NUMBER)
     if (doubtful := matches(text, DECIMAL_OR_THOUSANDS)).any():
-        marks = decimal_marks(text) or other_marks or "."
+        among_hundreds = matches(text, r"[-+]?[1-9]\d\d").any() and not matches(text, r"[-+]?\d{4,}").any()
+        marks = decimal_marks(text) or ("" if among_hundreds else other_marks or ".")
         readable[doubtful] = len(marks) == 1 and text[doubtful].str.contains(marks, regex=False).to_numpy(bool)
     numbers = text.where(readable).str.replace(",", ".").astype("float64[pyarrow]")
     return numbers.to_numpy(np.float64, na_value=np.nan), ~readable & ~is_blank(text)

@@ -31,6 +31,9 @@ def read_delimited(content: bytes, ids: Collection[str]) -> pd.DataFrame:
         if len(row) > width:
             raise _too_many_cells(number, separator)
 
+    if separator == " ":
+        _refuse_short_rows(text.splitlines(), header, len(list(filter(None, names))))
+
     stream.seek(0)
     list(islice(_rows(stream, separator), header + 1))
     options = {"skip_blank_lines": False, "skipinitialspace": True, "na_filter": False, "dtype": TEXT}
@@ -43,6 +46,8 @@ def read_delimited(content: bytes, ids: Collection[str]) -> pd.DataFrame:
     body.index = pd.RangeIndex(len(body)) + header + 2
     if (unnamed := (body.iloc[:, len(names) :].fillna("") != "").any(axis=1)).any():
         raise _too_many_cells(unnamed.idxmax(), separator)
+    if '"' in text:
+        _refuse_swallowed_rows(body, separator)
     # R quotes all text, and leaves NA bare where it means missing.
     bare_is_missing = f'"{names[-1]}"' in "".join(lines) and '"NA"' not in text and re.fullmatch(r"[\w.]+", names[-1])
     return to_table(names, body, ids, ["NA"] if bare_is_missing else [], "," if separator == ";" else "")
@@ -70,6 +75,27 @@ def _separator(lines: list[str]) -> str:
     splitting = [own for own in SEPARATORS if median_high(map(len, rows[own][len(rows[own]) // 2 :])) > 1]
     numbers = {own: sum(is_number(cell) for row in rows[own] for cell in row) for own in splitting}
     return max(splitting, key=numbers.__getitem__, default=" " if min(map(len, rows[" "])) > 1 else ",")
+
+
+def _refuse_short_rows(lines: list[str], header: int, width: int) -> None:
+    """Between spaces, an empty cell leaves no trace, and those after it would move left."""
+    for number, row in enumerate(_rows(map(str.strip, lines), " "), 1):
+        if number > header + 1 and 0 < len(row) < width:
+            raise ValueError(
+                f"row {number} has fewer cells than the header has names, and spaces do not show which is empty. "
+                "Write NA in empty cells, or save the file with commas."
+            )
+
+
+def _refuse_swallowed_rows(body: pd.DataFrame, separator: str) -> None:
+    """Two stray quotation marks, such as ditto marks, make one cell of the rows between them."""
+    for _, column in body.items():
+        for row, cell in column[column.str.contains("\n", regex=False, na=False)].items():
+            if cell.count(separator) >= (body.shape[1] - 1) * len(re.findall(r"\n+", cell)):
+                raise ValueError(
+                    f"a quotation mark in row {row} opens a cell that takes in the rows below it. Remove it or, if "
+                    "the cell is meant to hold several lines, save the file as .xlsx."
+                )
 
 
 def _too_many_cells(row: int, separator: str) -> ValueError:

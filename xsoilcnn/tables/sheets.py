@@ -88,7 +88,7 @@ def to_table(
     _refuse_units_row(cells.iloc[:TOP_ROWS], names)
 
     # A workbook's numbers and dates have their types already.
-    stored = {at: body[at].where(cells[at] != "").infer_objects() for at in body if body[at].dtype == object}
+    stored = {at: body[at].where(~is_blank(cells[at])).infer_objects() for at in body if body[at].dtype == object}
     typed = {at: column for at, column in stored.items() if column.dtype.kind in "biufM"}
     typed = {at: _whole_if_possible(own) if own.dtype.kind == "f" else own for at, own in typed.items()}
     written, id_names = [at for at in cells if at not in typed], set(map(plain, ids))

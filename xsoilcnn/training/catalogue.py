@@ -59,6 +59,14 @@ def model_bands(
     return BandSet(bands, ensemble.own.dissimilarity, ensemble.final, ensemble.transform, axes, hardware=hardware)
 
 
+def require_band_name(name: str) -> None:
+    if any(pattern.fullmatch(name) for pattern in (INTERVAL, SMEARED, AOA)):
+        return
+    if re.match(r"pi\d", name):
+        raise ValueError(f"Unknown band {name!r}. Intervals are named as pi90_lower or pi90_cv_plus_level_di_upper.")
+    require_known([name], dict.fromkeys([*DEFAULT_BANDS, *STATISTICS, *MEASURES, "valid_mask"]), "band")
+
+
 def calibration_table(ensemble: Ensemble, names: str | Iterable[str] | None, weighting: Weighting) -> pd.DataFrame:
     lines = {}
     for band in model_bands(ensemble, names, weighting).bands:
@@ -126,6 +134,7 @@ def _default_names(ensemble: Ensemble) -> list[str]:
 
 
 def _model_band(ensemble: Ensemble, name: str, weighting: Weighting) -> Band:
+    require_band_name(name)
     targets = ensemble.recipe.targets
     if match := INTERVAL.fullmatch(name):
         return _interval_band(ensemble, match, weighting)
@@ -135,9 +144,6 @@ def _model_band(ensemble: Ensemble, name: str, weighting: Weighting) -> Band:
         return Band(name, attrs, tuple(partial(_smeared, mean) for mean in means))
     if match := AOA.fullmatch(name):
         return predictor_band(calibration.source_named(ensemble, match["source"]).dissimilarity, "aoa", name)
-    if re.match(r"pi\d", name):
-        raise ValueError(f"Unknown band {name!r}. Intervals are named as pi90_lower or pi90_cv_plus_level_di_upper.")
-    require_known([name], dict.fromkeys([*DEFAULT_BANDS, *STATISTICS, *MEASURES, "valid_mask"]), "band")
     if name in MEASURES:
         return predictor_band(ensemble.own.dissimilarity, name)
     if name == "valid_mask":

@@ -1,7 +1,7 @@
 """From a tuned configuration to the calibrated ensemble."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -16,7 +16,6 @@ from xsoilcnn.training.data import TrainingData
 from xsoilcnn.training.ensemble import Committee, Ensemble, Source
 from xsoilcnn.training.folder import run_resumably
 from xsoilcnn.training.report import report_files, shown
-from xsoilcnn.training.search import suits_cv_plus
 from xsoilcnn.training.seeds import seeds_for
 from xsoilcnn.training.tables import prediction_table
 from xsoilcnn.training.tuning import Tuning
@@ -48,8 +47,9 @@ def named_runs(tuning: Tuning, others: Mapping[str, Tuning]) -> dict[str, Tuning
 
 
 def finalize(
-    runs: Mapping[str, Tuning], choice: Choice, seeds: Sequence[int], cv_plus: bool, progress: bool | None
+    runs: Mapping[str, Tuning], choice: Choice, seeds: Sequence[int], with_folds: Collection[str], progress: bool | None
 ) -> dict[str, Ensemble]:
+    """The ensemble of each chosen configuration. It keeps the fold models of the runs named in `with_folds`."""
     tuning = next(iter(runs.values()))
     data, plan = tuning.data, tuning.plan
     twins = {
@@ -77,7 +77,9 @@ def finalize(
         own = [outcome for (name, _), outcome in outcomes.items() if name == config]
         predicted = median_of(own, data, plan.final)
         sources = {
-            name: _source(run, twins[config][name], dissimilarity, plan.final, reserved, workers[name], cv_plus)
+            name: _source(
+                run, twins[config][name], dissimilarity, plan.final, reserved, workers[name], name in with_folds
+            )
             for name, run in runs.items()
         }
         ensembles[config] = ensemble = Ensemble(
@@ -104,7 +106,7 @@ def provisional(tuning: Tuning, config: str, progress: bool | None) -> Ensemble:
             outcomes[config, fold, member.seed] = replace(outcomes[config, fold, member.seed], member=member)
     unreserved = replace(tuning, plan=replace(tuning.plan, test=none, calibration=none), outcomes=outcomes, folder=None)
     choice = Choice((config,), "manual", tuning.metric, "")
-    return finalize({tuning.plan.name: unreserved}, choice, tuning.seeds[:1], True, progress)[config]
+    return finalize({tuning.plan.name: unreserved}, choice, tuning.seeds[:1], [tuning.plan.name], progress)[config]
 
 
 def _twin(run: Tuning, tuning: Tuning, config: str, name: str) -> str:
@@ -134,9 +136,9 @@ def _source(
     final: np.ndarray,
     reserved: np.ndarray,
     workers: Workers[TrainingData],
-    cv_plus: bool,
+    with_folds: bool,
 ) -> Source:
-    """Calibration material from `run`, for a model trained on `final`. With `cv_plus`, its fold models too."""
+    """Calibration material from `run`, for a model trained on `final`. `with_folds`, its fold models too."""
     data, folds = run.data, _folds_within(run, final)
     dissimilarity = own.with_folds(folds)
     di, position = np.full(len(data.ids), np.nan), np.full(len(data.ids), -1)
@@ -144,7 +146,7 @@ def _source(
     labels = {"group": run.plan.groups, "di": di, "aoa": di <= dissimilarity.threshold, "position": position}
     rows = with_contributions(run.out_of_fold(config, **labels), run, config, workers)
     committees, by_fold, measured = [], [], ~np.isnan(data.observed[reserved])
-    if cv_plus and suits_cv_plus(run.plan):
+    if with_folds:
         for (train, _), outcomes in zip(run.plan.folds, run.fold_models(config, reserved, workers), strict=True):
             committees.append(_committee(run, config, train, outcomes))
             by_fold.append(median_of(outcomes, data, train)[measured])

@@ -35,7 +35,9 @@ def score_table(predictions: pd.DataFrame, transform: Transforms, by: Breakdown 
     require_choice("by", by, ["fold", "quantile", None])
     levels = ["target", "role", *([by] if by else [])]
     if by == "quantile":
-        groups = predictions.groupby("target")["observed"].transform(_quantile_group).to_numpy(int)
+        groups = np.zeros(len(predictions), int)
+        for own in predictions.groupby("target").indices.values():
+            groups[own] = _quantile_groups(predictions.iloc[own])
         names = [f"Q{lower}–Q{upper}" for lower, upper in pairwise(QUANTILES)]
         predictions = predictions.assign(quantile=pd.Categorical.from_codes(groups, names))
     predictions = predictions.iloc[pd.Index(transform.targets).get_indexer(predictions.target).argsort(kind="stable")]
@@ -53,6 +55,7 @@ def score_table(predictions: pd.DataFrame, transform: Transforms, by: Breakdown 
     return table.iloc[np.argsort(blocks.to_numpy(), kind="stable")]
 
 
-def _quantile_group(observed: pd.Series) -> np.ndarray:
-    """A value on an edge belongs to the group below it."""
-    return np.searchsorted(np.percentile(observed, QUANTILES[1:-1]), observed, side="left")
+def _quantile_groups(rows: pd.DataFrame) -> np.ndarray:
+    """A value on an edge belongs to the group below it. Training rows repeat held-out ones, so they set no edge."""
+    edges = np.percentile(rows.observed[rows.role != "train"], QUANTILES[1:-1])
+    return np.searchsorted(edges, rows.observed, side="left")
