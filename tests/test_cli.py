@@ -63,6 +63,7 @@ def test_map_writes_what_the_library_gives_and_keeps_it(run, tmp_path):
     assert {path.name for path in (tmp_path / "soc").iterdir()} == {
         "model",
         "report.md",
+        "observed_predicted.png",
         *(f"{b}.tif" for b in expected),
     }
     for band in expected:
@@ -160,6 +161,36 @@ def test_an_error_is_one_line(run, tmp_path, line, status, words):
     assert messages.startswith("xsoilcnn: error: ")
     assert words in messages
     assert not contents(tmp_path / "o")
+
+
+def test_a_table_of_predictors_trains_beyond_the_rasters(run):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"x": rng.uniform(0, 9e5, 90), "y": rng.uniform(0, 9e5, 90), "ndvi": rng.random(90)})
+    table = table.assign(depth=rng.choice([0.1, 0.5], 90), geology=rng.choice([10, 20, 70], 90))
+    table.assign(soc=table.ndvi + 10 * table.depth).to_csv("far.csv", index=False)
+    options = "--exclude elevation --constant depth=0.5 --from-table"
+    status, _, messages = run(f"map layers far.csv {QUICK} {options} --out o")
+    assert (status, "100% of the cells are mapped" in messages) == (0, True)
+    assert (xs.load_model("o/model").categorical, read("o/ensemble_median.tif").min() > 4) == (["geology"], True)
+
+
+def test_layers_by_depth_and_chosen_dates(run):
+    points = pd.read_csv("points.csv")
+    layers = pd.concat([points.assign(upper=0, lower=10), points.assign(upper=10, lower=30, soc=points.soc / 2)])
+    layers.to_csv("layers.csv", index=False)
+    assert "240 rows lie at 120 places" in run(f"fit layers layers.csv {QUICK} --out pooled")[2]
+    assert "warning" not in run(f"map layers layers.csv {QUICK} --depth upper lower --band ensemble_median --out o")[2]
+    np.testing.assert_allclose(
+        *(read(f"o/soc_{own}cm_ensemble_median.tif").mean() * n for own, n in [("0-10", 1), ("10-30", 2)]), rtol=0.05
+    )
+
+    days = pd.date_range("2020-06-01", periods=5)
+    make_cube().assign(rain=("time", np.arange(5.0))).assign_coords(time=days).to_netcdf("series.nc")
+    points.assign(date=np.resize(days, len(points))).to_csv("dated.csv", index=False)
+    assert run(f"map series.nc dated.csv {QUICK} --dates 2020-06-02 2020-06-03 --band di --out june")[0] == 0
+    with rasterio.open("june/di.tif") as raster:
+        assert [name.split()[1][:10] for name in raster.descriptions] == ["2020-06-02", "2020-06-03"]
+    assert "No time step" in run("predict series.nc june --dates 2021-01-01 2021-02-01 --out later")[2]
 
 
 def test_debug_shows_the_traceback(run):

@@ -1,5 +1,6 @@
 """The result of cross-validation, from which a model is finalised."""
 
+import logging
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, overload
@@ -27,6 +28,7 @@ from xsoilcnn.training.data import UserClamp
 from xsoilcnn.training.final import finalize, named_runs, provisional
 from xsoilcnn.training.optimism import Optimism, score_test_grid
 from xsoilcnn.training.plots import plot_ranking
+from xsoilcnn.training.report import lack_of_skill
 from xsoilcnn.training.search import suits_cv_plus, tune
 from xsoilcnn.training.seeds import Seeds, as_seeds
 from xsoilcnn.training.tables import Breakdown, score_table
@@ -34,6 +36,8 @@ from xsoilcnn.training.tuning import Tuning
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_DESIGN = SpatialCV()
 
@@ -172,6 +176,8 @@ class Run(Summarised):
         choice = self._ledger.freeze(select)
         with_folds = [name for name, run in runs.items() if cv_plus and suits_cv_plus(run.plan)]
         ensembles = finalize(runs, choice, members, with_folds, progress)
+        for lack in filter(None, map(lack_of_skill, ensembles.values())):
+            logger.warning("%s Its map is not to be trusted.", lack)
         models = {name: Model(one, self._samples) for name, one in ensembles.items()}
         return models[choice.configs[0]] if select is None or isinstance(select, str) else models
 

@@ -17,6 +17,7 @@ from xsoilcnn.model import Model
 from xsoilcnn.run import train
 from xsoilcnn.samples.declarations import Names
 from xsoilcnn.samples.prepare import prepare
+from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE
 from xsoilcnn.tables.files import TableSource, read_table
 from xsoilcnn.training.seeds import Seeds, as_seeds
 
@@ -27,8 +28,8 @@ STRICT_WINDOW, LEAST_WINDOW = 9, 5
 
 def fit(
     cube: xr.Dataset,
-    points: TableSource,
-    target: Names,
+    points: TableSource | None = None,
+    target: Names | None = None,
     *,
     model: ModelChoice = "auto",
     windows: int | Iterable[int] | None = None,
@@ -48,7 +49,7 @@ def fit(
     Parameters
     ----------
     points, target
-        As in ``cube.dsm.prepare``.
+        As in ``cube.dsm.prepare``. Leave them out to fit samples, as in ``xs.from_table(...).dsm.fit()``.
     windows
         By default those of `model`. The stack takes 3, 9 and 31, or less where patches would exceed a gigabyte.
     seeds, select, cv_plus
@@ -68,12 +69,19 @@ def fit(
     require_known(options, {**for_prepare, **for_train}, "keyword")
     seeds = as_seeds(seeds, options.get("random_state", for_train["random_state"].default))
     training = {name: options.pop(name) for name in list(options) if name in for_train}
-    options["storage_options"] = training.get("storage_options")
-    if windows is None:
-        points = read_table(points, [options.get("profile")])
-        widest = _widest_window(len(points) * len(cube.data_vars), options.get("edge"))
-        windows = windows_for(model, training.get("param_grid"), training.get("fixed"), widest)
-    samples = prepare(cube, points, target, windows=windows, **options)
+    if points is not None and target is not None:
+        options["storage_options"] = training.get("storage_options")
+        if windows is None:
+            points = table = read_table(points, [options.get("profile")])
+            widest = _widest_window(len(table) * len(cube.data_vars), options.get("edge"))
+            windows = windows_for(model, training.get("param_grid"), training.get("fixed"), widest)
+        samples = prepare(cube, points, target, windows=windows, **options)
+    elif RECIPE_ATTRIBUTE not in cube.attrs:
+        raise TypeError("To fit on a cube, give the points and the target, as in fit('profiles.gpkg', 'soc').")
+    elif options or any(own is not None for own in (points, target, windows)):
+        raise TypeError("These samples are prepared already, so give fit only the keywords of train and finalize.")
+    else:
+        samples = cube
     run = train(samples, model, resampling=resampling, tune_length=tune_length, progress=progress, **training)
     if tune_length > 1 and len(run.configs) == 1:
         warn_user("tune_length has no effect, since this model has nothing to search. Try model='cnn'.")

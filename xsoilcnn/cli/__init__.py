@@ -1,6 +1,7 @@
 """The ``xsoilcnn`` command: a thin layer over the library, for batch jobs."""
 
 import logging
+import signal
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -17,6 +18,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser().parse_args(arguments)
     with ExitStack() as session:
         session.enter_context(reporting(options))
+        # Batch schedulers stop a job with SIGTERM, which would leave scratch files behind.
+        session.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
         try:
             if address := getattr(options, "scheduler", None):
                 from distributed import Client

@@ -40,9 +40,9 @@ def parser() -> ArgumentParser:
         for add in (*parts, _reporting):
             add(own)
 
-    writes = "It writes model/ and report.md"
+    writes = "It writes model/, and report.md with its picture"
     command(
-        "map", commands.fit_and_map, "fit a model and map it", f"{writes}, and a GeoTIFF for each band.",
+        "map", commands.fit_and_map, "fit a model and map it", f"{writes}. Each band gets a GeoTIFF.",
         _predictors, _points, _output, _rasters, _training, _mapping, _computing,
     )  # fmt: skip
     command(
@@ -80,6 +80,9 @@ def _points(own: ArgumentParser) -> None:
     add("--units", help="the target's, which label the map")
     add("--target-min", type=float, metavar="VALUE", help="targets at or below it count as not measured")
     add("--profile", metavar="COLUMN", help="ids whose rows stay in one fold")
+    add("--depth", nargs=2, metavar=("TOP", "BOTTOM"), help="the columns of each row's layer, in cm, to map by depth")
+    add("--composition", action="append", metavar="COLUMN", help="a target that is a part of a whole; repeat it")
+    add("--from-table", action="store_true", help="train on the columns named as the layers, and not on the rasters")
     add("--time", metavar="COLUMN", help="the dates, for predictors with time steps")
     add("--time-period", choices=["M", "Y"], help="match dates by month or year, and not by day")
 
@@ -103,7 +106,10 @@ def _rasters(own: ArgumentParser) -> None:
     add = own.add_argument_group("rasters").add_argument
     add("--categorical", action="append", default=[], metavar="LAYER", help="holds class codes; repeat it for several")
     meaning = "a value that means missing but is not declared, in all layers or in one; repeat it for several"
-    add("--nodata", action="append", default=[], type=_nodata, metavar="[LAYER=]VALUE", help=meaning)
+    add("--nodata", action="append", default=[], type=_named_number, metavar="[LAYER=]VALUE", help=meaning)
+    add("--exclude", action="append", default=[], metavar="LAYER", help="leave it out; repeat it for several")
+    meaning = "a predictor with one value everywhere, such as a depth; repeat it for several"
+    add("--constant", action="append", default=[], type=_named_number, metavar="NAME=VALUE", help=meaning)
     add("--like", metavar="RASTER", help="resample all layers onto its grid")
 
 
@@ -122,6 +128,7 @@ def _mapping(own: ArgumentParser) -> None:
     add = own.add_argument_group("mapping").add_argument
     meaning = "one to write, such as pi95_upper; repeat it for several (default: median, mean, 90%% interval, AOA)"
     add("--band", dest="bands", action="append", metavar="NAME", help=meaning)
+    add("--dates", nargs=2, metavar=("FIRST", "LAST"), help="map only these time steps, such as 2020-06-01 2020-06-30")
     part = own.add_mutually_exclusive_group().add_argument
     part("--extent", nargs=4, type=float, metavar=("W", "S", "E", "N"), help="map only this box, in the rasters' CRS")
     part("--within", dest="extent", metavar="FILE", help="map only these polygons")
@@ -151,9 +158,9 @@ def _reporting(own: ArgumentParser) -> None:
     own.add_argument("--debug", action="store_true", help="show an error's traceback")
 
 
-def _nodata(text: str) -> tuple[str, float]:
+def _named_number(text: str) -> tuple[str, float]:
     layer, _, value = text.rpartition("=")
     try:
         return layer, float(value)
     except ValueError:
-        raise ArgumentTypeError(f"give a number, or a layer and a number as in dem=-9999, not {text!r}") from None
+        raise ArgumentTypeError(f"give a number, or a name and a number as in dem=-9999, not {text!r}") from None

@@ -6,17 +6,23 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import dask
+import pandas as pd
 import xarray as xr
 
 import xsoilcnn as xs
+from xsoilcnn._checks import require_known
 from xsoilcnn._storage import Location
 from xsoilcnn.cli.output import MODEL, REPORT, TIFFS, UNFINISHED, ZONES_TABLE, Output, as_csv, require_apart
 from xsoilcnn.cube.extent import resolve_extent
 from xsoilcnn.cube.layers import Layers
+from xsoilcnn.cube.predictors import is_categorical
 from xsoilcnn.cube.rasters import path_of
 from xsoilcnn.cube.sources import FOLDER_SUFFIXES
 from xsoilcnn.cube.stores import STATE, OtherJobError
+from xsoilcnn.model import ensemble_of
 from xsoilcnn.training.catalogue import require_band_name
+from xsoilcnn.training.report import PICTURE, report_files
 
 logger = logging.getLogger(__name__)
 
@@ -26,23 +32,24 @@ DESIGNS: dict[str, Callable[[xr.Dataset], xs.Design]] = {
     "knndm": lambda cube: xs.KNNDM(cube, test_frac=0),
     "random": lambda cube: xs.RandomCV(test_frac=0),
 }
-FOR_PREPARE = ["crs", "x", "y", "transform", "units", "target_min", "profile", "time", "time_period"]
+FOR_PREPARE = ["crs", "x", "y", "transform", "units", "target_min", "profile", "time", "depth", "composition"]
 FOR_TRAIN = ["model", "tune_length", "n_seeds", "seeds", "random_state", "device"]
 FOR_PREDICT = ["bands", "extent", "device", "probe"]
 FOR_ZONES = ["variables", "depths", "log", "order_by", "n_components", "pca", "id"]
 
 
 def fit(options: Namespace) -> None:
-    output = Output.claimed(options, MODEL, REPORT)
+    output = Output.claimed(options, MODEL, REPORT, PICTURE)
     _fit(options, _open(options), output)
     output.finish()
 
 
 def fit_and_map(options: Namespace) -> None:
     require_apart(options)
-    output, cube = Output.claimed(options, MODEL, REPORT, TIFFS, UNFINISHED), _open(options)
+    output, cube = Output.claimed(options, MODEL, REPORT, PICTURE, TIFFS, UNFINISHED), _open(options)
     # A slip in the map's options should not cost the training.
     resolve_extent(Layers(cube).grid, options.extent)
+    _on_dates(cube, options.dates)
     for band in options.bands or ():
         require_band_name(band)
     model = _fit(options, cube, output)
@@ -85,7 +92,8 @@ def zones(options: Namespace) -> None:
     if isinstance(source, xr.Dataset):
         output.export(maps := source.dsm.zones(found))
     else:
-        output.write(ZONES_TABLE, as_csv(found.classification.join(found.posterior.add_prefix("posterior_"))))
+        columns = found.classification, found.places, found.posterior.add_prefix("posterior_")
+        output.write(ZONES_TABLE, as_csv(pd.concat(columns, axis=1)))
     found.plot(maps).savefig(picture := io.BytesIO(), format="png")
     output.write("zones.png", picture.getvalue())
     output.finish()
@@ -102,7 +110,25 @@ def _open(options: Namespace, categorical: Iterable[str] = ()) -> xr.Dataset:
     by_layer = dict(options.nodata)
     nodata = _one_nodata(options) if "" in by_layer else by_layer
     classes = list(dict.fromkeys([*options.categorical, *categorical]))
-    return xs.open_predictors(options.predictors, categorical=classes, nodata=nodata, like=options.like)
+    constants = dict(options.constant)
+    if "" in constants:
+        raise ValueError("--constant needs a name, as in depth=0.3.")
+    classes = [name for name in classes if name not in constants]
+    cube = xs.open_predictors(options.predictors, categorical=classes, nodata=nodata, like=options.like)
+    require_known(options.exclude, list(map(str, cube)), "layer in --exclude:")
+    return cube.drop_vars(options.exclude).assign(constants)
+
+
+def _on_dates(cube: xr.Dataset, dates: list[str] | None) -> xr.Dataset:
+    if dates is None:
+        return cube
+    if (time := Layers(cube).time) not in cube.dims:
+        raise ValueError("--dates was given, but no layer has time steps. Leave it out.")
+    ends = map(float, dates) if cube[time].dtype.kind in "iuf" else dates
+    chosen = cube.sortby(time).sel({time: slice(*ends)})
+    if not chosen.sizes[time]:
+        raise ValueError(f"No time step lies from {dates[0]} to {dates[1]}. Choose other --dates.")
+    return chosen
 
 
 def _one_nodata(options: Namespace) -> float:
@@ -114,10 +140,18 @@ def _one_nodata(options: Namespace) -> float:
 
 def _fit(options: Namespace, cube: xr.Dataset, output: Output) -> xs.Model:
     logger.info("Fitting a model on %d predictors", len(cube))
-    settings = _given(options, FOR_PREPARE + FOR_TRAIN) | {"resampling": DESIGNS[options.resampling](cube)}
-    model = cube.dsm.fit(options.points, options.target, progress=output.progress, **settings)
+    training = _given(options, FOR_TRAIN) | {"resampling": DESIGNS[options.resampling](cube)}
+    settings = _given(options, FOR_PREPARE)
+    if options.from_table:
+        classes = [str(name) for name in cube if name in options.categorical or is_categorical(cube[name].attrs)]
+        samples = xs.from_table(options.points, options.target, list(map(str, cube)), categorical=classes, **settings)
+        model = samples.dsm.fit(progress=output.progress, **training)
+    else:
+        settings |= training | {"time_period": options.time_period}
+        model = cube.dsm.fit(options.points, options.target, progress=output.progress, **settings)
     output.save(MODEL, model)
-    output.write(REPORT, model.report().encode())
+    for name, content in report_files(ensemble_of(model)).items():
+        output.write(name, content)
     output.show(model)
     return model
 
@@ -139,7 +173,13 @@ def _map(options: Namespace, cube: xr.Dataset, model: xs.Model, output: Output) 
 def _fill(options: Namespace, cube: xr.Dataset, model: xs.Model, store: Location) -> xr.Dataset:
     logger.info("Resuming the map in %s" if store.names() else "Mapping into %s", store)
     progress = False if options.quiet else None
-    return cube.dsm.predict(model, store=store.place, progress=progress, **_given(options, FOR_PREDICT))
+    settings = _given(options, FOR_PREDICT)
+    maps = _on_dates(cube, options.dates).dsm.predict(model, store=store.place, progress=progress, **settings)
+    if "aoa" in maps and not options.quiet:
+        mapped, inside = dask.compute(maps.aoa.count().data, (maps.aoa == 1).sum().data)
+        shares = 100 * mapped / maps.aoa.size, 100 * inside / max(mapped, 1)
+        logger.info("%.0f%% of the cells are mapped, and %.0f%% of those lie in the area of applicability", *shares)
+    return maps
 
 
 def _given(options: Namespace, names: Iterable[str]) -> dict[str, Any]:

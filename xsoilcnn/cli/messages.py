@@ -12,6 +12,7 @@ EXPECTED = (ValueError, OSError, ArithmeticError, TypeError)
 SPELLINGS = {
     r"xs\.open_predictors\((?:\[\.\.\.\]|\.\.\.), ([^()]*)\)": r"\1",
     r"nodata=\{'(.*?)': (.*?)\}": r"nodata=\1=\2",
+    r"xs\.from_table": "--from-table",
     r"hoose a new store": "hoose another --out",
     r"probe=False": "--no-probe",
     r"transform=None": "no --transform",

@@ -1,6 +1,6 @@
 """`prepare`: a cube and points to samples."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -9,14 +9,13 @@ import xarray as xr
 
 from xsoilcnn._checks import as_windows, number, require_choice
 from xsoilcnn._storage import Location, StorageOptions
-from xsoilcnn._warn import warn_user
 from xsoilcnn.cube.layers import Layers
-from xsoilcnn.cube.predictors import HISTORY, Predictor
+from xsoilcnn.samples import advice
 from xsoilcnn.samples.dataset import assemble
 from xsoilcnn.samples.dates import NO_DATE, NO_STEP, Period, match_steps, time_column
 from xsoilcnn.samples.declarations import Dummies, Names, declare_predictors, settle_types
 from xsoilcnn.samples.depths import DepthColumns, depth_names
-from xsoilcnn.samples.inspection import Inspection, inspect_windows, likely_nodata
+from xsoilcnn.samples.inspection import Inspection, inspect_windows
 from xsoilcnn.samples.keeping import VALUES_IN_MEMORY, InMemory, InStore
 from xsoilcnn.samples.patches import Windows
 from xsoilcnn.samples.placement import misplacement, require_unswapped_on_data, require_unswapped_on_grid
@@ -150,7 +149,9 @@ def prepare(
     require_unswapped_on_grid(given, grid, inside)
     screening.drop(~inside, "outside the grid", misplacement(given, grid))
     if time is not None and not layers.steps(layers.names):
-        raise ValueError("time= was given, but no layer has a dimension called time. Rename it, or leave time= out.")
+        raise ValueError(
+            f"time= was given, but no layer has a dimension called time. Rename it, if one has. {advice.FROM_TABLE}"
+        )
     dated = layers.steps(layers.names) > 1 or (time is not None and layers.steps(layers.names) == 1)
     time, steps = time_column(placed.table, time), np.zeros_like(rows)
     if dated:
@@ -175,7 +176,7 @@ def prepare(
         return inspect_windows(centres, predictors, None).missing.sum(axis=1) == 0
 
     found = look()
-    _warn_of_undeclared_nodata(layers, predictors, found)
+    advice.warn_of_undeclared_nodata(layers, predictors, found)
     moved = np.zeros(len(rows))
     stranded = np.flatnonzero(examined)[found.missing.any(axis=1)]
     if len(stranded):
@@ -211,6 +212,10 @@ def prepare(
         },
         depths=targets.depths,
     )
+    advice.warn_of_undeclared_classes(recipe.predictors, centres)
+    advice.warn_of_rows_that_need_no_raster(placed, layers.names, inside)
+    if depth is not None:
+        advice.warn_of_pooled_rows(placed, steps, kept)
     own_coords = {"grid_row": cells[kept, 1], "grid_column": cells[kept, 2]}
     if dated:
         own_coords |= {"time_step": cells[kept, 0], "step_time": layers.times.values[cells[kept, 0]]}
@@ -223,13 +228,3 @@ def prepare(
     samples = assemble(patches, placed, screening.observed, kept, recipe, own_coords)
     samples = samples.assign_attrs(screening.record() | quality_record(recipe.predictors, lost_to, centres))
     return place.finish(samples) if place else samples
-
-
-def _warn_of_undeclared_nodata(layers: Layers, predictors: Sequence[Predictor], found: Inspection) -> None:
-    for predictor, centres, extremes in zip(predictors, found.centres.T, found.extremes, strict=True):
-        name, history = predictor.name, layers.attrs(predictor.name)[HISTORY]
-        if code := likely_nodata(predictor, centres, extremes, history["scale"], history["offset"]):
-            warn_user(
-                f"Layer {name!r} holds {code}, which looks like nodata that is not declared, and is being used as a "
-                f"value. To mask it, open its source with xs.open_predictors(..., nodata={{{name!r}: {code}}})."
-            )

@@ -2,10 +2,12 @@
 
 import json
 import logging
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from xsoilcnn._checks import listing
 from xsoilcnn.cube.predictors import Predictor
@@ -59,9 +61,7 @@ class Screening:
         names = np.array([predictor.name for predictor in predictors], object)
         failing = missing.sum(axis=1) > 0
         self._details[np.flatnonzero(self.kept)[failing]] = [", ".join(names[row]) for row in missing[failing]]
-        counts = missing.sum(axis=0)
-        worst = names[counts == counts.max()]
-        self.drop_among_kept(failing, reason, f"Most often missing, and perhaps best left out: {listing(worst)}.")
+        self.drop_among_kept(failing, reason, "A predictor that is so often missing is perhaps best left out.")
 
     def require_domain(self) -> None:
         transform = self._targets.transform
@@ -88,8 +88,22 @@ class Screening:
         return {DROPPED_ATTRIBUTE: json.dumps({name: values[gone].tolist() for name, values in columns.items()})}
 
     def _counts(self) -> str:
-        counts = pd.Series(self._reasons[~self.kept]).value_counts()
-        return ", ".join(f"{count} dropped as {reason!r}" for reason, count in counts.items())
+        return count_reasons(self._reasons[~self.kept], self._details[~self.kept])
+
+
+def count_reasons(reasons: ArrayLike, predictors: ArrayLike) -> str:
+    """
+    >>> count_reasons(["gap", "far", "gap"], ["dem, ndvi", "", "ndvi"])
+    "2 dropped as 'gap' (most often 'ndvi'), 1 dropped as 'far'"
+    """
+    rows, parts = pd.DataFrame({"reason": reasons, "predictors": predictors}), []
+    for reason, count in rows.reason.value_counts().items():
+        missing = Counter(
+            name for names in rows.predictors[rows.reason == reason] for name in names.split(", ") if name
+        )
+        worst = [name for name, own in missing.items() if own == max(missing.values())]
+        parts.append(f"{count} dropped as {reason!r}" + f" (most often {listing(worst, 3)})" * bool(worst))
+    return ", ".join(parts)
 
 
 def quality_record(predictors: Sequence[Predictor], missing: np.ndarray, centres: np.ndarray) -> dict[str, str]:

@@ -9,7 +9,9 @@ import pandas as pd
 
 from xsoilcnn._checks import listing
 from xsoilcnn._display import Summary, markdown_list, markdown_table, short
+from xsoilcnn.evaluation.metrics import nse
 from xsoilcnn.learners.stack.config import Stack
+from xsoilcnn.samples.screening import count_reasons
 from xsoilcnn.training.calibration import default_kind, every_kind
 from xsoilcnn.training.contributions import WHOLE, contributions, names_of
 from xsoilcnn.training.ensemble import Ensemble
@@ -18,7 +20,7 @@ from xsoilcnn.training.tables import Breakdown, score_table
 from xsoilcnn.training.verification import check_intervals, checked_on
 
 PICTURE = "observed_predicted.png"
-MOST_DROPPED = 100
+MOST_DROPPED = 50
 CONTRIBUTIONS = (
     "Out-of-fold RMSE on the modelled scale, and its difference from a plain forest on the same folds, with a 95% "
     "interval from resampling spatial blocks."
@@ -48,16 +50,21 @@ def metrics_table(ensemble: Ensemble, by: Breakdown, training: bool) -> pd.DataF
 
 
 def summary(ensemble: Ensemble) -> Summary:
-    selection, learner, dropped = ensemble.selection, ensemble.final.learner, ensemble.dropped.reason.value_counts()
+    selection, learner, dropped = ensemble.selection, ensemble.final.learner, ensemble.dropped
+    predictors, places = ensemble.recipe.predictors, ensemble.training[["x", "y"]]
     facts = {
         "Target": f"{listing(ensemble.recipe.targets)}, transform {ensemble.transform.name}",
         "Model": f"{learner.family} on windows {learner.used_windows}, {len(ensemble.final.members)} seed(s)",
-        "Predictors": listing(predictor.name for predictor in ensemble.recipe.predictors),
+        "Predictors": listing(predictor.name for predictor in predictors),
+        "Categorical": listing(own.name for own in predictors if own.type == "categorical") or "none",
+        "Trained on": f"{len(places):,} rows at {len(places.drop_duplicates()):,} places",
         "Cell": str(ensemble.recipe.resolution or "any (trained on a table)"),
         "Folds": ensemble.own.design,
         "AOA": f"DI up to {ensemble.own.dissimilarity.threshold:.3g}",
-        "Points dropped": ", ".join(f"{count} {reason}" for reason, count in dropped.items()) or "none",
+        "Points dropped": count_reasons(dropped.reason, dropped.predictors) or "none",
     }
+    if lack := lack_of_skill(ensemble):
+        facts["No skill"] = lack
     check = check_intervals(ensemble, [0.9], [default_kind(ensemble)])
     if check.notes:
         facts["90% interval"] = f"not checked ({check.notes[0]})"
@@ -78,6 +85,16 @@ def summary(ensemble: Ensemble) -> Summary:
     if features or selection["candidates"] > 1:
         facts["Caution"] = "The cv rows also made these choices, so only test scores are free of them."
     return Summary("xsoilcnn.Model", facts, score_table(ensemble.predictions, ensemble.transform))
+
+
+def lack_of_skill(ensemble: Ensemble) -> str:
+    """A sentence on the targets whose cross-validated NSE, on the modelled scale, is 0 or less; if any."""
+    weak = [
+        target
+        for target, rows in ensemble.own.rows.groupby("target", sort=False)
+        if nse(*ensemble.transform[str(target)].forward(rows[["observed", "predicted"]].to_numpy().T)) <= 0
+    ]
+    return f"In cross-validation, {listing(weak)} is predicted no better than by its mean." * bool(weak)
 
 
 def _earnings(ensemble: Ensemble) -> dict[str, str]:
@@ -115,8 +132,8 @@ def markdown(ensemble: Ensemble, picture: str | None = None) -> str:
         markdown_table(hyperparameters(ensemble)),
     ]
     if count := len(ensemble.dropped):
-        rest = f"The first {MOST_DROPPED} of {count}; `model.dropped` has them all." * (count > MOST_DROPPED)
-        places = ensemble.dropped.head(MOST_DROPPED).astype({"x": str, "y": str})
+        places = ensemble.dropped.groupby("reason").head(MOST_DROPPED).astype({"x": str, "y": str})
+        rest = f"The first {MOST_DROPPED} for each reason; `model.dropped` has all {count}." * (count > len(places))
         sections += filter(None, ["## Dropped points", rest, markdown_table(places)])
     return "\n\n".join(sections) + "\n"
 

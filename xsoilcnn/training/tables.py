@@ -14,6 +14,8 @@ from xsoilcnn.training.data import TrainingData
 Breakdown = Literal["fold", "quantile"] | None
 
 QUANTILES = (0, 25, 50, 75, 90, 95, 99, 100)
+# They divide by the observed mean, which says nothing on a log or logit scale.
+NEED_A_ZERO = {"mqi": np.nan, "bias_pct": np.nan}
 
 
 def prediction_table(data: TrainingData, rows: np.ndarray, predicted: np.ndarray, **labels: object) -> pd.DataFrame:
@@ -49,7 +51,7 @@ def score_table(predictions: pd.DataFrame, transform: Transforms, by: Breakdown 
         pairs = rows[["observed", "predicted"]].to_numpy().T
         lines[target, role, "native", *part] = {"n": len(rows)} | score(*pairs)
         if (scale := transform[str(target)]).name:
-            lines[target, role, scale.name, *part] = {"n": len(rows)} | score(*scale.forward(pairs))
+            lines[target, role, scale.name, *part] = {"n": len(rows)} | score(*scale.forward(pairs)) | NEED_A_ZERO
     table = pd.DataFrame.from_dict(lines, orient="index").rename_axis([*levels[:2], "scale", *levels[2:]])
     blocks = table.groupby(["target", "role", "scale"], sort=False).ngroup()
     return table.iloc[np.argsort(blocks.to_numpy(), kind="stable")]

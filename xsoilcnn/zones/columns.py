@@ -63,6 +63,7 @@ def choose_columns(
 
     A variable stands for its means, at every depth. A column's full name stands for that column.
     """
+    variables = variables and _spelled(variables, names)
     if variables is None:
         chosen = _means(map(Column.of, default))
     else:
@@ -84,7 +85,7 @@ def choose_columns(
 
 def columns_for(names: Sequence[str], wanted: Sequence[str], what: str) -> list[str]:
     """The columns that the `wanted` variables or full names stand for."""
-    columns = list(map(Column.of, names))
+    columns, wanted = list(map(Column.of, names)), _spelled(wanted, names)
     require_known(
         (label for label in wanted if label not in names), dict.fromkeys(own.variable for own in columns), what
     )
@@ -111,6 +112,17 @@ def textures(names: Sequence[str]) -> dict[str, list[int]]:
     at = {(own.code, own.depth): i for i, own in enumerate(columns) if not own.statistic}
     depths = dict.fromkeys(own.depth for own in columns if all((part, own.depth) in at for part in TEXTURE))
     return {depth: [at[part, depth] for part in TEXTURE] for depth in depths}
+
+
+def _spelled(wanted: Sequence[str], names: Sequence[str]) -> list[str]:
+    """Variables as the columns spell them, where only one spelling fits.
+
+    >>> _spelled(["clay", "soc", "zinc"], ["Clay_5_15", "Soil_carbon_5_15"])
+    ['Clay', 'Soil_carbon', 'zinc']
+    """
+    columns = list(map(Column.of, names))
+    alike = ({own.variable for own in columns if own.code == Column(label, label).code} for label in wanted)
+    return [own.pop() if len(own) == 1 else label for label, own in zip(wanted, alike, strict=True)]
 
 
 def _means(columns: Iterable[Column]) -> list[Column]:
