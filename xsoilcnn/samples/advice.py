@@ -16,7 +16,7 @@ from xsoilcnn.tables.names import plain
 
 logger = logging.getLogger(__name__)
 
-MOST_USUAL_CLASSES, POINTS_PER_CLASS = 12, 10
+USUAL_CODES, MOST_USUAL_CLASSES, POINTS_PER_CLASS = np.arange(31), 12, 10
 FROM_TABLE = "If the table holds the predictors, use xs.from_table."
 
 
@@ -35,7 +35,7 @@ def warn_of_undeclared_classes(predictors: Sequence[Predictor], centres: np.ndar
     suspects = [
         predictor.name
         for predictor, values in zip(predictors, map(np.unique, centres.T), strict=True)
-        if predictor.type == "continuous" and 2 < len(values) <= most and values[0] in (0, 1) and not (values % 1).any()
+        if predictor.type == "continuous" and 2 < len(values) <= most and np.isin(values, USUAL_CODES).all()
     ]
     if suspects:
         logger.warning(

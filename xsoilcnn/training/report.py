@@ -61,7 +61,7 @@ def summary(ensemble: Ensemble) -> Summary:
         "Cell": str(ensemble.recipe.resolution or "any (trained on a table)"),
         "Folds": ensemble.own.design,
         "AOA": f"DI up to {ensemble.own.dissimilarity.threshold:.3g}",
-        "Points dropped": count_reasons(dropped.reason, dropped.predictors) or "none",
+        "Points": count_reasons(dropped.reason, dropped.predictors) or "none dropped",
     }
     if lack := lack_of_skill(ensemble):
         facts["No skill"] = lack

@@ -72,6 +72,9 @@ class Shortlister:
         if few.shape != every.shape:
             first = against(few, reach)
             kept = _unless(torch.cat([linear(rows, first).amin(1) for rows in _steps(few, kept)]), kept)
+        elif kept.is_cpu:
+            # With so few features, the exact search costs less than a product.
+            return kept
         lower = [linear(rows, whole) for rows in _steps(every, kept)]
         reach = reach_from(torch.stack([part.amin(0) for part in lower]), kept)
         return _unless(torch.cat([part.sub_(reach).amin(1) for part in lower]), kept)
