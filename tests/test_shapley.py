@@ -39,9 +39,11 @@ def centred_effects(table, model, labels):
 
 @pytest.fixture(scope="module")
 def network():
-    """The network of random weights, without the predictions that its trained weights had stored."""
+    """The network of random weights, with its own predictions in place of those that training stored."""
     _, samples, model = coastal_network()
-    training = model._ensemble.training.drop(columns="predicted_0")
+    training = model._ensemble.training
+    own = model.predict(samples.sel(sample=training["sample"].to_numpy()), bands="ensemble_median")
+    training = training.assign(predicted_0=own.ensemble_median.to_numpy())
     return xs.Model(replace(model._ensemble, training=training), samples)
 
 

@@ -106,7 +106,7 @@ def test_a_folds_own_targets_change_none_of_its_predictions(tmp_path, cube, poin
     before = out_of_fold(with_trend(points), output_dir=tmp_path)
     pd.testing.assert_frame_equal(out_of_fold(with_trend(points), output_dir=tmp_path), before)
     scored = (before.fold == 0).to_numpy()
-    after = out_of_fold(with_trend(points).assign(soc=lambda own: own.soc.mask(scored, 999.0)))
+    after = out_of_fold(with_trend(points).assign(soc=lambda own: own.soc.mask(scored, 750.0)))
     columns = ["predicted", "by_cnn", "by_context_forest", "by_plain_forest"]
     pd.testing.assert_frame_equal(after[scored][columns], before[scored][columns])
     assert (after.predicted != before.predicted)[~scored].all()

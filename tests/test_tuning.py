@@ -273,7 +273,7 @@ def test_the_report_declares_hyperparameters_scores_and_a_plot(ax, cube, points)
     assert declared.loc["min_samples_leaf", ["chosen_by", "tried"]].tolist() == ["search", "1; 4; 60"]
     assert declared.loc["n_estimators", ["value", "chosen_by"]].tolist() == ["8", "fixed"]
     for text in (model.report(), model._repr_html_()):
-        assert all(part in text for part in ["min_samples_leaf", "test", "data:image/png", "1 missing target"])
+        assert all(part in text for part in ["min_samples_leaf", "test", "data:image/png", "1 dropped as"])
         assert "<b>" not in text
     assert r"| &lt;b&gt;a\|b&lt;/b&gt; \*\$^\$\* | test | native |" in model.report()
     assert sum(len(points.get_offsets()) for points in model.plot(ax=ax).collections) == 119
