@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -233,7 +234,9 @@ def test_help(run, command):
 
 def test_the_demo_gives_maps_and_a_picture_without_a_warning(tmp_path):
     command = [sys.executable, "-m", "xsoilcnn", "demo"]
-    done = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, encoding="utf-8")
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = subprocess.run(command, cwd=tmp_path, env=ascii_only, check=True, capture_output=True, encoding="ascii")
+    assert "90% interval" in done.stdout
     assert [line.split()[1] for line in done.stderr.splitlines()] == ["Fitting", "Wrote", "See"]
     bands = [read(tmp_path / f"xsoilcnn-demo/{name}.tif") for name in ["pi90_lower", "ensemble_median", "pi90_upper"]]
     assert (np.diff(bands, axis=0) > 0).all()

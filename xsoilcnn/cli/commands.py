@@ -11,14 +11,13 @@ import pandas as pd
 import xarray as xr
 
 import xsoilcnn as xs
-from xsoilcnn._checks import require_known
 from xsoilcnn._storage import Location
+from xsoilcnn.cli.inputs import names_a_table, on_dates, one_nodata, open_cube
 from xsoilcnn.cli.output import MODEL, REPORT, TIFFS, UNFINISHED, ZONES_TABLE, Output, as_csv, require_apart
 from xsoilcnn.cube.extent import resolve_extent
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.predictors import is_categorical
 from xsoilcnn.cube.rasters import path_of
-from xsoilcnn.cube.sources import FOLDER_SUFFIXES
 from xsoilcnn.cube.stores import STATE, OtherJobError
 from xsoilcnn.model import ensemble_of
 from xsoilcnn.training.catalogue import require_band_name
@@ -34,22 +33,23 @@ DESIGNS: dict[str, Callable[[xr.Dataset], xs.Design]] = {
 }
 FOR_PREPARE = ["crs", "x", "y", "transform", "units", "target_min", "profile", "time", "depth", "composition"]
 FOR_TRAIN = ["model", "tune_length", "n_seeds", "seeds", "random_state", "device"]
+FOR_RASTERS = ["categorical", "exclude", "constant", "like"]
 FOR_PREDICT = ["bands", "extent", "device", "probe"]
 FOR_ZONES = ["variables", "depths", "log", "order_by", "n_components", "pca", "id"]
 
 
 def fit(options: Namespace) -> None:
     output = Output.claimed(options, MODEL, REPORT, PICTURE)
-    _fit(options, _open(options), output)
+    _fit(options, open_cube(options), output)
     output.finish()
 
 
 def fit_and_map(options: Namespace) -> None:
     require_apart(options)
-    output, cube = Output.claimed(options, MODEL, REPORT, PICTURE, TIFFS, UNFINISHED), _open(options)
+    output, cube = Output.claimed(options, MODEL, REPORT, PICTURE, TIFFS, UNFINISHED), open_cube(options)
     # A slip in the map's options should not cost the training.
     resolve_extent(Layers(cube).grid, options.extent)
-    _on_dates(cube, options.dates)
+    on_dates(cube, options.dates)
     for band in options.bands or ():
         require_band_name(band)
     model = _fit(options, cube, output)
@@ -65,7 +65,7 @@ def predict(options: Namespace) -> None:
     require_apart(options)
     saved, out = Location(options.saved), Location(options.out)
     model = xs.load_model((saved / MODEL if MODEL in saved.names() else saved).place)
-    cube = _open(options, model.categorical)
+    cube = open_cube(options, model.categorical)
     if path_of(options.out).suffix == ".zarr":
         _fill(options, cube, model, out)
         logger.info("Wrote %s", out)
@@ -78,12 +78,12 @@ def predict(options: Namespace) -> None:
 def zones(options: Namespace) -> None:
     require_apart(options)
     output = Output.claimed(options, "zones.zip", "zones.png", ZONES_TABLE, "report.txt", TIFFS)
-    settings, is_table = _given(options, FOR_ZONES), _is_table(options.predictors)
-    if is_table and (options.categorical or options.like):
-        raise ValueError("--categorical and --like are for rasters. Choose a table's columns with --variable.")
+    settings, is_table = _given(options, FOR_ZONES), names_a_table(options.predictors)
+    if is_table and (unfit := [name for name in FOR_RASTERS if getattr(options, name)]):
+        raise ValueError(f"--{unfit[0]} is for rasters. Choose a table's columns with --variable.")
     if is_table and options.nodata:
-        settings["nodata"] = _one_nodata(options)
-    source = options.predictors[0] if is_table else _open(options)
+        settings["nodata"] = one_nodata(options)
+    source = options.predictors[0] if is_table else open_cube(options)
     logger.info("Searching for zones")
     found, maps = xs.soil_zones(source, **settings), None
     output.save("zones.zip", found)
@@ -97,45 +97,6 @@ def zones(options: Namespace) -> None:
     found.plot(maps).savefig(picture := io.BytesIO(), format="png")
     output.write("zones.png", picture.getvalue())
     output.finish()
-
-
-def _is_table(sources: list[str]) -> bool:
-    if len(sources) > 1 or path_of(sources[0]).suffix.lower() in {"", *FOLDER_SUFFIXES}:
-        return False
-    # A folder of rasters may have a dot in its name.
-    return not any(path_of(name).suffix.lower() in FOLDER_SUFFIXES for name in Location(sources[0]).names())
-
-
-def _open(options: Namespace, categorical: Iterable[str] = ()) -> xr.Dataset:
-    by_layer = dict(options.nodata)
-    nodata = _one_nodata(options) if "" in by_layer else by_layer
-    classes = list(dict.fromkeys([*options.categorical, *categorical]))
-    constants = dict(options.constant)
-    if "" in constants:
-        raise ValueError("--constant needs a name, as in depth=0.3.")
-    classes = [name for name in classes if name not in constants]
-    cube = xs.open_predictors(options.predictors, categorical=classes, nodata=nodata, like=options.like)
-    require_known(options.exclude, list(map(str, cube)), "layer in --exclude:")
-    return cube.drop_vars(options.exclude).assign(constants)
-
-
-def _on_dates(cube: xr.Dataset, dates: list[str] | None) -> xr.Dataset:
-    if dates is None:
-        return cube
-    if (time := Layers(cube).time) not in cube.dims:
-        raise ValueError("--dates was given, but no layer has time steps. Leave it out.")
-    ends = map(float, dates) if cube[time].dtype.kind in "iuf" else dates
-    chosen = cube.sortby(time).sel({time: slice(*ends)})
-    if not chosen.sizes[time]:
-        raise ValueError(f"No time step lies from {dates[0]} to {dates[1]}. Choose other --dates.")
-    return chosen
-
-
-def _one_nodata(options: Namespace) -> float:
-    (layer, value), *others = options.nodata
-    if layer or others:
-        raise ValueError("Give --nodata once with a value for everything or, for rasters, once for each layer.")
-    return value
 
 
 def _fit(options: Namespace, cube: xr.Dataset, output: Output) -> xs.Model:
@@ -165,6 +126,10 @@ def _map(options: Namespace, cube: xr.Dataset, model: xs.Model, output: Output) 
             raise
         store.remove()
         maps = _fill(options, cube, model, store)
+    if "aoa" in maps and not options.quiet:
+        mapped, inside = dask.compute(maps.aoa.count().data, (maps.aoa == 1).sum().data)
+        shares = 100 * mapped / maps.aoa.size, 100 * inside / max(mapped, 1)
+        logger.info("%.0f%% of the cells are mapped, and %.0f%% of those lie in the area of applicability", *shares)
     output.export(maps)
     store.remove()
     output.finish()
@@ -174,12 +139,7 @@ def _fill(options: Namespace, cube: xr.Dataset, model: xs.Model, store: Location
     logger.info("Resuming the map in %s" if store.names() else "Mapping into %s", store)
     progress = False if options.quiet else None
     settings = _given(options, FOR_PREDICT)
-    maps = _on_dates(cube, options.dates).dsm.predict(model, store=store.place, progress=progress, **settings)
-    if "aoa" in maps and not options.quiet:
-        mapped, inside = dask.compute(maps.aoa.count().data, (maps.aoa == 1).sum().data)
-        shares = 100 * mapped / maps.aoa.size, 100 * inside / max(mapped, 1)
-        logger.info("%.0f%% of the cells are mapped, and %.0f%% of those lie in the area of applicability", *shares)
-    return maps
+    return on_dates(cube, options.dates).dsm.predict(model, store=store.place, progress=progress, **settings)
 
 
 def _given(options: Namespace, names: Iterable[str]) -> dict[str, Any]:

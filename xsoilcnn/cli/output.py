@@ -67,7 +67,9 @@ class Output:
 
     def show(self, result: object) -> None:
         if not self.quiet:
-            sys.stdout.write(f"{result}\n")
+            # A batch job's locale may be ASCII.
+            sys.stdout.buffer.write(f"{result}\n".encode(sys.stdout.encoding, "replace"))
+            sys.stdout.flush()
 
 
 def require_apart(options: Namespace) -> None:
