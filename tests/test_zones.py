@@ -62,6 +62,15 @@ def test_zones_are_numbered_by_the_chosen_variables():
     assert default.features.groupby(default.classification.zone).mean().mean(axis=1).is_monotonic_increasing
 
 
+@pytest.mark.parametrize("spelling", ["Zinc", "zinc"])
+def test_a_zoned_variable_orders_by_its_zoned_depths_in_any_spelling(spelling):
+    means = {"Zinc|0_5cm": [100, 200], "Zinc|5_15cm": [900, 100], "Zinc|15_30cm": [900, 100]}
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({name: rng.normal(own, 5, (30, 2)).ravel() for name, own in means.items()})
+    zones = xs.soil_zones(table, depths="0_5cm", order_by=spelling, n_components=2)
+    np.testing.assert_allclose(zones.profiles["Zinc|0_5cm"], [100, 200], atol=3)
+
+
 def test_variables_and_depths_are_chosen_in_any_spelling():
     table, _ = wide_table(depths=("0_5cm", "30_60cm"))
     assert fit(table).features.shape[1] == 8

@@ -63,7 +63,7 @@ def choose_columns(
 
     A variable stands for its means, at every depth. A column's full name stands for that column.
     """
-    variables = variables and _spelled(variables, names)
+    variables = variables and spelled_as(variables, names)
     if variables is None:
         chosen = _means(map(Column.of, default))
     else:
@@ -85,7 +85,7 @@ def choose_columns(
 
 def columns_for(names: Sequence[str], wanted: Sequence[str], what: str) -> list[str]:
     """The columns that the `wanted` variables or full names stand for."""
-    columns, wanted = list(map(Column.of, names)), _spelled(wanted, names)
+    columns, wanted = list(map(Column.of, names)), spelled_as(wanted, names)
     require_known(
         (label for label in wanted if label not in names), dict.fromkeys(own.variable for own in columns), what
     )
@@ -114,10 +114,10 @@ def textures(names: Sequence[str]) -> dict[str, list[int]]:
     return {depth: [at[part, depth] for part in TEXTURE] for depth in depths}
 
 
-def _spelled(wanted: Sequence[str], names: Sequence[str]) -> list[str]:
+def spelled_as(wanted: Sequence[str], names: Sequence[str]) -> list[str]:
     """Variables as the columns spell them, where only one spelling fits.
 
-    >>> _spelled(["clay", "soc", "zinc"], ["Clay_5_15", "Soil_carbon_5_15"])
+    >>> spelled_as(["clay", "soc", "zinc"], ["Clay_5_15", "Soil_carbon_5_15"])
     ['Clay', 'Soil_carbon', 'zinc']
     """
     columns = list(map(Column.of, names))

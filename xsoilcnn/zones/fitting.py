@@ -12,7 +12,7 @@ from xsoilcnn._checks import listing
 from xsoilcnn._warn import warn_user
 from xsoilcnn.tables.files import TableSource
 from xsoilcnn.zones.classifier import Classifier
-from xsoilcnn.zones.columns import Column, choose_columns, columns_for
+from xsoilcnn.zones.columns import Column, choose_columns, columns_for, spelled_as
 from xsoilcnn.zones.cubes import SoilLayers
 from xsoilcnn.zones.features import Features
 from xsoilcnn.zones.gaps import Gaps
@@ -74,7 +74,7 @@ def fit_cube(cube: xr.Dataset, settings: Settings) -> SoilZones:
 def _ordering_columns(names: list[str], available: Sequence[str], order_by: Sequence[str] | None) -> list[str]:
     """A zoned variable orders by its zoned depths. Any other column may order too."""
     zoned = {label for own in map(Column.of, names) for label in (own.name, own.variable)}
-    pools = ((names if label in zoned else available, [label]) for label in order_by or ())
+    pools = ((names if label in zoned else available, [label]) for label in spelled_as(order_by or (), available))
     return list(dict.fromkeys(name for pool in pools for name in columns_for(*pool, "variable in order_by:")))
 
 
