@@ -240,4 +240,5 @@ def test_the_demo_gives_maps_and_a_picture_without_a_warning(tmp_path):
     assert [line.split()[1] for line in done.stderr.splitlines()] == ["Fitting", "Wrote", "See"]
     bands = [read(tmp_path / f"xsoilcnn-demo/{name}.tif") for name in ["pi90_lower", "ensemble_median", "pi90_upper"]]
     assert (np.diff(bands, axis=0) > 0).all()
+    assert xs.open_predictors(tmp_path / "xsoilcnn-demo").rio.crs == "EPSG:4326"
     assert (tmp_path / "xsoilcnn-demo/map.png").read_bytes().startswith(b"\x89PNG")

@@ -108,6 +108,8 @@ def test_numbers_survive_any_layout(tmp_path, rows, separator, mark, title, endi
         ("site;x;y;soc\na;1;2;1,5\nb;1;2;1.234\n", "'1.234' in row 3.*decimals or thousands"),
         ("site;x;y;soc\na;1,5;2;98\nb;1;2;1.234\n", "'soc' holds '1.234' in row 3.*decimal commas"),
         ("site;x;y;soc\na;1;2;98\nb;1;2;1.234\n", "'soc' holds '1.234' in row 3.*decimal commas"),
+        ("site;x;y;soc\na;1,5;2;980\nb;1;2;1.234\n", "'soc' is not numeric.*'1.234' in row 3.*decimals or thousands"),
+        ("site;x;y;soc\na;1;2;980\nb;1;2;1.234\n", "'soc' is not numeric.*'1.234' in row 3.*decimals or thousands"),
         ('site,x,y,soc\na,1.5,2,980\nb,1,2,"1,234"\n', "'1,234' in row 3.*decimals or thousands"),
         ("site,x,y,Soc,SOC\na,1,2,3,4\n", "'soc' could mean any of the columns 'Soc', 'SOC'"),
         ("site,x,y,soc,soc\na,1,2,3,4\n", "Duplicate column 'soc'"),

@@ -1,5 +1,6 @@
 """Ranking, failures, resuming, the frozen test set and the report."""
 
+import html
 import signal
 import subprocess
 import sys
@@ -274,6 +275,7 @@ def test_the_report_declares_hyperparameters_scores_and_a_plot(ax, cube, points)
     assert declared.loc["n_estimators", ["value", "chosen_by"]].tolist() == ["8", "fixed"]
     for text in (model.report(), model._repr_html_()):
         assert all(part in text for part in ["min_samples_leaf", "test", "data:image/png", "1 dropped as"])
+        assert "1 dropped as 'missing target'" in html.unescape(text)
         assert "<b>" not in text
     assert r"| &lt;b&gt;a\|b&lt;/b&gt; \*\$^\$\* | test | native |" in model.report()
     assert sum(len(points.get_offsets()) for points in model.plot(ax=ax).collections) == 119
