@@ -72,7 +72,7 @@ class Model:
     @property
     def categorical(self) -> list[str]:
         """Those of `predictors` that hold classes."""
-        return [own.name for own in self._ensemble.recipe.predictors if own.type == "categorical"]
+        return self._ensemble.recipe.categorical
 
     @property
     def targets(self) -> list[str]:

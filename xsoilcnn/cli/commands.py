@@ -13,7 +13,7 @@ import xarray as xr
 import xsoilcnn as xs
 from xsoilcnn._storage import Location
 from xsoilcnn.cli.inputs import names_a_table, on_dates, one_nodata, open_cube
-from xsoilcnn.cli.output import MODEL, REPORT, TIFFS, UNFINISHED, ZONES_TABLE, Output, as_csv, require_apart
+from xsoilcnn.cli.output import MODEL, TIFFS, UNFINISHED, ZONES_TABLE, Output, as_csv, require_apart
 from xsoilcnn.cube.extent import resolve_extent
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.predictors import is_categorical
@@ -21,7 +21,7 @@ from xsoilcnn.cube.rasters import path_of
 from xsoilcnn.cube.stores import STATE, OtherJobError
 from xsoilcnn.model import ensemble_of
 from xsoilcnn.training.catalogue import require_band_name
-from xsoilcnn.training.report import PICTURE, report_files
+from xsoilcnn.training.report import PICTURE, REPORT, report_files
 
 logger = logging.getLogger(__name__)
 
@@ -49,12 +49,12 @@ def fit_and_map(options: Namespace) -> None:
     output, cube = Output.claimed(options, MODEL, REPORT, PICTURE, TIFFS, UNFINISHED), open_cube(options)
     # A slip in the map's options should not cost the training.
     resolve_extent(Layers(cube).grid, options.extent)
-    on_dates(cube, options.dates)
+    to_map = on_dates(cube, options.dates)
     for band in options.bands or ():
         require_band_name(band)
     model = _fit(options, cube, output)
     try:
-        _map(options, cube, model, output)
+        _map(options, to_map, model, output)
     except Exception as error:
         command = "xsoilcnn predict" + " --overwrite" * options.overwrite
         error.add_note(f"The model is saved, so go on with `{command}` and {output.folder / MODEL}.")
@@ -65,7 +65,7 @@ def predict(options: Namespace) -> None:
     require_apart(options)
     saved, out = Location(options.saved), Location(options.out)
     model = xs.load_model((saved / MODEL if MODEL in saved.names() else saved).place)
-    cube = open_cube(options, model.categorical)
+    cube = on_dates(open_cube(options, model.categorical), options.dates)
     if path_of(options.out).suffix == ".zarr":
         _fill(options, cube, model, out)
         logger.info("Wrote %s", out)
@@ -138,8 +138,7 @@ def _map(options: Namespace, cube: xr.Dataset, model: xs.Model, output: Output) 
 def _fill(options: Namespace, cube: xr.Dataset, model: xs.Model, store: Location) -> xr.Dataset:
     logger.info("Resuming the map in %s" if store.names() else "Mapping into %s", store)
     progress = False if options.quiet else None
-    settings = _given(options, FOR_PREDICT)
-    return on_dates(cube, options.dates).dsm.predict(model, store=store.place, progress=progress, **settings)
+    return cube.dsm.predict(model, store=store.place, progress=progress, **_given(options, FOR_PREDICT))
 
 
 def _given(options: Namespace, names: Iterable[str]) -> dict[str, Any]:

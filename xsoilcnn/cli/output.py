@@ -15,8 +15,7 @@ from xsoilcnn._storage import Location
 
 logger = logging.getLogger(__name__)
 
-MODEL, REPORT, TIFFS, UNFINISHED = "model", "report.md", "*.tif", "unfinished.zarr"
-ZONES_TABLE = "zones.csv"
+MODEL, TIFFS, UNFINISHED, ZONES_TABLE = "model", "*.tif", "unfinished.zarr", "zones.csv"
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Output:
         self.written.extend(path.rpartition("/")[2] for path in paths)
 
     def finish(self) -> None:
-        logger.info("Wrote %s to %s", listing(self.written, 12), self.folder)
+        logger.info("Wrote %s to %s", listing(self.written), self.folder)
         results = (name for name in self.folder.names() if fnmatch(name, TIFFS) or name == ZONES_TABLE)
         if others := [name for name in results if name not in self.written]:
             logger.warning("%s also holds %s, which this command did not write.", self.folder, listing(others))

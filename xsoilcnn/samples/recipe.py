@@ -68,6 +68,10 @@ class Recipe:
         return CRS.from_wkt(self.crs).is_geographic
 
     @property
+    def categorical(self) -> list[str]:
+        return [predictor.name for predictor in self.predictors if predictor.type == "categorical"]
+
+    @property
     def rules(self) -> list[Any]:
         """What gives the stored values their meaning. Spelled out for digests, which a new field must not change."""
         return [[p.name, p.type, p.na_below, p.nodata, p.limits, p.labels] for p in self.predictors]

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from xsoilcnn.tables.cells import (
-    BLANK_WORDS,
     BLANKS,
     DECIMAL_OR_THOUSANDS,
     FILE_ROWS,
@@ -152,7 +151,7 @@ def _labels(text: pd.Series, name: str, blanks: Collection[str]) -> pd.Series:
 def _refuse_units_row(cells: pd.DataFrame, names: Sequence[str]) -> None:
     first, numbers = cells.iloc[0], cells.map(is_number).to_numpy(bool)
     numeric = numbers[1:].sum(axis=0) > (len(cells) - 1) / 2
-    odd = np.flatnonzero(numeric & ~first.isin(BLANKS + BLANK_WORDS).to_numpy(bool))
+    odd = np.flatnonzero(numeric & ~is_blank(first))
     if len(odd) and not numbers[0].any():
         raise ValueError(
             f"row {cells.index[0]} holds {first.iloc[odd[0]]!r} under {names[odd[0]]!r} and no number, so it looks "

@@ -19,7 +19,7 @@ from xsoilcnn.training.plots import predictions_png
 from xsoilcnn.training.tables import Breakdown, score_table
 from xsoilcnn.training.verification import check_intervals, checked_on
 
-PICTURE = "observed_predicted.png"
+REPORT, PICTURE = "report.md", "observed_predicted.png"
 MOST_DROPPED = 50
 CONTRIBUTIONS = (
     "Out-of-fold RMSE on the modelled scale, and its difference from a plain forest on the same folds, with a 95% "
@@ -45,18 +45,19 @@ def hyperparameters(ensemble: Ensemble) -> pd.DataFrame:
 
 
 def metrics_table(ensemble: Ensemble, by: Breakdown, training: bool) -> pd.DataFrame:
-    fitted = [ensemble.at_training_rows(target).dropna(subset="observed") for target in ensemble.recipe.targets]
-    return score_table(pd.concat([ensemble.predictions, *(fitted if training else [])]), ensemble.transform, by)
+    targets = ensemble.recipe.targets if training else ()
+    fitted = [ensemble.at_training_rows(target).dropna(subset="observed") for target in targets]
+    return score_table(pd.concat([ensemble.predictions, *fitted]), ensemble.transform, by)
 
 
 def summary(ensemble: Ensemble) -> Summary:
     selection, learner, dropped = ensemble.selection, ensemble.final.learner, ensemble.dropped
-    predictors, places = ensemble.recipe.predictors, ensemble.training[["x", "y"]]
+    places = ensemble.training[["x", "y"]]
     facts = {
         "Target": f"{listing(ensemble.recipe.targets)}, transform {ensemble.transform.name}",
         "Model": f"{learner.family} on windows {learner.used_windows}, {len(ensemble.final.members)} seed(s)",
-        "Predictors": listing(predictor.name for predictor in predictors),
-        "Categorical": listing(own.name for own in predictors if own.type == "categorical") or "none",
+        "Predictors": listing(predictor.name for predictor in ensemble.recipe.predictors),
+        "Categorical": listing(ensemble.recipe.categorical) or "none",
         "Trained on": f"{len(places):,} rows at {len(places.drop_duplicates()):,} places",
         "Cell": str(ensemble.recipe.resolution or "any (trained on a table)"),
         "Folds": ensemble.own.design,
@@ -147,7 +148,7 @@ def html(ensemble: Ensemble) -> str:
 
 
 def report_files(ensemble: Ensemble) -> dict[str, bytes]:
-    return {"report.md": markdown(ensemble, PICTURE).encode(), PICTURE: predictions_png(ensemble)}
+    return {REPORT: markdown(ensemble, PICTURE).encode(), PICTURE: predictions_png(ensemble)}
 
 
 def _data_url(ensemble: Ensemble) -> str:
