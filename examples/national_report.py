@@ -18,7 +18,7 @@ folder, family = Path(sys.argv[1]), sys.argv[2] if len(sys.argv) > 2 else "cnn"
 horizons = pd.read_csv(folder / "horizons.csv").merge(pd.read_csv(folder / "sites.csv"), on="ProfID")
 horizons = horizons.rename(columns=str.lower)
 soil = ["soc", "sand", "silt", "clay"]
-layers = xs.harmonize_depths(horizons, profile="profid", top="top", bottom="bottom", values=soil, limits=(0, 100))
+layers = xs.harmonize_depths(horizons, profile="profid", top="top", bottom="bottom", values=soil)
 
 # One model for four properties at six depths. Sand, silt and clay are known by name as a composition.
 cube = xs.open_predictors(folder / "covariates", categorical=["LCEE10"])

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import xsoilcnn as xs
+from xsoilcnn.cube import nodata
 
 from .helpers import make_cube, make_points, quick_fit
 
@@ -28,6 +29,11 @@ def shared():
     if "XSOILCNN_TEST_DATA" not in os.environ:
         pytest.skip("XSOILCNN_TEST_DATA does not point to the real data and reference values")
     return Path(os.environ["XSOILCNN_TEST_DATA"])
+
+
+@pytest.fixture(autouse=True)
+def _nodata_is_reported_anew():
+    nodata._log_once.cache_clear()
 
 
 @pytest.fixture

@@ -79,7 +79,8 @@ def test_map_writes_what_the_library_gives_and_keeps_it(run, tmp_path):
 
     status, output, messages = run(f"map layers points.csv {QUICK} --out soc --overwrite --quiet")
     assert (status, output) == (0, "")
-    assert "also holds 'smeared_mean.tif'" in messages
+    assert "Removed smeared_mean.tif" in messages
+    assert not (tmp_path / "soc/smeared_mean.tif").exists()
     assert "Wrote" not in messages
     assert not np.allclose(read("soc/ensemble_median.tif"), expected.ensemble_median)
     assert "also holds 'aoa.tif'" in run(f"fit layers points.csv {QUICK} --out soc --overwrite")[2]
@@ -179,7 +180,9 @@ def test_layers_by_depth_and_chosen_dates(run):
     points = pd.read_csv("points.csv")
     layers = pd.concat([points.assign(upper=0, lower=10), points.assign(upper=10, lower=30, soc=points.soc / 2)])
     layers.to_csv("layers.csv", index=False)
-    assert "240 rows lie at 120 places" in run(f"fit layers layers.csv {QUICK} --out pooled")[2]
+    status, _, messages = run(f"fit layers layers.csv {QUICK} --out pooled")
+    assert (status, "pass --depth upper lower" in messages, "--pool-depths pools" in messages) == (1, True, True)
+    assert run(f"fit layers layers.csv {QUICK} --pool-depths --out pooled")[0] == 0
     assert "warning" not in run(f"map layers layers.csv {QUICK} --depth upper lower --band ensemble_median --out o")[2]
     np.testing.assert_allclose(
         *(read(f"o/soc_{own}cm_ensemble_median.tif").mean() * n for own, n in [("0-10", 1), ("10-30", 2)]), rtol=0.05
@@ -205,6 +208,28 @@ def test_a_warning_names_the_option_that_cures_it(run):
     write_tif("layers/elevation.tif", elevation)
     assert "with --nodata elevation=-9999." in run(f"fit layers points.csv {QUICK} --out a")[2]
     assert "warning:" not in run(f"fit layers points.csv {QUICK} --nodata elevation=-9999 --out b")[2]
+
+
+def test_a_value_that_looks_like_a_code_can_be_kept(run):
+    elevation = make_cube().elevation.values.copy()
+    elevation[0, 0] = 9999
+    write_tif("layers/elevation.tif", elevation)
+    points = pd.read_csv("points.csv")
+    points.assign(soc=points.soc.mask(points.index == 3, 999)).to_csv("points.csv", index=False)
+    assert "keep it with --target-nodata False." in run(f"map layers points.csv {QUICK} --out o")[2]
+    assert run(f"map layers points.csv {QUICK} --target-nodata False --nodata elevation=False --out o")[0] == 0
+    assert np.isfinite(read("o/ensemble_median.tif")).all()
+    assert xs.load_model("o/model").predictions.observed.max() == 999
+
+
+def test_overwriting_removes_only_the_maps_of_another_model(run, tmp_path, model):
+    model.save("saved")
+    assert run("predict layers saved --band di --out o")[0] == 0
+    shutil.copy("layers/ndvi.tif", "o/mine.tif")
+    assert run("predict layers saved --band aoa --out o --overwrite")[0] == 0
+    assert {path.name for path in (tmp_path / "o").iterdir()} == {"aoa.tif", "di.tif", "mine.tif"}
+    assert run(f"map layers points.csv {QUICK} --band aoa --out o --overwrite")[0] == 0
+    assert {path.name for path in (tmp_path / "o").glob("*.tif")} == {"aoa.tif", "mine.tif"}
 
 
 def test_zones_of_rasters(run):

@@ -213,10 +213,3 @@ def test_a_band_cut_from_its_scales_is_refused(tmp_path, points):
     path = write_tif(tmp_path / "two.tif", np.full((2, 30, 37), 100, "int16"), scales=(0.1, 0.01))
     with pytest.raises(ValueError, match="does not say which band 'b' was"):
         rioxarray.open_rasterio(path).sel(band=2, drop=True).to_dataset(name="b").dsm.prepare(points, "soc", windows=1)
-
-
-def test_undeclared_nodata_is_noticed_through_a_scale(tmp_path, points):
-    stored = np.full((30, 37), 100, "int16")
-    stored[0, 0] = -9999
-    with pytest.warns(UserWarning, match="'a' holds -9999"):
-        xs.open_predictors(write_tif(tmp_path / "a.tif", stored, scales=(0.1,))).dsm.prepare(points, "soc", windows=1)

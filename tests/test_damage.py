@@ -5,6 +5,8 @@ import json
 import pickle
 import shutil
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,7 +19,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.tree import DecisionTreeRegressor
 
 import xsoilcnn as xs
+from xsoilcnn._chunks import WholeStore
 from xsoilcnn._formats import VERSIONS, digest, seal
+from xsoilcnn._storage import Location
 from xsoilcnn.training.estimators import dump_estimators, load_estimators
 
 from .helpers import assert_same_map, make_cube, make_points
@@ -130,17 +134,68 @@ def test_chunks_and_arrays(old, name, chunks, opener):
         opener(old / name)
 
 
-def test_a_chunk_lost_before_resuming_is_noticed_and_can_be_made_again(old):
+@pytest.mark.parametrize(
+    "part",
+    [
+        "aoa/c/0/1",
+        "x/c/0",
+        "spatial_ref/c",
+        "aoa/zarr.json",
+        "y/zarr.json",
+        "xsoilcnn_progress/tiles/c/0/0/1",
+        "xsoilcnn_progress/tiles/zarr.json",
+    ],
+)
+def test_repeating_the_call_repairs_a_map(old, part):
     cube, model = xs.open_predictors(old / "inputs/cube.nc"), xs.load_model(old / "models/stack")
-    store = old / "stores/unfinished_map.zarr"
-    marks = store.glob("xsoilcnn_progress/tiles/c/0/*/*")
-    mark = next(mark for mark in marks if store.joinpath("aoa/c", *mark.parts[-2:]).exists())
-    store.joinpath("aoa/c", *mark.parts[-2:]).unlink()
-    for maps in (xs.open_map(store, partial=True), cube.dsm.predict(model, bands=BANDS, store=store)):
-        with pytest.raises(ValueError, match=f"The chunk aoa/c/.*{DAMAGED}"):
-            maps.compute()
-    mark.unlink()
-    assert_same_map(cube.dsm.predict(model, bands=BANDS, store=store), xs.open_map(old / "stores/map.zarr"), 1e-4, 1e-4)
+    store = old / "stores/map.zarr"
+    expected = xs.open_map(store).compute()
+    for spoil in (Path.unlink, lambda file: file.write_bytes(file.read_bytes()[:-3])):
+        spoil(store / part)
+        assert_same_map(cube.dsm.predict(model, bands=BANDS, store=store), expected, 1e-4, 1e-4)
+        assert_same_map(xr.open_zarr(store)[BANDS], expected, 1e-4, 1e-4)
+
+
+def test_repeating_the_call_repairs_a_cube(old):
+    cube = xr.load_dataset(old / "inputs/cube.nc", decode_coords="all")
+    (old / "stores/cube.zarr/clay/c/1/1").unlink()
+    assert_same_map(cube.dsm.convert(old / "stores/cube.zarr", chunks=8), cube, 0, 0)
+
+
+def test_a_lost_chunk_is_noticed_however_zarr_reads(old):
+    from zarr.core.buffer import default_buffer_prototype
+
+    (old / "stores/map.zarr/aoa/c/0/1").unlink()
+    store = WholeStore(Location(old / "stores/map.zarr"), {"aoa": "xsoilcnn_progress/tiles/c/0/{}/{}"}, False)
+    if not hasattr(zarr.storage.LocalStore, "get_sync"):
+        pytest.skip("This release of Zarr reads only asynchronously")
+    assert store.get_sync("aoa/c/0/0", prototype=default_buffer_prototype()) is None
+    with pytest.raises(ValueError, match=f"The chunk aoa/c/0/1.*{DAMAGED}"):
+        store.get_sync("aoa/c/0/1", prototype=default_buffer_prototype())
+
+
+@pytest.mark.parametrize("content", ["", "{", "[]", "{}", "\xff"])
+def test_any_damaged_record_of_a_store_gives_its_result_or_names_the_store(old, content):
+    openers = {
+        "stores/map.zarr": xs.open_map,
+        "stores/unfinished_map.zarr": partial(xs.open_map, partial=True),
+        "stores/cube.zarr": xs.open_predictors,
+        "samples/prepared.zarr": xs.open_samples,
+    }
+    for name, opener in openers.items():
+        whole = opener(old / name).compute()
+        for record in [
+            *(old / name).glob("xsoilcnn_*/**/zarr.json"),
+            old / name / "zarr.json",
+            old / name / "x/zarr.json",
+        ]:
+            sound = record.read_bytes()
+            record.write_text(content, "latin-1")
+            try:
+                xr.testing.assert_equal(opener(old / name), whole)
+            except (ValueError, FileNotFoundError) as error:
+                assert Path(name).name in str(error) and "JSONDecodeError" not in type(error).__name__, record
+            record.write_bytes(sound)
 
 
 def test_blank_tiles_take_no_chunks_in_any_direction_or_time(tmp_path):

@@ -78,10 +78,11 @@ def test_rows_stay_as_they_are_unless_they_are_layers(caplog):
     assert CUBE.dsm.prepare(layers[layers.top == 0], "soc", windows=1).dsm.recipe.targets == ("soc",)
     assert xs.from_table(layers, "soc", ["top", "ph"]).sizes["sample"] == len(layers)
     assert not caplog.text
-    assert CUBE.dsm.prepare(uneven, "soc", windows=1).sizes["sample"] == len(layers)
-    assert "all depths are pooled" in caplog.text
-    with pytest.raises(ValueError, match="through xs.harmonize_depths"):
-        CUBE.dsm.prepare(uneven, "soc", windows=1, depth=("top", "bottom"))
+    assert CUBE.dsm.prepare(uneven[uneven.top == 0], "soc", windows=1).sizes["sample"] == 30
+    assert "Most share a depth, so they are pooled" in caplog.text
+    for depth in ("auto", ("top", "bottom")):
+        with pytest.raises(ValueError, match="through xs.harmonize_depths first. depth=None pools"):
+            CUBE.dsm.prepare(uneven, "soc", windows=1, depth=depth)
 
 
 def test_depth_columns_are_known_in_any_case():
@@ -313,3 +314,35 @@ def test_a_depth_is_explained_as_its_own_model_would_be(fitted):
     alone = quick_fit(CUBE, layers[layers.top == 0], model=Ridge(), transform="log")
     importance = fitted[0].importance(target="soc_0-5cm").table.importance
     pd.testing.assert_series_equal(importance, alone.importance().table.importance, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        (lambda rows: {"von": rows.top, "bis": rows.bottom + rows.id % 2 * (rows.top > 10)}, r"depth=\('von', 'bis'\)"),
+        (lambda rows: {"Tiefe": rows.bottom + rows.id}, "differ in 'Tiefe'"),
+        (lambda rows: {"warstwa": rows.top.astype(str) + "cm"}, "differ in 'warstwa'"),
+    ],
+)
+def test_layers_under_any_name_are_not_pooled_unasked(columns, message):
+    layers = make_layers(40)
+    layers = layers.assign(soc=layers.soc / (1 + layers.top), **columns(layers)).drop(columns=["top", "bottom"])
+    with pytest.raises(ValueError, match=f"{message}.*depth=None pools"):
+        CUBE.dsm.prepare(layers, "soc", windows=1)
+    assert CUBE.dsm.prepare(layers, "soc", windows=1, depth=None).sizes["sample"] == len(layers)
+
+
+def test_replicates_are_no_layers():
+    rows = make_layers(40).query("top == 0")
+    rows = pd.concat([rows.assign(core=n) for n in range(3)], ignore_index=True)
+    rows["soc"] += np.random.default_rng(0).normal(size=len(rows))
+    assert CUBE.dsm.prepare(rows, "soc", windows=1).sizes["sample"] == 120
+
+
+@pytest.mark.parametrize(("units", "factor"), [("m", 0.01), ("mm", 10)])
+def test_layers_in_other_units_are_labelled_in_centimetres(units, factor):
+    layers = make_layers(30)
+    layers[["top", "bottom"]] = layers[["top", "bottom"]] * factor
+    with pytest.raises(ValueError, match=f"depth_units='{units}'"):
+        CUBE.dsm.prepare(layers, "soc", windows=1)
+    assert CUBE.dsm.prepare(layers, "soc", windows=1, depth_units=units).dsm.recipe.depths == tuple(LAYERS)

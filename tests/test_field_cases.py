@@ -1,5 +1,8 @@
 """Inputs that break soil-mapping tools, each with the right result."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -53,13 +56,13 @@ def test_01_declared_nodata_is_masked_in_patches_scaling_and_maps(tmp_path, cube
 
 
 @pytest.mark.field_case(1)
-def test_01_undeclared_nodata_warns_and_has_an_override(tmp_path, cube):
+def test_01_undeclared_nodata_is_masked_and_has_an_override(caplog, tmp_path, cube):
     points = make_points(cube.isel(x=slice(10, None)))
     cube.elevation[:3, :3] = -9999  # under no point
     folder = write_layers(tmp_path / "layers", cube)
-    with pytest.warns(UserWarning, match=r"'elevation' holds -9999.*nodata=\{'elevation': -9999\}") as caught:
-        xs.open_predictors(folder).dsm.prepare(points, "soc", windows=3)
-    assert len(caught) == 1
+    assert xs.open_predictors(folder, chunks=2).elevation.isnull().sum() == 9
+    assert caplog.text.count("nodata={'elevation': -9999}") == 1
+    assert (xs.open_predictors(folder, nodata={"elevation": False}).elevation == -9999).sum() == 9
 
     masked = xs.open_predictors(folder, nodata={"elevation": -9999})
     assert masked.elevation.isnull().sum() == 9
@@ -313,3 +316,10 @@ def test_18_more_folds_than_blocks(samples):
     with pytest.warns(UserWarning, match="cannot be even"):
         tightest = xs.SpatialCV(k=4, block_size=2000, test_frac=0).plan(samples)
     assert (tightest.sizes.validation > 0).tolist() == [True] * 4
+
+
+def test_the_shared_inputs_from_practice(shared):
+    if not (script := shared / "failing-inputs.py").exists():
+        pytest.skip("The test data lack failing-inputs.py")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -39,3 +39,16 @@ def test_users_text_stays_text_in_html(cube, points):
     for result in (xs.example_run(), xs.example_run().plan):
         assert "3 folds" in repr(result)
         assert "<table" in result._repr_html_()
+
+
+def test_it_runs_where_numba_can_write_no_cache(tmp_path):
+    script = """
+from numba.core import caching
+def refuse(self):
+    raise PermissionError("Read-only file system")
+caching._CacheLocator.ensure_cache_path = refuse
+import xsoilcnn as xs
+cube, profiles = xs.example_landscape()
+assert cube.dsm.prepare(profiles, "soc_stock", windows=3).patches.notnull().any()
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

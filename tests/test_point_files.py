@@ -82,8 +82,7 @@ def test_numbers_survive_any_layout(tmp_path, rows, separator, mark, title, endi
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (TEXT.encode("cp1252"), "line 2 is not UTF-8.*CSV UTF-8"),
-        (TEXT.encode("utf-16"), "not UTF-8.*CSV UTF-8"),
+        (TEXT.encode() + bytes(9), "zero bytes.*CSV UTF-8"),
         ("", "it is empty"),
         (lines(HEADER), "no rows under its header"),
         (lines(*ROWS), "row 1 holds numbers, and no row above it names"),
@@ -95,9 +94,12 @@ def test_numbers_survive_any_layout(tmp_path, rows, separator, mark, title, endi
         (lines(HEADER, *ROWS, '"1,a,b,3,4'), "quotation mark"),
         (lines("Title", "", HEADER, "", "<0.5,a,b,3,4", *ROWS), r"'<0\.5' in row 5 of the file.*detection limit"),
         (lines(HEADER, "-9999,a,b,3,4", *ROWS), "-9999 in 1 rows, from row 2 of the file.*not measured"),
-        (lines(HEADER, "-9999,a,b,3,4", "-8888,a,b,3,4", *ROWS), "-9999 and -8888 in 2 rows.*target_min=-8888"),
+        (
+            lines(HEADER, "-9999,a,b,3,4", "-8888,a,b,3,4", *ROWS),
+            "-9999 and -8888 in 2 rows.*target_nodata=\\[-9999, -8888\\]",
+        ),
         (lines(HEADER, "-999.9,a,b,3,4", *ROWS), "-999.9 in 1 rows"),
-        (lines(HEADER, *ROWS, "9999,a,b,3,4"), "9999 in 1 rows, from row 32.*Leave those cells empty.$"),
+        (lines(HEADER, *ROWS, "9999,a,b,3,4"), "9999 in 1 rows, from row 32.*keep it with target_nodata=False"),
         (lines(HEADER, "12²,a,b,3,4", *ROWS), "'12²' in row 2"),
         (lines(HEADER, '1,a,",3,4', *ROWS[:9], '2,b,",3,4', *ROWS[9:]), "quotation mark in row 2 .*rows below"),
         (lines(HEADER, *ROWS, '1,a,",3,4', '2,b,",3,4'), "quotation mark in row 32 .*rows below"),

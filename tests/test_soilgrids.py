@@ -166,7 +166,8 @@ def test_a_failed_request_is_an_error_and_is_not_kept(host, server, tmp_path, fa
         return fault if where == ("index" if path.endswith(".vrt") else "cells" if start else "header") else None
 
     server, host.fault = replace(server, cache=tmp_path), failing
-    with pytest.raises(OSError, match=r"soc/soc_0-5cm_mean.* could not be fetched in 2 attempt"):
+    cause = "cannot be read: 404" if fault == 404 else "could not be fetched in 2 attempt"
+    with pytest.raises(OSError, match=f"soc/soc_0-5cm_mean.* {cause}"):
         open_cube("soc", bounds=SMALL, server=server).compute()
     host.fault = lambda path, start: None
     assert_holds_centres(open_cube("soc", bounds=SMALL, server=server))
@@ -242,3 +243,38 @@ def test_bad_points_and_servers_are_refused(server, sites):
         replace(server, retries=-1)
     with pytest.raises(OSError, match=r"ocs/ocs_0-30cm_mean\.vrt.*404"):
         at_points(sites, "ocs", crs=4326, server=server)
+
+
+def test_a_permanent_error_is_not_retried(host, server):
+    host.fault = lambda path, start: 403
+    with pytest.raises(OSError, match="cannot be read: 403"):
+        open_cube("soc", bounds=SMALL, server=server)
+    assert len(host.log) == 1
+
+
+@pytest.mark.parametrize(("rows", "columns", "offset"), [(124, 62, 0.5), (4, 2, 0), (34, 1, 0), (190, 1, 0.5)])
+def test_a_stretched_tile_fills_its_place_and_displaces_no_finer_cell(host, server, rows, columns, offset):
+    """ISRIC's mosaics have a few such tiles. This one comes last, and reaches under a tile at full resolution."""
+    west, north, folder = 1_500_000, 5_750_000, host.root / "clay"
+    folder.mkdir(exist_ok=True)
+    place = {"west": west, "north": north, "cell": 250, "crs": HOMOLOSINE}
+    write_tif(folder / "fine.tif", np.int16([[10], [-32768]]), **place)
+    write_tif(folder / "coarse.tif", np.int16([[200], [300]]), **place)
+
+    def source(name, top, height, width):
+        return (
+            f'<ComplexSource><SourceFilename relativeToVRT="1">{name}</SourceFilename>'
+            '<SrcRect xOff="0" yOff="0" xSize="1" ySize="2"/>'
+            f'<DstRect xOff="{top}" yOff="{top}" xSize="{width}" ySize="{height}"/></ComplexSource>'
+        )
+
+    (folder / "clay_0-5cm_mean.vrt").write_text(
+        f'<VRTDataset rasterXSize="70" rasterYSize="200"><GeoTransform>{west}, 250, 0, {north}, 0, -250</GeoTransform>'
+        f"<VRTRasterBand>{source('fine.tif', 0, 2, 1)}{source('coarse.tif', offset, rows, columns)}</VRTRasterBand>"
+        "</VRTDataset>"
+    )
+    expected = np.full((200, 70), np.nan)
+    expected[:rows, :columns] = np.repeat([20, 30], rows // 2)[:, None]
+    expected[0, 0] = 1
+    cube = open_cube("clay", like=on_grid({"a": expected}, **place), server=server)
+    np.testing.assert_array_equal(cube["clay|0_5cm"], expected)

@@ -90,7 +90,7 @@ def test_the_comparison_is_on_the_same_folds_and_shows_what_kriging_earned(cube,
     samples = cube.dsm.prepare(with_trend(make_points(cube, 200)), "soc", windows=WINDOWS, transform="log")
     alone = {"plain_forest": xs.RandomForest(200, features="centre"), "cnn": QUICK.cnn, "context_forest": QUICK.forest}
     for name, learner in alone.items():
-        run = samples.dsm.train(learner, resampling=xs.SpatialCV(k=3), n_seeds=1)
+        run = samples.dsm.train(learner, resampling=xs.SpatialCV(k=3, test_frac=0), n_seeds=1)
         np.testing.assert_allclose(rows[f"by_{name}"], run.predictions.predicted, rtol=1e-5)
     assert "plain forest" in repr(stack)
     assert "context_forest" in stack.report()

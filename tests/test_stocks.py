@@ -54,3 +54,51 @@ def test_cubes_stay_lazy_and_must_share_a_grid():
 def test_wrong_units_are_refused(values, units, message):
     with pytest.raises(ValueError, match=message):
         xs.carbon_stock(*values, **USUAL | units)
+
+
+COLUMNS = {"profile": "id", "top": "from", "bottom": "to", "concentration": "soc", "bulk_density": "bd"}
+STOCK_UNITS = {"concentration_units": "g/kg", "density_units": "g/cm3", "coarse_units": "%"}
+
+
+def profile_stocks(rows, **options):
+    table = pd.DataFrame(rows, columns=["id", "from", "to", "soc", "bd", "stones", "rock"])
+    return xs.profile_stocks(table, coarse_fragments="stones", bedrock="rock", **COLUMNS | STOCK_UNITS | options)
+
+
+def test_rock_has_no_stock_and_below_a_pit_that_stopped_it_is_unknown():
+    rows = [
+        ("deep", 0, 10, 30, 1.0, 0, None),
+        ("deep", 10, 100, 10, 1.5, 20, None),
+        ("rock", 0, 15, 20, 1.2, 0, 15),
+        ("bare", 0, None, None, None, None, 0),
+        ("stony", 0, 15, 20, 1.2, 0, None),
+        ("stony", 15, 100, None, None, 100, None),
+        ("stopped", 0, 15, 20, 1.2, 0, None),
+        ("stopped above rock", 0, 15, 20, 1.2, 0, 25),
+        ("gap", 0, 10, 20, 1.2, 0, None),
+        ("gap", 20, 30, 20, 1.2, 0, None),
+    ]
+    result = profile_stocks(rows, depths=(0, 30, 100))
+    expected = {"deep": [30 + 24, 84], "rock": [36, 0], "bare": [0, 0], "stony": [36, 0], "stopped above rock": [0]}
+    assert result.round(9).groupby("id").stock.agg(list).to_dict() == expected
+    assert set(profile_stocks(rows).attrs["faults"]) == {"stopped", "stopped above rock", "gap"}
+    assert profile_stocks(rows, min_coverage=0.5, units="kg/m2").set_index("id").stock["stopped"] == pytest.approx(7.2)
+
+
+def test_an_impossible_value_costs_its_horizon_and_many_are_a_wrong_unit():
+    rows = [(f"P{n}", 0, 30, 20, 1.2 if n else 0, 0, None) for n in range(20)]
+    result = profile_stocks(rows)
+    assert (len(result), result.attrs["faults"]["P0"]) == (19, "impossible value; no value")
+    with pytest.raises(ValueError, match="bulk_density is impossible.*Check the units"):
+        profile_stocks(rows, density_units="kg/m3")
+
+
+def test_macedonias_stocks_equal_the_sums_of_their_horizons(shared):
+    horizons = pd.read_csv(shared / "data/macedonia/horizons.csv").assign(bd=1.3)
+    columns = {"profile": "ProfID", "top": "top", "bottom": "bottom", "concentration": "SOC", "bulk_density": "bd"}
+    result = xs.profile_stocks(horizons, coarse_fragments=0, **columns | STOCK_UNITS | {"concentration_units": "%"})
+    sound = result[~result.ProfID.isin(result.attrs["faults"])].set_index("ProfID").stock
+    horizons = horizons.groupby(["ProfID", "top", "bottom"], as_index=False).SOC.mean()
+    by_hand = (1.3 * horizons.SOC * (horizons.bottom.clip(upper=30) - horizons.top).clip(0)).groupby(horizons.ProfID)
+    assert len(sound) > 2500
+    np.testing.assert_allclose(sound, by_hand.sum()[sound.index])

@@ -88,6 +88,9 @@ def test_maps_open_and_resume(old, cube):
     expected, maps = xr.load_dataset(old / "models/stack.nc")[bands], xs.open_map(old / "stores/map.zarr")
     assert_same_map(maps, expected, **CLOSE)
     assert maps.rio.crs == cube.rio.crs
+    assert maps.dsm.smear(xs.load_model(old / "models/stack")).notnull().any()
+    with pytest.raises(ValueError, match="made by another model"):
+        maps.dsm.smear(xs.load_model(old / "models/sklearn"))
     assert xs.open_map(old / "stores/unfinished_map.zarr", partial=True).finished.mean() == 0.5
     for name in ("map.zarr", "unfinished_map.zarr"):
         resumed = cube.dsm.predict(xs.load_model(old / "models/stack"), bands=bands, store=old / "stores" / name)
@@ -112,3 +115,12 @@ def assert_holds(table, file):
     """A later release may add columns."""
     expected = pd.read_parquet(file)
     pd.testing.assert_frame_equal(table[expected.columns], expected, check_dtype=False, check_index_type=False, **CLOSE)
+
+
+def test_a_run_of_version_1_keeps_its_predictors_unclipped(tmp_path):
+    """Its stored networks were trained on that scaling."""
+    old = unpack("v1", tmp_path)
+    samples = xr.load_dataset(old / "samples/samples.nc")
+    configs = [xs.CNN(conv_channels=(3,), embedding_dim=4, max_epochs=2), xs.RandomForest(3)]
+    run = samples.dsm.train(configs, resampling=xs.SpatialCV(k=2), n_seeds=1, output_dir=old / "run/run")
+    assert not any(predictor.limits for predictor in run.finalize(1)._ensemble.final.encoding.predictors)

@@ -12,13 +12,17 @@ import fsspec
 import numpy as np
 import pandas as pd
 import pytest
+import rasterio
+import rasterio.shutil
 import xarray as xr
+import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
 from zarr.storage import LocalStore, MemoryStore
 
 import xsoilcnn as xs
+from xsoilcnn._storage import Location
 from xsoilcnn.cube import filling, stores
 from xsoilcnn.mapping import stored
 from xsoilcnn.training.bands import BandSet
@@ -309,3 +313,101 @@ def test_more_regions_than_are_submitted_at_once(monkeypatch, tmp_path, cube, mo
     stored = cube.dsm.predict(model, bands="ensemble_median", store=tmp_path / "map", tile_size=8)
     assert stored.ensemble_median.data.npartitions > 8
     np.testing.assert_allclose(stored.ensemble_median, cube.dsm.predict(model).ensemble_median, rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["folder", "object", "s3"])
+def test_of_two_models_that_find_one_store_empty_only_one_fills_it(monkeypatch, tmp_path, s3, cube, model, kind):
+    store = {"folder": tmp_path / "map", "object": MemoryStore(), "s3": f"{s3.url}/map"}[kind]
+    options = {"store": store, "bands": "ensemble_median", "probe": False, "storage_options": s3.options}
+    other, begin = with_random_weights(model), stores.begin
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(stores, "begin", begin)
+        cube.dsm.predict(model, **options)
+        begin(*arguments)
+
+    monkeypatch.setattr(stores, "begin", overtaken)
+    for cause in ("at the same moment", "another model"):
+        with pytest.raises(ValueError, match=cause):
+            cube.dsm.predict(other, **options)
+    assert_same_map(cube.dsm.predict(model, **options), cube.dsm.predict(model, bands="ensemble_median"))
+
+
+def test_tiles_that_another_cube_left_meanwhile_are_noticed(monkeypatch, tmp_path, cube, model):
+    options, write = {"store": tmp_path, "bands": "di", "probe": False}, stores.TileStore.write
+
+    def overtaken(store, index, values, checksum):
+        write(store, index, values + 1, checksum + 4)
+
+    monkeypatch.setattr(stores.TileStore, "write", overtaken)
+    with pytest.raises(ValueError, match="tiles of another cube"):
+        cube.dsm.predict(model, **options)
+
+
+def test_an_edit_of_one_cell_behind_a_vrt_is_refused_unless_the_user_opts_out(monkeypatch, tmp_path, cube, model):
+    cube.rio.to_raster(tmp_path / "source.tif")
+    rasterio.shutil.copy(tmp_path / "source.tif", tmp_path / "cube.vrt", driver="VRT")
+    options = {"store": tmp_path / "map", "bands": "di", "tile_size": 5}
+    xs.open_predictors(tmp_path / "cube.vrt").dsm.predict(model, **options)
+    checked, checksum = [], stores.TileStore.checksum
+    monkeypatch.setattr(stores.TileStore, "checksum", lambda *arguments: checked.append(1) or checksum(*arguments))
+    xs.open_predictors(tmp_path / "cube.vrt").dsm.predict(model, verify=False, **options)
+    assert len(checked) == filling.SPOT_CHECKS
+    with rasterio.open(tmp_path / "source.tif", "r+") as raster:
+        raster.write(np.float32([[0.9]]), 2, window=((17, 18), (31, 32)))
+    with pytest.raises(ValueError, match="another cube.*rows 15–19, columns 30–34"):
+        xs.open_predictors(tmp_path / "cube.vrt").dsm.predict(model, **options)
+
+
+def test_gdal_sees_the_crs_and_xarray_the_whole_tree(tmp_path, cube, model):
+    maps = cube.dsm.predict(model, bands="di", store=tmp_path / "map.zarr")
+    cube.dsm.convert(tmp_path / "cube.zarr")
+    for store, name, expected in [("map.zarr", "di", maps.di), ("cube.zarr", "ndvi", cube.ndvi)]:
+        np.testing.assert_array_equal(xr.open_datatree(tmp_path / store, engine="zarr")[name], expected)
+        assert cube.rio.crs == zarr.open_array(tmp_path / store / name).attrs["_CRS"]["wkt"]
+        # Earlier releases of GDAL do not read Zarr 3 in its final form.
+        if tuple(map(int, rasterio.__gdal_version__.split(".")[:2])) < (3, 12):
+            continue
+        with rasterio.open(f'ZARR:"{tmp_path / store}":/{name}') as raster:
+            assert (raster.crs, raster.transform) == (cube.rio.crs, cube.rio.transform())
+            np.testing.assert_array_equal(raster.read(1), expected)
+
+
+def test_names_survive_in_files_that_every_system_allows(tmp_path, cube, points):
+    names = ["clay|0_5cm", "élévation", "a/b", 'x<"y">?', "aux", "ph.", "100%", "NDVI"]
+    cube = cube.assign({name: cube.ndvi + number for number, name in enumerate(names)})
+    cube.drop_vars("ndvi").dsm.to_cog(tmp_path / "cogs")
+    cube.dsm.convert(tmp_path / "cube.zarr")
+    points = points.rename(columns={"soc": "soc|0_5cm"}).assign(**{"lab: batch?": 3})
+    samples = cube.dsm.prepare(points, "soc|0_5cm", windows=1, store=tmp_path / "samples.zarr")
+    assert (tmp_path / "cogs/élévation.tif").exists()
+    for path in tmp_path.rglob("*"):
+        assert not path.name.endswith(".") and not set(path.name) & set('<>:"|?*\\'), path
+        assert path.name.partition(".")[0].lower() != "aux"
+    assert len({path.name.lower() for path in (tmp_path / "cube.zarr").iterdir()}) == len(cube) + 5
+    for opened in map(xs.open_predictors, (tmp_path / "cogs", tmp_path / "cube.zarr")):
+        assert_same_map(opened[names], cube[names], 0, 0)
+    np.testing.assert_array_equal(samples["soc|0_5cm"], points["soc|0_5cm"])
+    model = xr.open_zarr(tmp_path / "samples.zarr").dsm.fit(model=Ridge(), n_seeds=1, seeds=1)
+    assert_same_map(xr.open_zarr(tmp_path / "cube.zarr").dsm.predict(model), cube.dsm.predict(model))
+
+
+def test_two_runs_or_preparations_cannot_share_a_new_folder(monkeypatch, tmp_path, cube, points):
+    create = Location.create
+
+    def overtaken_by(job):
+        def overtaken(*arguments):
+            monkeypatch.setattr(Location, "create", create)
+            job()
+            create(*arguments)
+
+        monkeypatch.setattr(Location, "create", overtaken)
+
+    overtaken_by(lambda: cube.dsm.prepare(points[:50], "soc", windows=1, store=tmp_path / "samples"))
+    with pytest.raises(FileExistsError, match="Another call"):
+        cube.dsm.prepare(points, "soc", windows=1, store=tmp_path / "samples")
+    first = xs.open_samples(tmp_path / "samples")
+    assert first.sizes["sample"] == 50
+    overtaken_by(lambda: first.dsm.train(Ridge(), output_dir=tmp_path / "run"))
+    with pytest.raises(ValueError, match="started with other"):
+        cube.dsm.prepare(points, "soc", windows=1).dsm.train(Ridge(), output_dir=tmp_path / "run")

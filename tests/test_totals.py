@@ -1,3 +1,5 @@
+from functools import partial
+
 import geopandas as gpd
 import numpy as np
 import pandas as pd
@@ -233,3 +235,51 @@ def test_another_models_map_is_refused(fitted):
     other = quick_fit(PLANE, make_points(PLANE).rename(columns={"soc": "zinc"}), "zinc", model=Ridge())
     with pytest.raises(ValueError, match="targets are not the model's"):
         fitted[1].dsm.totals(WHOLE, other)
+
+
+@pytest.mark.parametrize(
+    ("units", "factor", "mass"), [("kg/m2", 0.1, "kg"), ("g C m-2", 100, "g C"), ("Mg/ha", 1, "Mg")]
+)
+def test_totals_follow_the_bands_units(fitted, units, factor, mass):
+    model, maps = fitted
+    band = (maps.smeared_mean * factor).assign_attrs(maps.smeared_mean.attrs, units=units)
+    table, expected = maps.assign(smeared_mean=band).dsm.totals(WHOLE, model), maps.dsm.totals(WHOLE, model)
+    per_tonne = {"kg": 1e3, "g C": 1e6, "Mg": 1}[mass]
+    amounts, means = ["total", "lower", "upper"], ["mean", "mean_lower", "mean_upper"]
+    assert table.total_units.item() == mass
+    np.testing.assert_allclose(table[amounts], expected[amounts] * per_tonne, rtol=1e-5)
+    np.testing.assert_allclose(table[means], expected[means] * factor, rtol=1e-5)
+    with pytest.raises(ValueError, match="units are 'g/kg' and the model's 't ha-1'"):
+        maps.assign(smeared_mean=band.assign_attrs(units="g/kg")).dsm.totals(WHOLE, model)
+
+
+def test_only_the_model_that_made_a_map_may_sum_or_smear_it(tmp_path, fitted):
+    model, maps = fitted
+    other = quick_fit(PLANE, make_points(PLANE, 150), model=Ridge(), transform="log", units="t ha-1")
+    model.save(tmp_path / "model")
+    maps.to_netcdf(tmp_path / "map.nc")
+    maps.dsm.to_cog(tmp_path / "cogs")
+    copies = [
+        maps[["smeared_mean", "ensemble_median"]].drop_attrs(deep=False),
+        PLANE.dsm.predict(model, store=tmp_path / "map.zarr"),
+        xr.load_dataset(tmp_path / "map.nc"),
+        xs.open_predictors(tmp_path / "cogs"),
+    ]
+    for copy in copies:
+        total = copy.dsm.totals(WHOLE, xs.load_model(tmp_path / "model")).total.item()
+        assert total == pytest.approx(maps.dsm.totals(WHOLE, model).total.item())
+        for use in (partial(copy.dsm.totals, WHOLE), copy.dsm.smear):
+            with pytest.raises(ValueError, match="made by another model"):
+                use(other)
+
+
+def test_polygons_without_a_crs_are_refused_wherever_they_are_given(fitted):
+    model, maps = fitted
+    bare, samples = gpd.GeoSeries([WHOLE]), PLANE.dsm.prepare(make_points(PLANE), "soc", windows=1)
+    for use in (
+        lambda: maps.dsm.totals(bare, model),
+        lambda: PLANE.dsm.predict(model, extent=bare),
+        lambda: xs.geodist(samples, bare),
+    ):
+        with pytest.raises(ValueError, match="have no CRS.*set_crs"):
+            use()

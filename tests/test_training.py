@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import torch
 import xarray as xr
+from sklearn.linear_model import Ridge
 
 import xsoilcnn as xs
 from xsoilcnn.learners.grids import configurations
@@ -142,3 +143,31 @@ def test_bad_training_calls(cube, points, samples):
         cube.dsm.fit(points, "soc", transfrom="log")
     with pytest.raises(ValueError, match="nothing to learn"):
         cube.dsm.fit(points.assign(soc=3), "soc")
+
+
+def test_fit_reserves_rows_only_when_asked(cube, points):
+    def roles(design):
+        return quick_fit(cube, points, model=xs.RandomForest(2), resampling=design).predictions.role
+
+    for design in (xs.KNNDM(cube, k=2), xs.RandomCV(k=2), xs.SpatialCV(k=2)):
+        assert roles(design).tolist() == ["cv"] * len(points)
+    assert (roles(xs.RandomCV(k=2, test_frac=0.15)) == "test").sum() == 18
+    assert len(xs.RandomCV().plan(cube.dsm.prepare(points, "soc", windows=1)).test) == 18
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "is_share"),
+    [
+        ("SNDMHT_A", {}, True),
+        ("sand", {"transform": "log1p"}, True),
+        ("saturation", {"units": "%"}, True),
+        ("stock", {}, False),
+        ("sand", {"units": "t/ha"}, False),
+    ],
+)
+def test_a_percentage_stays_within_100_in_every_band(cube, points, name, options, is_share):
+    values = 99 * points.soc.rank(pct=True) ** 0.3
+    model = quick_fit(cube, points.assign(**{name: values}), name, model=Ridge(), **options)
+    maps = cube.dsm.predict(model).drop_vars(["di", "aoa"]).to_dataarray().compute()
+    assert maps.min() >= 0
+    assert maps.max() == 100 if is_share else maps.max() > 100

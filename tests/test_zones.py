@@ -307,7 +307,7 @@ def test_a_column_that_follows_from_others_is_left_out(zones):
         (TABLE.assign(**{SOC: np.nan}), {}, r"Only 0 of 150 rows.*'soc\|0_5cm' is missing most"),
         (TABLE.assign(**{SOC: "<5"}), {}, "not numeric.*'<5'"),
         (TABLE.assign(**{SOC: 7}), {"variables": "soc"}, "nothing to zone"),
-        (pd.concat([TABLE, TABLE.iloc[:, 3:].sum().to_frame().T]), {}, "last row is the total"),
+        (pd.concat([TABLE, TABLE.iloc[:, 3:].sum().to_frame().T]), {}, "last row.*looks like a total"),
         (TABLE[:0], {}, "no rows"),
         (TABLE[:4], {"n_components": 6}, "more than 6 distinct rows, and the data have 4"),
         (TABLE[["env", "lon", "lat"]], {}, "None of .* is a soil property"),

@@ -37,7 +37,7 @@ from xsoilcnn.learners.tabular.regressor import Regressor
 from xsoilcnn.maps import open_map
 from xsoilcnn.model import Model, load_model
 from xsoilcnn.run import Run
-from xsoilcnn.samples.horizons import harmonize_depths
+from xsoilcnn.samples.horizons import harmonize_depths, profile_stocks
 from xsoilcnn.samples.keeping import open_samples
 from xsoilcnn.samples.stocks import carbon_stock
 from xsoilcnn.samples.subsample import Subsample
@@ -111,6 +111,7 @@ __all__ = [
     "open_predictors",
     "open_samples",
     "plot_explanation",
+    "profile_stocks",
     "register_model",
     "soil_zones",
     "soilgrids",

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import Any
 
 import xarray as xr
@@ -34,13 +35,32 @@ class WholeStore(WrapperStore[Any]):
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         content = await super().get(key, prototype, byte_range)
-        if content is None and (chunk := CHUNK_KEY.fullmatch(key)):
-            if pattern := self.marks.get(chunk[1]):
-                mark = await super().get(pattern.format(*chunk[2].split("/")[-pattern.count("{}") :]), prototype)
-                if self.unfinished if mark is None else int.from_bytes(mark.to_bytes(), "little") % 2:
-                    return None
-            raise damaged(f"The chunk {key} of {self.label}")
+        if content is None and CHUNK_KEY.fullmatch(key):
+            mark_key = self._mark_key(key)
+            self._require_blank(key, mark_key and await super().get(mark_key, prototype))
         return content
+
+    def get_sync(self, key: str, *, prototype: Any = None, byte_range: Any = None) -> Any:
+        """Newer releases of Zarr read local stores this way, and the wrapper would not check it."""
+        read = partial(self._store.get_sync, prototype=prototype)
+        content = read(key, byte_range=byte_range)
+        if content is None and CHUNK_KEY.fullmatch(key):
+            mark_key = self._mark_key(key)
+            self._require_blank(key, mark_key and read(mark_key))
+        return content
+
+    def _mark_key(self, key: str) -> str | None:
+        array, _, indices = key.rpartition("/c/")
+        pattern = self.marks.get(array)
+        return pattern and pattern.format(*indices.split("/")[-pattern.count("{}") :])
+
+    def _require_blank(self, key: str, mark: Any) -> None:
+        if mark is None:
+            is_blank = self.unfinished and self._mark_key(key) is not None
+        else:
+            is_blank = int.from_bytes(mark.to_bytes(), "little") % 2 == 1
+        if not is_blank:
+            raise damaged(f"The chunk {key} of {self.label}")
 
 
 def write_whole(dataset: xr.Dataset, location: Location) -> None:
@@ -60,10 +80,14 @@ def open_whole(
     **options: Any,
 ) -> xr.Dataset:
     """Open a store that must hold the arrays `names`, lazily: with Dask, unless `chunks` is None."""
-    with reading(f"Part of {location}", *UNREADABLE):
+    # Zarr warns of an array that has lost its record, and the error below names it.
+    with reading(f"Part of {location}", *UNREADABLE), quiet_zarr():
         dataset = xr.open_zarr(WholeStore(location, marks, unfinished), consolidated=False, chunks=None, **options)
     if lost := [name for name in names if name not in dataset.variables]:
         raise damaged(f"The array {lost[0]} of {location}")
+    for variable in dataset.variables.values():
+        # It is for GDAL, and NetCDF could not hold it.
+        variable.attrs.pop("_CRS", None)
     for name, variable in dataset.variables.items():
         if name not in dataset.indexes:
             variable.data = LazilyIndexedArray(_Named(variable.copy(deep=False), f"A chunk of {name} in {location}"))

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 # Raise one when its layout changes, keep reading the older, and add fixtures with tests/stored/make.py.
-VERSIONS = {"samples": 1, "run": 1, "selection": 1, "model": 1, "store": 1, "zones": 1}
+VERSIONS = {"samples": 2, "run": 2, "selection": 1, "model": 2, "store": 2, "zones": 1}
 WRITER = f"xsoilcnn {version('xsoilcnn')}"
 VALUES_PER_SLAB = 2**20
+# An attribute of a map and its bands: a digest of the model that made them.
+MODEL_ATTRIBUTE = "xsoilcnn_model"
 
 
 class FormatError(ValueError):

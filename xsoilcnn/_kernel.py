@@ -1,6 +1,7 @@
 """How every numba kernel is compiled."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar, cast
 
 import numba
@@ -22,5 +23,9 @@ def summing_kernel(function: Function) -> Function:
 
 
 def _compiled(function: Function, flags: set[str]) -> Function:
-    compile_ = numba.njit(nogil=True, cache=True, fastmath=flags, error_model="numpy")
-    return cast(Function, compile_(function))
+    compile_ = partial(numba.njit, nogil=True, fastmath=flags, error_model="numpy")
+    try:
+        return cast(Function, compile_(cache=True)(function))
+    except RuntimeError:
+        # numba can write no cache, as in a read-only container, so each process compiles anew.
+        return cast(Function, compile_()(function))

@@ -1,5 +1,6 @@
 """Folders and Zarr stores, on disk or at a URL."""
 
+import json
 import os
 import uuid
 import warnings
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import xarray as xr
+
+from xsoilcnn._formats import reading
 
 StorageOptions = Mapping[str, Any] | None
 
@@ -63,8 +66,34 @@ class Location:
         try:
             partial.write_bytes(content)
             partial.replace(target)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror or str(error), str(target)) from None
         finally:
             partial.unlink(missing_ok=True)
+
+    def create(self, content: bytes) -> None:
+        """Write the file unless it exists. Of several processes that try at once, one succeeds."""
+        from zarr.storage import LocalStore
+
+        if not self.is_remote:
+            _set_if_absent(LocalStore(Path(self.place).parent), Path(self.place).name, content)
+            return
+        fs, path = self.filesystem
+        try:
+            fs.pipe_file(path, content, mode="create")
+        except (OSError, NotImplementedError):
+            # Either it exists, or the server has no conditional writes.
+            if not fs.exists(path):
+                self.write(content)
+
+    def create_group(self, attributes: Mapping[str, Any]) -> bool:
+        """Start a Zarr group unless there is one, and tell whether the group there has these `attributes`."""
+        content = json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes}).encode()
+        if isinstance(self.place, str):
+            (self / "zarr.json").create(content)
+        else:
+            _set_if_absent(self.place, "zarr.json", content)
+        return self.attributes() == attributes
 
     def remove(self) -> None:
         fs, path = self.filesystem
@@ -84,19 +113,38 @@ class Location:
             raise TypeError(f"store must be a path, a URL or a Zarr store, not {type(self.place).__name__}.")
         try:
             return dict(self.group("r").attrs)
-        except (FileNotFoundError, NotADirectoryError, ValueError):
+        except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, LookupError, AttributeError):
             is_empty = not self.names() if isinstance(self.place, str) else sync(self.place.is_empty(""))
             return None if is_empty else {}
 
+    def subgroup(self, name: str) -> Any:
+        """A group inside this Zarr group, or None if it has none of that name."""
+        with reading(f"{self}/{name}/zarr.json", ValueError):
+            return self.group("r").get(name)
+
     def dataset(self, **options: Any) -> xr.Dataset:
-        return xr.open_zarr(self.place, storage_options=self.options, consolidated=False, **options)
+        with reading(f"A record of the Zarr store {self}", json.JSONDecodeError, UnicodeDecodeError):
+            return xr.open_zarr(self.place, storage_options=self.options, consolidated=False, **options)
+
+    def remove_array(self, path: str) -> None:
+        """Remove what lies at `path` in this Zarr group, without reading its record, which may be damaged."""
+        from zarr.core.sync import sync
+
+        sync((self.group().store_path / path).delete_dir())
 
     def consolidate(self) -> None:
         """Gather the metadata into one object, which spares plain xarray a request per variable."""
         import zarr
 
-        with quiet_zarr():
+        with quiet_zarr(), reading(f"A zarr.json in {self}", ValueError):
             zarr.consolidate_metadata(self.group().store_path)
+
+
+def _set_if_absent(store: Any, key: str, content: bytes) -> None:
+    from zarr.core.buffer import default_buffer_prototype
+    from zarr.core.sync import sync
+
+    sync(store.set_if_not_exists(key, default_buffer_prototype().buffer.from_bytes(content)))
 
 
 def quiet_zarr() -> AbstractContextManager[Any]:

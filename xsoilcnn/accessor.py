@@ -7,6 +7,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 import pandas as pd
 import xarray as xr
 
+from xsoilcnn._filenames import with_original_names
 from xsoilcnn.cube.conversion import convert
 from xsoilcnn.explanations import explain
 from xsoilcnn.features import select_features
@@ -29,7 +30,7 @@ def _method(
 ) -> Callable[Concatenate["DSMAccessor", Arguments], Result]:
     @wraps(function)
     def forward(self: "DSMAccessor", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return function(self._dataset, *args, **kwargs)
+        return function(with_original_names(self._dataset), *args, **kwargs)
 
     return forward
 

@@ -40,6 +40,7 @@ def predict(
     weighting: Weighting = "point",
     edge: Edge | None = None,
     probe: bool = True,
+    verify: bool = True,
     storage_options: StorageOptions = None,
     progress: bool | None = None,
 ) -> xr.Dataset:
@@ -78,6 +79,9 @@ def predict(
     probe
         Before any tile, check that training profiles get their stored predictions from this cube. Switch it
         off for a cube that holds other data on purpose, such as a scenario.
+    verify
+        When resuming a `store`, read every finished tile and its cells again, to refuse an edited cube and to
+        repair lost chunks. False checks only a few tiles, for a cube and a store that you know to be untouched.
 
     Returns
     -------
@@ -97,7 +101,7 @@ def predict(
     request = Request.of(cube, wanted, extent, tile_size, ensemble, edge)
     if store is None:
         return map_lazily(request, ensemble, probe)
-    return map_to_store(request, ensemble, Location(store, storage_options), probe, progress)
+    return map_to_store(request, ensemble, Location(store, storage_options), probe, verify, progress)
 
 
 def estimate(
@@ -158,6 +162,7 @@ def aoa(
     extent: Any = None,
     tile_size: TileSize = None,
     device: Device = None,
+    verify: bool = True,
     storage_options: StorageOptions = None,
     progress: bool | None = None,
 ) -> xr.Dataset:
@@ -175,7 +180,7 @@ def aoa(
     errors
         An error profile, which adds ``expected_error`` inside the area of applicability. One by distance
         needs a model. It is derived lazily from the other bands, and is not written to a `store`.
-    store, storage_options, extent, tile_size, device
+    store, storage_options, extent, tile_size, device, verify
         As in ``predict``.
 
     Examples
@@ -202,7 +207,7 @@ def aoa(
     if store is None:
         maps = map_lazily(request)
     else:
-        maps = map_to_store(request, None, Location(store, storage_options), False, progress)
+        maps = map_to_store(request, None, Location(store, storage_options), False, verify, progress)
     if by_distance:
         maps["distance"] = distance_map(maps["aoa"], ensemble_of(model))
     return maps if errors is None else maps.assign(expected_error=expected_error_map(maps, errors))
@@ -246,12 +251,15 @@ def totals(
     ----------
     regions
         A GeoDataFrame, a file of polygons, or shapes in the map's CRS.
+    model
+        The one that made the map. Any other is refused.
     band
         By default the mean surface: ``smeared_mean``, or for a target without a transform the seeds' mean or median.
+        Its attribute `units` gives those of the result.
     level
         The coverage of `lower` to `upper`.
     area_units
-        "m2", "ha" or "km2". If the model's `units` are per area, such as t/ha, totals are in tonnes whichever it is.
+        "m2", "ha" or "km2". If the band's `units` are per area, such as t/ha, totals are in tonnes whichever it is.
     label
         The column that names the regions. By default, their index.
 

@@ -250,7 +250,7 @@ def train(
         The first seed, which also draws the configurations.
     clamp
         The range of predictions, such as (0, 100), with None for an open end. By default they stay at
-        or above zero if all training values do.
+        or above zero if all training values do, and a percentage stays at or below 100.
     device
         "cuda" trains networks on a GPU, here and in `finalize`. The model maps on any device.
     progress

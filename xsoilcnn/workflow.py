@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from inspect import signature
 from typing import Any
 
@@ -9,19 +10,17 @@ import xarray as xr
 
 from xsoilcnn._checks import require_known
 from xsoilcnn._warn import warn_user
-from xsoilcnn.folds.base import Resampling
-from xsoilcnn.folds.designs import SpatialCV
+from xsoilcnn.folds.base import Design, Resampling
 from xsoilcnn.learners.families import ModelChoice
 from xsoilcnn.learners.grids import windows_for
 from xsoilcnn.model import Model
-from xsoilcnn.run import train
+from xsoilcnn.run import DEFAULT_DESIGN, train
 from xsoilcnn.samples.declarations import Names
 from xsoilcnn.samples.prepare import prepare
 from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE
 from xsoilcnn.tables.files import TableSource, read_table
 from xsoilcnn.training.seeds import Seeds, as_seeds
 
-EVERY_ROW = SpatialCV(test_frac=0)
 MOST_PATCH_VALUES = 2**28
 STRICT_WINDOW, LEAST_WINDOW = 9, 5
 
@@ -33,7 +32,7 @@ def fit(
     *,
     model: ModelChoice = "auto",
     windows: int | Iterable[int] | None = None,
-    resampling: Resampling = EVERY_ROW,
+    resampling: Resampling = DEFAULT_DESIGN,
     tune_length: int = 1,
     seeds: Seeds = 10,
     select: str | None = None,
@@ -52,6 +51,8 @@ def fit(
         As in ``cube.dsm.prepare``. Leave them out to fit samples, as in ``xs.from_table(...).dsm.fit()``.
     windows
         By default those of `model`. The stack takes 3, 9 and 31, or less where patches would exceed a gigabyte.
+    resampling
+        As in ``train``, but a design reserves test rows only if it is given a `test_frac` or `test_ids`.
     seeds, select, cv_plus
         As in ``run.finalize``. `seeds` is the size of the final ensemble, and `n_seeds` that of each fold's.
     **options
@@ -82,6 +83,8 @@ def fit(
         raise TypeError("These samples are prepared already, so give fit only the keywords of train and finalize.")
     else:
         samples = cube
+    if isinstance(resampling, Design) and resampling.test_frac is None:
+        resampling = replace(resampling, test_frac=0)
     run = train(samples, model, resampling=resampling, tune_length=tune_length, progress=progress, **training)
     if tune_length > 1 and len(run.configs) == 1:
         warn_user("tune_length has no effect, since this model has nothing to search. Try model='cnn'.")

@@ -41,6 +41,8 @@ def inputs():
     cube, profiles = xs.example_landscape(16, 90)
     cube = cube[["elevation", "ndvi", "clay", "geology"]].compute()
     cube.ndvi[:8, :8] = np.nan
+    # Its Zarr array needs another name.
+    cube["silt|0_5cm"] = (60 - cube.clay).where(cube.elevation > 0) ** 0.5
     x, y, soc = profiles.geometry.x, profiles.geometry.y, profiles.soc_stock
     # A trend that no predictor holds gives the stack something to krige.
     soc = soc * np.exp(np.sin((x - x.min()) / np.ptp(x) * 5) + np.cos((y - y.min()) / np.ptp(y) * 5))

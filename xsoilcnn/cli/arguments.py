@@ -2,11 +2,13 @@
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 from xsoilcnn import __version__, list_models
 from xsoilcnn.cli import commands
 from xsoilcnn.cli.demo import run_demo
+from xsoilcnn.samples.depth_columns import CENTIMETRES
 
 EXAMPLES = """examples:
   xsoilcnn demo
@@ -79,8 +81,12 @@ def _points(own: ArgumentParser) -> None:
     add("--transform", choices=["log", "log1p"], help="the scale to model a skewed target on")
     add("--units", help="the target's, which label the map")
     add("--target-min", type=float, metavar="VALUE", help="targets at or below it count as not measured")
+    meaning = "a code for 'not measured', or False if a target that looks like one is real"
+    add("--target-nodata", type=_nodata, metavar="VALUE", help=meaning)
     add("--profile", metavar="COLUMN", help="ids whose rows stay in one fold")
-    add("--depth", nargs=2, metavar=("TOP", "BOTTOM"), help="the columns of each row's layer, in cm, to map by depth")
+    add("--depth", nargs=2, metavar=("TOP", "BOTTOM"), help="the columns of each row's layer, to map by depth")
+    add("--depth-units", choices=list(CENTIMETRES), help="those of the depths (default: cm)")
+    add("--pool-depths", action="store_true", help="model the rows of all depths as one target")
     add("--composition", action="append", metavar="COLUMN", help="a target that is a part of a whole; repeat it")
     add("--from-table", action="store_true", help="train on the columns named as the layers, and not on the rasters")
     add("--time", metavar="COLUMN", help="the dates, for predictors with time steps")
@@ -90,6 +96,8 @@ def _points(own: ArgumentParser) -> None:
 def _saved_model(own: ArgumentParser) -> None:
     own.add_argument("saved", metavar="MODEL", help="a saved model, or the --out of `fit` or `map`")
     own.add_argument("--no-probe", dest="probe", action="store_false", help="map other data on purpose, as a scenario")
+    meaning = "when resuming, check only a few finished tiles against the predictors"
+    own.add_argument("--no-verify", dest="verify", action="store_false", help=meaning)
 
 
 def _output(own: ArgumentParser, default: str | None = None) -> None:
@@ -105,8 +113,16 @@ def _demo_output(own: ArgumentParser) -> None:
 def _rasters(own: ArgumentParser) -> None:
     add = own.add_argument_group("rasters").add_argument
     add("--categorical", action="append", default=[], metavar="LAYER", help="holds class codes; repeat it for several")
-    meaning = "a value that means missing but is not declared, in all layers or in one; repeat it for several"
-    add("--nodata", action="append", default=[], type=_named_number, metavar="[LAYER=]VALUE", help=meaning)
+    add("--continuous", action="append", default=[], metavar="LAYER", help="holds measurements, though it has a legend")
+    meaning = "a value that means missing but is not declared, or False for none, in all layers or in one; repeat it"
+    add(
+        "--nodata",
+        action="append",
+        default=[],
+        type=partial(_named_number, read=_nodata),
+        metavar="[LAYER=]VALUE",
+        help=meaning,
+    )
     add("--exclude", action="append", default=[], metavar="LAYER", help="leave it out; repeat it for several")
     meaning = "a predictor with one value everywhere, such as a depth; repeat it for several"
     add("--constant", action="append", default=[], type=_named_number, metavar="NAME=VALUE", help=meaning)
@@ -158,9 +174,16 @@ def _reporting(own: ArgumentParser) -> None:
     own.add_argument("--debug", action="store_true", help="show an error's traceback")
 
 
-def _named_number(text: str) -> tuple[str, float]:
+def _nodata(text: str) -> float:
+    try:
+        return False if text.lower() == "false" else float(text)
+    except ValueError:
+        raise ArgumentTypeError(f"give a number or False, not {text!r}") from None
+
+
+def _named_number(text: str, read: Callable[[str], float] = float) -> tuple[str, float]:
     layer, _, value = text.rpartition("=")
     try:
-        return layer, float(value)
-    except ValueError:
+        return layer, read(value)
+    except (ValueError, ArgumentTypeError):
         raise ArgumentTypeError(f"give a number, or a name and a number as in dem=-9999, not {text!r}") from None

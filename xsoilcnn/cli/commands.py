@@ -12,7 +12,7 @@ import xarray as xr
 
 import xsoilcnn as xs
 from xsoilcnn._storage import Location
-from xsoilcnn.cli.inputs import names_a_table, on_dates, one_nodata, open_cube
+from xsoilcnn.cli.inputs import names_a_table, nodata_of, on_dates, one_nodata, open_cube
 from xsoilcnn.cli.output import MODEL, TIFFS, UNFINISHED, ZONES_TABLE, Output, as_csv, require_apart
 from xsoilcnn.cube.extent import resolve_extent
 from xsoilcnn.cube.layers import Layers
@@ -21,20 +21,21 @@ from xsoilcnn.cube.rasters import path_of
 from xsoilcnn.cube.stores import STATE, OtherJobError
 from xsoilcnn.model import ensemble_of
 from xsoilcnn.training.catalogue import require_band_name
+from xsoilcnn.training.identity import fingerprint
 from xsoilcnn.training.report import PICTURE, REPORT, report_files
 
 logger = logging.getLogger(__name__)
 
-# As `fit`'s own, they hold out no test set.
 DESIGNS: dict[str, Callable[[xr.Dataset], xs.Design]] = {
-    "blocks": lambda cube: xs.SpatialCV(test_frac=0),
-    "knndm": lambda cube: xs.KNNDM(cube, test_frac=0),
-    "random": lambda cube: xs.RandomCV(test_frac=0),
+    "blocks": lambda cube: xs.SpatialCV(),
+    "knndm": xs.KNNDM,
+    "random": lambda cube: xs.RandomCV(),
 }
 FOR_PREPARE = ["crs", "x", "y", "transform", "units", "target_min", "profile", "time", "depth", "composition"]
+FOR_PREPARE += ["target_nodata", "depth_units"]
 FOR_TRAIN = ["model", "tune_length", "n_seeds", "seeds", "random_state", "device"]
-FOR_RASTERS = ["categorical", "exclude", "constant", "like"]
-FOR_PREDICT = ["bands", "extent", "device", "probe"]
+FOR_RASTERS = ["categorical", "continuous", "exclude", "constant", "like"]
+FOR_PREDICT = ["bands", "extent", "device", "probe", "verify"]
 FOR_ZONES = ["variables", "depths", "log", "order_by", "n_components", "pca", "id"]
 
 
@@ -65,7 +66,7 @@ def predict(options: Namespace) -> None:
     require_apart(options)
     saved, out = Location(options.saved), Location(options.out)
     model = xs.load_model((saved / MODEL if MODEL in saved.names() else saved).place)
-    cube = on_dates(open_cube(options, model.categorical), options.dates)
+    cube = on_dates(open_cube(options, model), options.dates)
     if path_of(options.out).suffix == ".zarr":
         _fill(options, cube, model, out)
         logger.info("Wrote %s", out)
@@ -83,6 +84,8 @@ def zones(options: Namespace) -> None:
         raise ValueError(f"--{unfit[0]} is for rasters. Choose a table's columns with --variable.")
     if is_table and options.nodata:
         settings["nodata"] = one_nodata(options)
+    if options.nodata and dict(options.nodata).get("") is False:
+        settings["nodata"] = None
     source = options.predictors[0] if is_table else open_cube(options)
     logger.info("Searching for zones")
     found, maps = xs.soil_zones(source, **settings), None
@@ -103,9 +106,18 @@ def _fit(options: Namespace, cube: xr.Dataset, output: Output) -> xs.Model:
     logger.info("Fitting a model on %d predictors", len(cube))
     training = _given(options, FOR_TRAIN) | {"resampling": DESIGNS[options.resampling](cube)}
     settings = _given(options, FOR_PREPARE)
+    if options.pool_depths:
+        settings["depth"] = None
     if options.from_table:
         classes = [str(name) for name in cube if name in options.categorical or is_categorical(cube[name].attrs)]
-        samples = xs.from_table(options.points, options.target, list(map(str, cube)), categorical=classes, **settings)
+        samples = xs.from_table(
+            options.points,
+            options.target,
+            list(map(str, cube)),
+            categorical=classes,
+            nodata=nodata_of(options),
+            **settings,
+        )
         model = samples.dsm.fit(progress=output.progress, **training)
     else:
         settings |= training | {"time_period": options.time_period}
@@ -131,6 +143,8 @@ def _map(options: Namespace, cube: xr.Dataset, model: xs.Model, output: Output) 
         shares = 100 * mapped / maps.aoa.size, 100 * inside / max(mapped, 1)
         logger.info("%.0f%% of the cells are mapped, and %.0f%% of those lie in the area of applicability", *shares)
     output.export(maps)
+    if options.overwrite:
+        output.remove_other_models_maps(fingerprint(ensemble_of(model)))
     store.remove()
     output.finish()
 

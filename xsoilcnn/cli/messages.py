@@ -14,6 +14,8 @@ SPELLINGS = {
     r"nodata=\{'(.*?)': (.*?)\}": r"nodata=\1=\2",
     r"xs\.from_table": "--from-table",
     r"hoose a new store": "hoose another --out",
+    r"depth=None": "--pool-depths",
+    r"depth=\('(.*?)', '(.*?)'\)": r"--depth \1 \2",
     r"probe=False": "--no-probe",
     r"transform=None": "no --transform",
     r"samples\.dsm\.dropped(?: or model\.dropped)?": "report.md",

@@ -11,7 +11,10 @@ import xarray as xr
 
 from xsoilcnn import Model, SoilZones
 from xsoilcnn._checks import listing
+from xsoilcnn._formats import MODEL_ATTRIBUTE
 from xsoilcnn._storage import Location
+from xsoilcnn.cube.rasters import open_header
+from xsoilcnn.uncertainty.assessment import MEASURES
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +60,24 @@ class Output:
     def export(self, maps: xr.Dataset) -> None:
         paths = maps.dsm.to_cog(self.folder.place, overwrite=True, progress=self.progress)
         self.written.extend(path.rpartition("/")[2] for path in paths)
+
+    def remove_other_models_maps(self, fingerprint: str) -> None:
+        """Remove the GeoTIFFs that an earlier model left, which would pass for bands of this one."""
+        for name in self.folder.names():
+            if fnmatch(name, TIFFS) and name not in self.written and self._is_stale(name, fingerprint):
+                (self.folder / name).remove()
+                logger.warning("Removed %s, which an earlier model had made.", name)
+
+    def _is_stale(self, name: str, fingerprint: str) -> bool:
+        try:
+            with open_header((self.folder / name).place) as raster:
+                tags = raster.tags()
+        except OSError:
+            return False
+        if MODEL_ATTRIBUTE in tags:
+            return tags[MODEL_ATTRIBUTE] != fingerprint
+        # A band that does not name its model is older than one that was fitted just now.
+        return MODEL in self.written and ("summable" in tags or tags.get("long_name") in MEASURES.values())
 
     def finish(self) -> None:
         logger.info("Wrote %s to %s", listing(self.written), self.folder)

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xsoilcnn._checks import listing, whole_number
+from xsoilcnn._checks import whole_number
+from xsoilcnn._filenames import array_names, with_array_names
 from xsoilcnn._storage import Location, StorageOptions
 from xsoilcnn._workers import Workers
 from xsoilcnn.cube import stores
-from xsoilcnn.cube.filling import Filling, fill, require_same_cube
+from xsoilcnn.cube.filling import Filling, fill, sound_tiles
 from xsoilcnn.cube.frame import CRS_ATTRIBUTES
 from xsoilcnn.cube.grid import Span
 from xsoilcnn.cube.layers import Layers
@@ -26,6 +27,7 @@ def convert(
     store: Any,
     *,
     chunks: int = 256,
+    verify: bool = True,
     storage_options: StorageOptions = None,
     progress: bool | None = None,
 ) -> xr.Dataset:
@@ -33,12 +35,13 @@ def convert(
 
     Do this once for GeoTIFFs in strips, for resampled or derived layers, and for files on a slow disk. Each
     strip is decompressed once, and values are stored unpacked, as float32. Repeating the call finishes an
-    interrupted conversion.
+    interrupted conversion, and repairs lost chunks. `verify` is as in ``predict``.
     """
-    layers, location = Layers(cube), Location(store, storage_options)
-    frame, side = layers.frame, whole_number("chunks", chunks)
-    if slashed := [name for name in layers.names if "/" in name]:
-        raise ValueError(f"Zarr cannot hold a variable whose name has a slash. Rename {listing(slashed)}.")
+    # The copy holds what the cube does, and whatever reads it masks undeclared nodata.
+    layers = Layers(cube, declared_only=True)
+    location = Location(store, storage_options)
+    frame = layers.frame
+    side = whole_number("chunks", chunks)
     template = _template(cube, layers)
     small = {
         str(name): str(template[name].values.tolist()) for name in template.data_vars if name not in layers.on_grid
@@ -46,30 +49,35 @@ def convert(
     record: dict[str, Any] = {
         "kind": "cube",
         "grid": frame.description,
-        "list of layers": sorted(layers.names),
+        "list of layers": sorted([*layers.names, *layers.ancillary]),
         "tile": [side, side],
     }
     record |= {"time axis": layers.time_labels(layers.names), "series or constant": small}
-    graphs = {name: layers.graph_digest([name]) for name in layers.on_grid}
-    settled = {"graphs": graphs, "layers per part": max(1, VALUES_PER_ROW // (side * layers.grid.columns))}
+    settled = {
+        "layers per part": max(1, VALUES_PER_ROW // (side * layers.grid.columns)),
+        "array names": array_names(map(str, template.variables)),
+    }
     record, state = stores.claim(location, record, settled)
 
     at_once = record["layers per part"]
+    # Format version 1 stored every array under its variable's name.
+    renamed = record.get("array names", {})
     fillings: list[Filling] = []
     for steps in sorted({layers.steps([name]) for name in layers.on_grid}):
         alike = [name for name in sorted(layers.on_grid) if layers.steps([name]) == steps]
         for names in (alike[start : start + at_once] for start in range(0, len(alike), at_once)):
-            own = stores.TileStore(
-                location, frame, (side, side), steps, dict.fromkeys(names, 0), f"part{len(fillings)}"
-            )
-            fillings.append(Filling(layers, names, Span(0, 0, *layers.grid.shape), 0, _unchanged, own))
+            planes = {renamed.get(name, name): 0 for name in names}
+            tiles = stores.TileStore(location, frame, (side, side), steps, planes, f"part{len(fillings)}")
+            fillings.append(Filling(layers, names, Span(0, 0, *layers.grid.shape), 0, _unchanged, tiles))
     workers = Workers(fillings, progress, durable=True)
-    if state == "new":
-        stores.begin(record, template, [filling.store for filling in fillings])
-    done = [filling.store.finished() for filling in fillings]
-    for part, filling in enumerate(fillings):
-        is_known = all(record["graphs"][name] == graphs[name] for name in filling.names)
-        require_same_cube(filling, workers, done[part], itemgetter(part), is_known)
+    parts = [filling.store for filling in fillings]
+    if not stores.is_laid_out(parts, state):
+        stores.begin(record, with_array_names(template, renamed), parts, state)
+        state = "unfinished"
+    done = [sound_tiles(filling, workers, itemgetter(part), verify) for part, filling in enumerate(fillings)]
+    if state == "complete" and not all(map(np.all, done)):
+        stores.reopen(location)
+        state = "unfinished"
     for part, filling in enumerate(fillings):
         fill(filling, workers, done[part], f"Converting part {part + 1} of {len(fillings)}", itemgetter(part))
     if state != "complete":
@@ -85,7 +93,8 @@ def _template(cube: xr.Dataset, layers: Layers) -> xr.Dataset:
     """The result's layout, with the series and constants that have no grid and so are written at once."""
     variables = {}
     for name in layers.on_grid:
-        attrs = {key: value for key, value in layers.attrs(name).items() if key not in {*STALE_ATTRIBUTES, HISTORY}}
+        stale = {*STALE_ATTRIBUTES, HISTORY} - {"ancillary_variables", "cell_measures"}
+        attrs = {key: value for key, value in layers.attrs(name).items() if key not in stale}
         dims = {layers.time: layers.steps([name])} if layers.steps([name]) else {}
         dims |= dict(zip(layers.frame.dims, layers.grid.shape, strict=True))
         variables[name] = xr.Variable(list(dims), np.broadcast_to(np.float32("nan"), list(dims.values())), attrs)

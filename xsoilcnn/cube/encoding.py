@@ -1,7 +1,7 @@
 """The one way from raw predictors to a model's channels, for patches, tiles and tables alike."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from xsoilcnn._caching import Caching
 from xsoilcnn._kernel import kernel
+from xsoilcnn.cube.outliers import without_limits
 from xsoilcnn.cube.predictors import Predictor, code_of, is_missing, quality_rules
 
 ALMOST_ZERO = 1e-12
@@ -57,6 +58,10 @@ class Encoding(Caching):
                 scale = {"percentage": 100.0, "dummy": 1.0}.get(predictor.type, float(values.std(ddof=1)))
                 channels.append(Channel(index, None, float(values.mean()), scale))
         return cls(tuple(predictors), tuple(channels), tuple(classes))
+
+    def unclipped(self) -> "Encoding":
+        """The same scaling without the limits of continuous predictors, to measure how far a value lies."""
+        return replace(self, predictors=without_limits(self.predictors))
 
     @property
     def constant(self) -> list[Predictor]:

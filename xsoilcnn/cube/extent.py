@@ -1,7 +1,6 @@
 """The part of a grid that an `extent=` argument stands for."""
 
 import math
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ from affine import Affine
 from pyproj import Transformer
 
 from xsoilcnn.cube.grid import Grid, Span, transformer
-from xsoilcnn.tables.files import read_table
+from xsoilcnn.tables.polygons import read_shapes
 
 ACCEPTED = "extent must be (west, south, east, north) in the cube's CRS, polygons, or a file of polygons"
 
@@ -85,18 +84,14 @@ def _bounds_in_cells(grid: Grid, west: float, south: float, east: float, north: 
 
 def _read_polygons(grid: Grid, extent: Any) -> tuple[Area, tuple[np.ndarray, np.ndarray]]:
     """The area, and closely spaced points of its outline in the grid's CRS."""
-    import geopandas as gpd
     import shapely
 
-    if isinstance(extent, str | os.PathLike):
-        extent = read_table(extent, what="polygons")
-    elif isinstance(extent, shapely.Geometry | list | tuple) and shapely.is_geometry(extent).all():
-        extent = gpd.GeoSeries(extent)
+    extent = read_shapes(extent, grid.crs, "polygons")
     shapes = getattr(extent, "geometry", None)
     if shapes is None or not len(shapes) or not shapes.dropna().geom_type.isin(["Polygon", "MultiPolygon"]).all():
         raise ValueError(f"{ACCEPTED}.")
     parts = shapely.get_parts(shapely.get_parts(shapes.make_valid().to_numpy()))
-    whole, crs = shapely.union_all(parts[shapely.get_dimensions(parts) == 2]), shapes.crs or grid.crs
+    whole, crs = shapely.union_all(parts[shapely.get_dimensions(parts) == 2]), shapes.crs
     area = Area(whole, transformer(grid.crs, crs), crs.is_geographic)
     outline = shapely.get_coordinates(shapely.segmentize(whole, whole.length / 20_000 or 1))
     x, y = transformer(crs, grid.crs).transform(outline[:, 0], outline[:, 1])

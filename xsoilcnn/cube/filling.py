@@ -1,9 +1,8 @@
 """Filling a store from a cube, one bounded region per task."""
 
 import logging
-import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,7 +22,8 @@ logger = logging.getLogger(__name__)
 REGION_SHARE, MAX_REGION_BYTES, MAX_REGION_TILES = 0.22, 2**30, 64
 # A mark's lowest bit says whether the tile's cells held any data; outside an area they are not even read.
 UNREAD = 0
-TILES_TO_VERIFY, VALUES_TO_VERIFY = 4, 2**28
+# So many tiles are checked even if the user opts out.
+SPOT_CHECKS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +65,7 @@ def fill(filling: Filling, workers: Workers[Any], done: np.ndarray, label: str, 
     regions = _regions(filling, ~done)
     jobs = [partial(_fill_region, pick, tiles) for tiles in regions]
     try:
-        workers.run(jobs, label, sizes=list(map(len, regions)), unit="tile")
+        written = workers.run(jobs, label, sizes=list(map(len, regions)), unit="tile")
     except Exception as error:
         error.add_note(f"Finished tiles stay in {filling.store.location}. Repeat the call to make the rest.")
         raise
@@ -73,30 +73,35 @@ def fill(filling: Filling, workers: Workers[Any], done: np.ndarray, label: str, 
         raise OSError(
             f"The workers' tiles are not in {filling.store.location}. Use a store that they and this process all reach."
         )
-
-
-def require_same_cube(
-    filling: Filling, workers: Workers[Any], done: np.ndarray, pick: Callable[[Any], Filling], is_known: bool
-) -> None:
-    """Read finished tiles' cells again, and compare their checksums.
-
-    A cube in memory is compared whole, one that `is_known` by its graph at a few tiles, and any other
-    as far as `VALUES_TO_VERIFY` goes.
-    """
-    layers, store = filling.layers, filling.store
-    finished = [tuple(index) for index in np.random.default_rng().permutation(np.argwhere(done)).tolist()]
-    if not layers.is_in_memory(filling.names):
-        count = max(
-            TILES_TO_VERIFY, 0 if is_known else VALUES_TO_VERIFY // (len(filling.names) * math.prod(store.tile))
-        )
-        # Tiles with data first: the sea is alike in every cube.
-        finished = sorted(finished[: 8 * count], key=lambda index: -(store.checksum(index) & 1))[:count]
-    changed = workers.run([partial(_has_changed, pick, index) for index in finished], "Checking", unit="tile")
-    if any(changed):
+    checksums = {index: checksum for region in written for index, checksum in region.items()}
+    if checksums and filling.store.checksums(list(checksums)).tolist() != list(checksums.values()):
         raise OtherJobError(
-            f"The store {store.location} was begun with another cube, and is left as it is: the values at "
-            f"{filling.source_span([finished[changed.index(True)]])} differ. Choose a new store."
+            f"Another call wrote tiles of another cube to {filling.store.location}. Choose a new store."
         )
+
+
+def sound_tiles(filling: Filling, workers: Workers[Any], pick: Callable[[Any], Filling], verify: bool) -> np.ndarray:
+    """Mark the tiles that need not be made again, and refuse a cube whose cells are not those that they came from.
+
+    Unless `verify`, only a few finished tiles are checked.
+    """
+    store = filling.store
+    done = store.finished()
+    to_check = done.copy()
+    if not verify:
+        finished = np.flatnonzero(done)
+        to_check.flat[np.random.default_rng().permutation(finished)[SPOT_CHECKS:]] = False
+    regions = _regions(filling, to_check)
+    if not verify:
+        # A region would be read whole for a tile or two.
+        regions = [[index] for region in regions for index in region]
+    jobs = [partial(_find_damaged, pick, tiles) for tiles in regions]
+    for damaged in workers.run(jobs, "Checking", sizes=list(map(len, regions)), unit="tile"):
+        for index in damaged:
+            done[index] = False
+    if lost := int((to_check & ~done).sum()):
+        logger.warning("%d tiles of %s have a lost or damaged chunk, and are made again.", lost, store.location)
+    return done
 
 
 def tile_that_fits(depth: int, halo: int) -> int:
@@ -131,30 +136,51 @@ def _regions(filling: Filling, missing: np.ndarray) -> list[list[TileIndex]]:
     return sorted(regions.values(), key=len, reverse=True)
 
 
-def _fill_region(pick: Callable[[Any], Filling], tiles: list[TileIndex], shared: Any) -> None:
+def _fill_region(pick: Callable[[Any], Filling], tiles: list[TileIndex], shared: Any) -> dict[TileIndex, int]:
+    """Make the tiles, and return the checksum of each one's cells."""
     filling = pick(shared)
-    wanted = list(filter(filling.is_wanted, tiles))
-    region, origin = (filling.read(wanted), filling.source_span(wanted)) if wanted else (np.empty(0), None)
-    for index in tiles:
-        values, checksum = None, UNREAD
-        if origin and index in wanted:
-            span = filling.source_span([index]).moved(-origin.top, -origin.left)
-            block = np.ascontiguousarray(region[:, *span.slices])
-            values, checksum = filling.function(block, filling.transform(index)), _checksum(block)
+    checksums = {}
+    for index, block in _blocks(filling, tiles):
+        values = None if block is None else filling.function(block, filling.transform(index))
+        checksums[index] = _checksum(block)
         try:
-            filling.store.write(index, values, checksum)
+            filling.store.write(index, values, checksums[index])
         except Exception as error:
             where = f"{filling.store.span(index)} of {filling.store.location}"
             raise OSError(f"Cannot write the tile at {where}: {error}") from error
+    return checksums
 
 
-def _has_changed(pick: Callable[[Any], Filling], index: TileIndex, shared: Any) -> bool:
+def _find_damaged(pick: Callable[[Any], Filling], tiles: list[TileIndex], shared: Any) -> list[TileIndex]:
     filling = pick(shared)
-    mark = filling.store.checksum(index)
-    return mark != UNREAD and mark != _checksum(filling.read([index]))
+    damaged = []
+    for index, block in _blocks(filling, tiles):
+        recorded = filling.store.checksum(index)
+        if recorded is None:
+            damaged.append(index)
+        elif recorded != _checksum(block):
+            raise OtherJobError(
+                f"The store {filling.store.location} was begun with another cube, and is left as it is: the values at "
+                f"{filling.source_span([index])} differ. Choose a new store."
+            )
+    return damaged
 
 
-def _checksum(block: np.ndarray) -> int:
+def _blocks(filling: Filling, tiles: list[TileIndex]) -> Iterator[tuple[TileIndex, np.ndarray | None]]:
+    """Read a region once, and yield each tile's cells with their halo; or None for a tile outside the area."""
+    wanted = list(filter(filling.is_wanted, tiles))
+    yield from ((index, None) for index in tiles if index not in wanted)
+    if wanted:
+        region = filling.read(wanted)
+        origin = filling.source_span(wanted)
+        for index in wanted:
+            span = filling.source_span([index]).moved(-origin.top, -origin.left)
+            yield index, np.ascontiguousarray(region[:, *span.slices])
+
+
+def _checksum(block: np.ndarray | None) -> int:
+    if block is None:
+        return UNREAD
     checksum, has_data = 0, False
     for plane in block:
         # NaN has many bit patterns.

@@ -1,6 +1,7 @@
 """The link between a user's xarray coordinates and the north-up grid used inside."""
 
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -18,6 +19,10 @@ Chunks = tuple[tuple[int, ...], tuple[int, ...]]
 Array = TypeVar("Array", np.ndarray, da.Array)
 
 AXIS_NAMES = [("y", "x"), ("lat", "lon"), ("latitude", "longitude"), ("northing", "easting")]
+CF_AXES = {
+    **dict.fromkeys(["Y", "latitude", "grid_latitude", "projection_y_coordinate", "degrees_north"], "Y"),
+    **dict.fromkeys(["X", "longitude", "grid_longitude", "projection_x_coordinate", "degrees_east"], "X"),
+}
 CRS_ATTRIBUTES = {"crs_wkt", "spatial_ref", "grid_mapping_name"}
 
 
@@ -36,11 +41,11 @@ class Frame:
     @classmethod
     def of(cls, source: xr.Dataset | xr.DataArray) -> "Frame":
         dataset = source.coords.to_dataset() if isinstance(source, xr.DataArray) else source
-        y, x = (dataset[name].variable for name in _axis_names(dataset))
+        y, x = (dataset[name].variable for name in axis_names(dataset))
         stored_height, stored_width = _stored_cell(dataset)
         height, width = _spacing(y, stored_height), _spacing(x, stored_width)
         west, north = float(x.values.min()) - width / 2, float(y.values.max()) + height / 2
-        crs = _read_crs(dataset, source.attrs, y, x)
+        crs = read_crs(dataset, source.attrs)
         steps = -1 if y.values[0] < y.values[-1] else 1, -1 if x.values[0] > x.values[-1] else 1
         return cls(Grid(west, north, width, height, y.size, x.size, crs), y, x, steps)
 
@@ -116,7 +121,7 @@ class Frame:
         return result
 
 
-def _axis_names(dataset: xr.Dataset) -> tuple[Hashable, Hashable]:
+def axis_names(dataset: xr.Dataset) -> tuple[Hashable, Hashable]:
     dims = {str(dim).lower(): dim for dim in dataset.dims}
     for y, x in AXIS_NAMES:
         if y in dims and x in dims:
@@ -126,17 +131,26 @@ def _axis_names(dataset: xr.Dataset) -> tuple[Hashable, Hashable]:
                     "Assign the cell centres with cube.assign_coords(...)."
                 )
             return dims[y], dims[x]
+    rows, columns = ([dim for dim in dataset.dims if _cf_axis(dataset[dim].attrs) == axis] for axis in "YX")
+    if len(rows) == len(columns) == 1:
+        return rows[0], columns[0]
     raise ValueError(
         f"No spatial dimensions among {listing(dataset.dims) or 'none'}. A cube needs x and y, lon and lat, "
         "or longitude and latitude; use cube.rename(...)."
     )
 
 
+def _cf_axis(attrs: Mapping[Hashable, Any]) -> str | None:
+    marks = (str(attrs.get(key)) for key in ("axis", "standard_name", "units"))
+    return next((CF_AXES[mark] for mark in marks if mark in CF_AXES), None)
+
+
 def _stored_cell(dataset: xr.Dataset) -> tuple[float | None, float | None]:
+    """A cell's height and width by GDAL's attribute, which some producers get wrong."""
     for variable in dataset.variables.values():
-        if "GeoTransform" in variable.attrs:
-            terms = [abs(float(term)) for term in variable.attrs["GeoTransform"].split()]
-            return terms[5], terms[1]
+        with suppress(ValueError):
+            _, width, _, _, _, height = map(float, str(variable.attrs.get("GeoTransform")).split())
+            return abs(height), abs(width)
     return None, None
 
 
@@ -161,7 +175,7 @@ def _spacing(axis: xr.Variable, stored: float | None) -> float:
     return float(step)
 
 
-def _read_crs(dataset: xr.Dataset, attrs: Mapping[Hashable, Any], y: xr.Variable, x: xr.Variable) -> CRS:
+def read_crs(dataset: xr.Dataset, attrs: Mapping[Hashable, Any]) -> CRS:
     described = [v.attrs for v in dataset.variables.values() if CRS_ATTRIBUTES & set(v.attrs)]
     found = [CRS.from_cf(attributes) for attributes in described]
     if any(not crs.equals(found[0], ignore_axis_order=True) for crs in found[1:]):
@@ -174,7 +188,10 @@ def _read_crs(dataset: xr.Dataset, attrs: Mapping[Hashable, Any], y: xr.Variable
     for attributes in (attrs, *(variable.attrs for variable in dataset.variables.values())):
         if "crs" in attributes:
             return CRS.from_user_input(attributes["crs"])
-    in_degrees = np.abs(y.values).max() <= 90 and np.abs(x.values).max() <= 360
-    if str(y.dims[0]).lower().startswith("lat") and in_degrees:
+    if "epsg" in dataset.coords and not dataset["epsg"].ndim:
+        return CRS.from_epsg(int(dataset["epsg"]))
+    y, x = (dataset[name] for name in axis_names(dataset))
+    is_latitude = str(y.name).lower().startswith("lat") or y.attrs.get("units") == "degrees_north"
+    if is_latitude and np.abs(y.values).max() <= 90 and np.abs(x.values).max() <= 360:
         return CRS.from_epsg(4326)
     raise ValueError("The cube has no CRS. Set it with cube = cube.rio.write_crs('EPSG:...').")

@@ -60,6 +60,13 @@ class Span(NamedTuple):
         down, across = rows - self.top, columns - self.left
         return (down >= 0) & (down < self.rows) & (across >= 0) & (across < self.columns)
 
+    def overlap(self, other: "Span") -> "Span | None":
+        top = max(self.top, other.top)
+        left = max(self.left, other.left)
+        rows = min(self.top + self.rows, other.top + other.rows) - top
+        columns = min(self.left + self.columns, other.left + other.columns) - left
+        return Span(top, left, rows, columns) if rows > 0 and columns > 0 else None
+
     def moved(self, down: int, across: int) -> "Span":
         return Span(self.top + down, self.left + across, self.rows, self.columns)
 

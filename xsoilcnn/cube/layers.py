@@ -1,10 +1,9 @@
 """Any georeferenced Dataset, seen as north-up float32 layers."""
 
 import copy
-import hashlib
 import sys
 import uuid
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any
@@ -14,10 +13,11 @@ import numpy as np
 import xarray as xr
 
 from xsoilcnn._checks import listing, require_unique
+from xsoilcnn.cube.axes import with_regular_axes
 from xsoilcnn.cube.culling import culled
 from xsoilcnn.cube.frame import Chunks, Frame
 from xsoilcnn.cube.grid import Span
-from xsoilcnn.cube.packing import PACKING_ATTRIBUTES, Packing
+from xsoilcnn.cube.packing import PACKING_ATTRIBUTES, UNSCALED, Packing, is_as_read, marks_gaps, scaling_of
 from xsoilcnn.cube.predictors import HISTORY
 from xsoilcnn.cube.stores import require_complete
 from xsoilcnn.cube.tiles import choose_tile
@@ -29,22 +29,32 @@ TIME_NAMES = {"time", "t", "date", "valid_time", "year"}
 class Layers:
     """The variables of a Dataset that can be predictors. Nothing here reads their values.
 
+    Parameters
+    ----------
+    declared_only
+        Whether to leave nodata that the layers do not declare as it is.
+
     Attributes
     ----------
     names
-        The data variables that vary in space or in time.
+        The data variables that vary in space or in time, but for those in `ancillary`.
+    ancillary
+        Those that CF attributes mark as describing another: its quality flags, its error, or the cells' areas.
     on_grid
-        Those of `names` that vary in space.
+        The data variables that vary in space.
     available
         All that a model can be given, which includes constants and coordinates.
     time, moment
         The name of the time dimension; or the one time that was selected from it.
     """
 
-    def __init__(self, dataset: xr.Dataset) -> None:
+    def __init__(self, dataset: xr.Dataset, declared_only: bool = False) -> None:
+        dataset = with_regular_axes(dataset)
+        self._declared_only = declared_only
+        self._classes: set[str] = set()
         self.frame = Frame.of(dataset)
         self.grid = self.frame.grid
-        self.time = next((dim for dim in dataset.dims if str(dim).lower() in TIME_NAMES), None)
+        self.time = _time_dimension(dataset)
         stamps = [c for name, c in dataset.coords.items() if str(name).lower() in TIME_NAMES and not c.ndim]
         self.moment = stamps[0].values[()] if stamps else None
         require_unique(map(str, dataset.variables), "layer name", "Rename one of each pair.")
@@ -57,7 +67,9 @@ class Layers:
         if not self.on_grid:
             raise ValueError(f"The cube has no data variable on the dimensions {listing(self.frame.dims)}.")
         series = [name for name, v in data.items() if v.dims == (self.time,) and v.dtype.kind in "biuf"]
-        self.names = [name for name in data if name in self.on_grid or name in series]
+        varying = [name for name in data if name in self.on_grid or name in series]
+        self.ancillary = _ancillary(data, varying)
+        self.names = [name for name in varying if name not in self.ancillary]
 
     def steps(self, names: Sequence[str]) -> int:
         """How many time steps `names` span; 0 if none of them has the time dimension."""
@@ -82,6 +94,12 @@ class Layers:
         narrowed.on_grid = [name for name in self.on_grid if name in names]
         return narrowed
 
+    def with_classes(self, names: Sequence[str]) -> "Layers":
+        """The same layers, of which `names` are known to hold class codes whatever their attributes say."""
+        marked = copy.copy(self)
+        marked._classes = set(names)
+        return marked
+
     def part(self, span: Span, names: Sequence[str], step: int | None = None) -> "Layers":
         """Some layers on `span`, at one time `step` if given. The work does not grow with the whole cube."""
         part = self.only(names)
@@ -101,11 +119,6 @@ class Layers:
 
     def is_in_memory(self, names: Sequence[str]) -> bool:
         return all(self._variables[name]._in_memory for name in names)
-
-    def graph_digest(self, names: Sequence[str]) -> str:
-        """Equal where lazy layers come from the same sources by the same steps. It may differ even so."""
-        graphs = [str(getattr(self._variables[name]._data, "name", None)) for name in names]
-        return hashlib.sha256(" ".join(graphs).encode()).hexdigest()
 
     def is_striped(self, names: Sequence[str]) -> bool:
         """Whether a layer is cut into several chunks that each span the grid's width."""
@@ -133,6 +146,13 @@ class Layers:
 
     def attrs(self, name: str) -> dict[Hashable, Any]:
         """A layer's attributes, with the packing that remains to be applied and with its history."""
+        attrs = self._stored_attrs(name)
+        encoding = self._variables[name].encoding
+        if marks_gaps(attrs, encoding):
+            attrs = {key: value for key, value in attrs.items() if key not in {"flag_values", "flag_meanings"}}
+        return attrs | {HISTORY: encoding.get(HISTORY, {})}
+
+    def _stored_attrs(self, name: str) -> dict[Hashable, Any]:
         variable = self._variables[name]
         attrs, encoding = dict(variable.attrs), variable.encoding
         if "rasterio_dtype" in encoding and not attrs:
@@ -141,16 +161,20 @@ class Layers:
         for plural, singular in [("scales", "scale_factor"), ("offsets", "add_offset")]:
             if plural in attrs and singular not in attrs:
                 attrs[singular] = self._of_band(name, plural, attrs[plural])
-        packing = Packing.of(attrs)
-        as_read = {"dtype", "rasterio_dtype"} & set(encoding)
-        if (packing.scale, packing.offset) != (1, 0) and variable.dtype.kind == "f" and not as_read:
+        if scaling_of(attrs) != UNSCALED and variable.dtype.kind == "f" and not is_as_read(encoding):
             raise ValueError(
                 f"Layer {name!r} was changed after it was read, and still has a scale_factor or add_offset attribute, "
                 "which may or may not have been applied. Open it with xs.open_predictors or mask_and_scale=True; "
                 "or apply them, and remove the attributes with .drop_attrs()."
             )
-        applied = Packing.of(encoding) if (packing.scale, packing.offset) == (1, 0) else packing
-        return attrs | {HISTORY: encoding.get(HISTORY, {"scale": applied.scale, "offset": applied.offset})}
+        return attrs
+
+    def packing(self, name: str) -> Packing:
+        variable = self._variables[name]
+        packing = Packing.from_attrs(name, self._stored_attrs(name), variable.encoding, variable.dtype)
+        if name in self._classes:
+            packing = packing.for_classes()
+        return packing.declared_only() if self._declared_only else packing
 
     def tile(self, depth: int) -> tuple[int, int]:
         """A tile shape that suits `depth` values per cell, and the cube's own chunks if it can."""
@@ -173,7 +197,8 @@ class Layers:
             if size > 1:
                 raise ValueError(
                     f"Layer {name!r} has {size} steps along {dim!r}, and a predictor varies only in space and time. "
-                    f"Select or average along it, or split it with cube[{name!r}].to_dataset({dim!r})."
+                    f"Select or average along it, or split it with cube[{name!r}].to_dataset({dim!r}). "
+                    "xs.open_predictors(cube) splits a dimension called band."
                 )
         variable = variable.isel(dict.fromkeys(extra, 0)) if extra else variable
         steps = dict(zip(self.frame.dims, self.frame.steps, strict=True))
@@ -195,7 +220,7 @@ class Layers:
         axes = [da.zeros(sum(own), chunks=(own,), dtype=bool) for own in sizes]
         operands = zip([*axes, *(layer.data for layer in layers)], [*"tyx", *indices], strict=True)
         stacked = da.blockwise(
-            partial(_stack, [Packing.of(self.attrs(name)) for name in names], indices),
+            partial(_stack, list(map(self.packing, names)), indices),
             "tpyx",
             *chain.from_iterable(operands),
             new_axes={"p": len(names)},
@@ -217,6 +242,26 @@ class Layers:
             f"The cube lists {key} per band, and does not say which band {name!r} was. Open the file with "
             "xs.open_predictors, or with rioxarray.open_rasterio(..., mask_and_scale=True)."
         )
+
+
+def _time_dimension(dataset: xr.Dataset) -> Hashable | None:
+    by_name = [dim for dim in dataset.dims if str(dim).lower() in TIME_NAMES]
+    by_values = [
+        dim
+        for dim in dataset.dims
+        if dataset[dim].size > 1
+        and (dataset[dim].dtype.kind == "M" or " since " in str(dataset[dim].attrs.get("units")))
+    ]
+    return next(iter(by_name + by_values), None)
+
+
+def _ancillary(variables: Mapping[str, xr.Variable], names: Sequence[str]) -> list[str]:
+    mentioned: set[str] = set()
+    for name, variable in variables.items():
+        for key in ("ancillary_variables", "cell_measures"):
+            mentioned |= set(str(variable.attrs.get(key, "")).split()) - {name}
+    # A layer that was derived from another inherits its attributes, and two may name each other.
+    return [name for name in names if name in mentioned] if set(names) - mentioned else []
 
 
 def _times(dataset: xr.Dataset, time: Hashable | None) -> xr.Variable | None:

@@ -1,8 +1,10 @@
 """`open_predictors`: files, stores and xarray objects to one lazy cube."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
@@ -10,19 +12,25 @@ import xarray as xr
 from xsoilcnn._checks import as_names, listing, require_known, require_unique, whole_number
 from xsoilcnn._storage import StorageOptions
 from xsoilcnn.cube.frame import Frame
+from xsoilcnn.cube.grid import Grid
 from xsoilcnn.cube.layers import Layers
-from xsoilcnn.cube.packing import STALE_ATTRIBUTES, Packing
+from xsoilcnn.cube.naming import predictor_names
+from xsoilcnn.cube.nodata import UNDECLARED_ATTRIBUTE
+from xsoilcnn.cube.packing import STALE_ATTRIBUTES, Packing, without_absurd
 from xsoilcnn.cube.predictors import HISTORY, TYPE_ATTRIBUTE, is_categorical
 from xsoilcnn.cube.rasters import RasterFile
 from xsoilcnn.cube.resample import Resampler
-from xsoilcnn.cube.sources import Source, expand, frame_of, label_of, open_source
+from xsoilcnn.cube.sources import OpenSource, Source, frame_of, open_sources
 from xsoilcnn.cube.tiles import choose_tile
+
+logger = logging.getLogger(__name__)
 
 
 def open_predictors(
     source: Source | Iterable[Source],
     *,
     categorical: str | Iterable[str] = (),
+    continuous: str | Iterable[str] = (),
     nodata: float | Mapping[str, float] | None = None,
     like: Source | None = None,
     chunks: Literal["auto"] | int | tuple[int, int] | Mapping[str, int] = "auto",
@@ -30,18 +38,22 @@ def open_predictors(
 ) -> xr.Dataset:
     """Open covariate rasters as a lazy cube, one float32 variable per predictor.
 
-    Nodata becomes NaN, and scale and offset are applied. A single-band file is named by its stem, the
-    bands of any other by their descriptions, and NetCDF and Zarr variables keep their names and any
-    time dimension.
+    Nodata, masked cells and values outside a declared valid range become NaN, and scale and offset are applied.
+    A single-band file is named by its stem, the bands of any other by their descriptions, and NetCDF and Zarr
+    variables keep their names and any time dimension.
 
     Parameters
     ----------
     source
         A folder, a glob, a raster, a NetCDF file, a Zarr store, a URL, an xarray object, or a list of these.
     categorical
-        Layers that hold class codes. They are never interpolated, and models code them one-hot.
+        Layers that hold class codes. They are never interpolated, and models code them one-hot. A layer whose file
+        has a legend, of names or of colours, is categorical without this.
+    continuous
+        Layers that hold measurements, although their files have a legend.
     nodata
-        A stored value that means "missing" but is not declared: one for all layers, or one per name.
+        A stored value that means "missing" but is not declared: one for all layers, or one per name. Usual codes,
+        such as -9999, are masked anyway where they stand apart from a layer's values. False keeps them.
     like
         A file or an xarray object whose grid the cube takes. Layers on another grid are resampled:
         bilinear or nearest, and by average or mode when the new cells are 1.5 times as wide or more.
@@ -60,40 +72,40 @@ def open_predictors(
     >>> coarse.elevation.shape, np.unique(coarse.geology).tolist()
     ((40, 40), [1.0, 2.0, 3.0])
     """
-    found = expand(source, storage_options)
-    opened = [open_source(item, storage_options) for item in found]
-    names = [name for item in opened for name in item.names]
-    require_unique(names, "layer name", "Rename the files or bands, so that each predictor has its own name.")
-    categorical = as_names(categorical)
-    require_known(categorical, names, "categorical layer")
-    overrides = nodata if isinstance(nodata, Mapping) else {} if nodata is None else dict.fromkeys(names, nodata)
+    sources = open_sources(source, storage_options)
+    renamed = predictor_names([item.content.names for item in sources], [item.stem for item in sources])
+    names = [name for group in renamed for name in group]
+    types = _declared_types(as_names(categorical), as_names(continuous), names)
+    overrides = nodata if isinstance(nodata, Mapping) else dict.fromkeys(names, nodata)
     require_known(overrides, names, "layer in nodata:")
 
-    frame = frame_of(opened[0] if like is None else like, storage_options)
+    frame = sources[0].frame if like is None else frame_of(like, storage_options)
     taken = [*map(str, frame.dims), "spatial_ref", "time"]
     require_unique([*names, *taken], "name", "It belongs to a coordinate of the cube: rename that layer.")
-    tile = _automatic_tile(opened, frame, like is None) if chunks == "auto" else _explicit_tile(chunks, frame)
+    contents = [item.content for item in sources]
+    tile = _automatic_tile(contents, frame, like is None) if chunks == "auto" else _explicit_tile(chunks, frame)
 
-    variables, times = {}, {}
-    for label, item in zip(map(label_of, found), opened, strict=True):
-        layers = item if isinstance(item, Layers) else Layers(item.to_dataset(tile))
+    variables = {}
+    times = {}
+    for item, new_names in zip(sources, renamed, strict=True):
+        layers = item.content if isinstance(item.content, Layers) else Layers(item.content.to_dataset(tile))
+        if layers.ancillary:
+            logger.warning("Left out of the predictors, as describing other layers: %s.", listing(layers.ancillary))
         resampler = None
         if not layers.grid.matches(frame.grid):
             if like is None:
-                raise ValueError(
-                    f"{label} ({layers.grid}) is not on the grid of {label_of(found[0])} ({frame.grid}). "
-                    "To align the layers, pass like= with the file or xarray object whose grid the map should have."
-                )
+                raise _other_grid_error(item, layers.grid, sources[0], frame.grid)
             resampler = Resampler(layers.grid, frame.grid, frame.chunks(tile))
             if not resampler.overlaps:
                 raise ValueError(
-                    f"{label} ({layers.grid}) does not overlap the grid of like= ({frame.grid}). "
+                    f"{item.label} ({layers.grid}) does not overlap the grid of like= ({frame.grid}). "
                     "Check its CRS, or leave it out."
                 )
-        for name in layers.names:
-            variables[name] = _on_frame(layers, name, frame, tile, resampler, name in categorical, overrides.get(name))
+        for stored_name, name in zip(layers.names, new_names, strict=True):
+            layer = _unpacked(layers, stored_name, name, types.get(name), overrides.get(name))
+            variables[name] = _on_frame(layers, stored_name, *layer, frame, tile, resampler)
             if "time" in variables[name].dims:
-                times[label] = layers.times.values
+                times[item.label] = layers.times.values
     shared_times = next(iter(times.values()), None)
     if not all(np.array_equal(own, shared_times) for own in times.values()):  # type: ignore[arg-type]
         raise ValueError(f"The time steps of {listing(times)} differ. Select or resample them to one set of dates.")
@@ -101,28 +113,70 @@ def open_predictors(
     return cube.assign_coords(time=shared_times) if times else cube
 
 
+def _declared_types(categorical: Sequence[str], continuous: Sequence[str], names: Sequence[str]) -> dict[str, str]:
+    require_known(categorical, names, "categorical layer")
+    require_known(continuous, names, "continuous layer")
+    if both := sorted(set(categorical) & set(continuous)):
+        raise ValueError(f"{listing(both)} is declared both categorical and continuous. Choose one.")
+    return dict.fromkeys(categorical, "categorical") | dict.fromkeys(continuous, "continuous")
+
+
+def _other_grid_error(source: OpenSource, grid: Grid, first: OpenSource, first_grid: Grid) -> ValueError:
+    finding = f"{source.label} ({grid}) is not on the grid of {first.label} ({first_grid})."
+    west, south, east, north = grid.bounds
+    holds_middle = first_grid.locate(np.array([(west + east) / 2]), np.array([(south + north) / 2]))[2].item()
+    if grid.crs == first_grid.crs and grid.resolution.matches(first_grid.resolution) and not holds_middle:
+        return ValueError(
+            f"{finding} They look like tiles of one image. Join each layer's tiles into one file, for example with "
+            "gdalbuildvrt, and open those. If they are separate layers, align them with like=."
+        )
+    return ValueError(
+        f"{finding} To align the layers, pass like= with the file or xarray object whose grid the map should have."
+    )
+
+
+def _unpacked(
+    layers: Layers, stored_name: str, name: str, declared_type: str | None, nodata: float | None
+) -> tuple[Packing, dict[Hashable, Any]]:
+    """How to unpack a layer, and its attributes after that, with what the user declares of it."""
+    attrs = {key: value for key, value in layers.attrs(stored_name).items() if key not in STALE_ATTRIBUTES}
+    attrs[HISTORY] = dict(attrs[HISTORY])
+    packing = replace(layers.packing(stored_name), name=name)
+    if nodata is False:
+        attrs[UNDECLARED_ATTRIBUTE] = "none"
+        packing = packing.declared_only()
+    elif nodata is not None:
+        attrs[HISTORY]["nodata"] = float(nodata) * packing.scale + packing.offset
+        packing = replace(packing, nodata=(*packing.nodata, nodata))
+    if declared_type == "categorical":
+        attrs[TYPE_ATTRIBUTE] = "categorical"
+        packing = packing.for_classes()
+    elif declared_type == "continuous":
+        attrs = {key: value for key, value in attrs.items() if key not in {TYPE_ATTRIBUTE, "flag_values"}}
+    return packing, attrs
+
+
+def _unpack_block(packing: Packing, block: np.ndarray) -> np.ndarray:
+    values = packing.unpack(block)
+    return without_absurd(values) if block.dtype.kind == "f" else values
+
+
 def _on_frame(
     layers: Layers,
     name: str,
+    packing: Packing,
+    attrs: dict[Hashable, Any],
     frame: Frame,
     tile: tuple[int, int],
     resampler: Resampler | None,
-    categorical: bool,
-    nodata: float | None,
 ) -> xr.Variable:
     """One layer, unpacked and on the cube's grid, with a record of what was done to it."""
-    described = layers.attrs(name)
-    attrs = {key: value for key, value in described.items() if key not in STALE_ATTRIBUTES}
-    packing, history = Packing.of(described), dict(attrs.pop(HISTORY))
-    if nodata is not None:
-        history["nodata"] = float(nodata) * packing.scale + packing.offset
-        packing = replace(packing, nodata=(*packing.nodata, nodata))
-    if categorical:
-        attrs[TYPE_ATTRIBUTE] = "categorical"
+    history = attrs.pop(HISTORY)
     stored = layers.stored(name, (layers.frame if resampler else frame).chunks(tile))
     # A single step is a date stamp, which differs from file to file.
     stored = stored.isel({layers.time: 0}) if layers.steps([name]) == 1 else stored
-    values = stored.data.map_blocks(packing.unpack, token="unpack", meta=np.empty((0,) * stored.ndim, np.float32))
+    meta = np.empty((0,) * stored.ndim, np.float32)
+    values = stored.data.map_blocks(partial(_unpack_block, packing), token="unpack", meta=meta)
     if stored.ndim > 1 and resampler:
         history["resampling"] = method = resampler.method(is_categorical(attrs))
         values = frame.flip(resampler(layers.frame.flip(values), method))

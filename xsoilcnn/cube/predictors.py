@@ -45,7 +45,7 @@ class Predictor:
     nodata
         A value that is missing although the source did not declare it.
     limits
-        The range that a percentage is clipped to.
+        The range that it is clipped to: a percentage's own, or in a model, that of `with_limits`.
     labels
         For classes that came as text, that text. `code_of` gives each its code.
     """

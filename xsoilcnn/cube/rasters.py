@@ -1,19 +1,39 @@
 """GeoTIFFs and other GDAL rasters as lazy Datasets."""
 
+import logging
 import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from urllib.parse import urlparse
+from typing import Any
+from urllib.parse import unquote, urlparse
 
 import dask.array as da
 import numpy as np
 import xarray as xr
 from dask.base import tokenize
-from rasterio.enums import Interleaving, MaskFlags
+from pyproj import CRS
+from pyproj.exceptions import CRSError
+from rasterio.enums import ColorInterp, Interleaving, MaskFlags
 from rasterio.errors import NotGeoreferencedWarning, RasterioIOError
 from rasterio.windows import Window
 
+from xsoilcnn._formats import MODEL_ATTRIBUTE
 from xsoilcnn._storage import StorageOptions
+from xsoilcnn.cube.grid import Span
+from xsoilcnn.cube.legends import bands_of_classes
+from xsoilcnn.cube.nodata import UNDECLARED_ATTRIBUTE
+from xsoilcnn.cube.packing import RANGE_ATTRIBUTES, UNSCALED, numbers_in
+from xsoilcnn.cube.predictors import TYPE_ATTRIBUTE
 from xsoilcnn.cube.remote import open_raster
+
+logger = logging.getLogger(__name__)
+
+# A raster that was converted from NetCDF or HDF, or written by `to_cog`, has these in its metadata.
+NUMERIC_TAGS = (*RANGE_ATTRIBUTES, "_FillValue", "missing_value", "flag_values")
+TEXT_TAGS = ("flag_meanings", "summable", TYPE_ATTRIBUTE, UNDECLARED_ATTRIBUTE, MODEL_ATTRIBUTE)
+MASK_NAMES = {"alpha", "datamask"}
+CELLS_TO_JUDGE_ALPHA = (32, 32)
 
 
 def path_of(location: str) -> PurePosixPath:
@@ -21,69 +41,156 @@ def path_of(location: str) -> PurePosixPath:
     return PurePosixPath(urlparse(location).path if "://" in location else Path(location).as_posix())
 
 
+@contextmanager
+def open_header(location: str, options: StorageOptions = None) -> Iterator[Any]:
+    """Open a raster that may lack a georeference, which the caller then reports."""
+    with (
+        warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning),
+        open_raster(location, options, path_of(location).name) as raster,
+    ):
+        yield raster
+
+
+def open_rasters(location: str, options: StorageOptions) -> list["RasterFile"]:
+    """Open a file's raster or, if it is a GeoPackage, an HDF file or a TIFF with several, each of them."""
+    path = path_of(location)
+    # The files of an Esri grid have fixed names, in a folder that has the layer's.
+    stem = path.parent.name if path.suffix.lower() == ".adf" else PurePosixPath(path.name.removesuffix(".gz")).stem
+    with open_header(location, options) as raster:
+        parts = raster.subdatasets if raster.driver == "GTiff" or not raster.count else []
+        if not parts:
+            return [RasterFile(raster, location, stem, options)]
+        has_pages = raster.driver == "GTiff"
+    rasters: list[RasterFile] = []
+    for number, part in enumerate(parts, 1):
+        with open_header(part, options) as raster:
+            if has_pages and number > 1 and raster.transform.is_identity:
+                logger.warning("Page %d of %s is not georeferenced, so it is no predictor.", number, path.name)
+                continue
+            page_name = stem if number == 1 else f"{stem}_page{number}"
+            name = page_name if has_pages else PurePosixPath(part.rpartition(":")[2]).name
+            rasters.append(RasterFile(raster, part, name, options, file=location))
+    return rasters
+
+
 class RasterFile:
-    """A raster as a (band, y, x) array.
+    """A raster's data bands as a (band, y, x) array.
 
     Each read opens and closes the file, so hundreds of layers need neither a lock nor open handles.
+
+    Parameters
+    ----------
+    raster
+        The open raster at `location`.
+    stem
+        What names its layers, unless its bands have descriptions.
+    file
+        The file that holds it, if `location` names one of several rasters there.
     """
 
     ndim = 3
 
-    def __init__(self, location: str, storage_options: StorageOptions = None) -> None:
-        self.location, self.label, self._options = location, path_of(location).name, storage_options
-        with (
-            warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning),
-            open_raster(location, storage_options, self.label) as raster,
-        ):
-            if raster.crs is None:
+    def __init__(
+        self, raster: Any, location: str, stem: str, storage_options: StorageOptions = None, file: str | None = None
+    ) -> None:
+        self._file = file or location
+        self._options = storage_options
+        self.stem = stem
+        self.label = path_of(self._file).name
+        _require_north_up(raster, self.label)
+        self._crs = _read_crs(raster, Path(self._file))
+        self._transform = raster.transform
+        self._alphas = [band for band in raster.indexes if _is_alpha(raster, band)]
+        self._bands = [band for band in raster.indexes if band not in self._alphas]
+        self._parts = {location: Span(0, 0, *raster.shape)}
+        self.shape = (len(self._bands), *raster.shape)
+        self.is_striped = raster.block_shapes[0][1] >= raster.width
+        self._bands_together = raster.interleaving == Interleaving.pixel and len(set(raster.dtypes)) == 1
+        # Nodata values and alpha bands are applied here, since GDAL's masks for them may be wrong or slow.
+        self._has_mask = any(
+            flags not in ([MaskFlags.all_valid], [MaskFlags.nodata]) and MaskFlags.alpha not in flags
+            for flags in raster.mask_flag_enums
+        )
+        self._stored_types = [raster.dtypes[band - 1] for band in self._bands]
+        if any("complex" in name for name in self._stored_types):
+            raise ValueError(f"{self.label} holds complex numbers. Save their amplitude as a raster of its own.")
+        self.dtype = np.result_type(*self._stored_types, *(["float32"] if self._has_mask or self._alphas else []))
+        self.names = _band_names(raster, self._bands, stem)
+        classes = bands_of_classes(raster)
+        self._attrs = [_band_attributes(raster, band, band in classes) for band in self._bands]
+
+    def join(self, tiles: Sequence["RasterFile"], stem: str) -> None:
+        """Take in the other `tiles` of the same image, which is called `stem`."""
+        spans = dict(self._parts)
+        for tile in tiles:
+            column, row = ~self._transform * (tile._transform.c, tile._transform.f)
+            aligned = self._transform * self._transform.translation(round(column), round(row))
+            is_aligned = aligned.almost_equals(tile._transform, abs(self._transform.a) / 1e4)
+            if not is_aligned or tile._crs != self._crs or tile._stored_types != self._stored_types:
                 raise ValueError(
-                    f"{self.label} has no CRS. Write it into the file, for example with "
-                    f"`rio edit-info --crs EPSG:... {self.label}`."
+                    f"{self.label} and {tile.label} are named as tiles of one image, but their grids or bands differ. "
+                    "Keep the tiles of one export, or rename the files."
                 )
-            if raster.transform.b or raster.transform.d:
-                raise ValueError(f"{self.label} is rotated. Make it north-up first, for example with gdalwarp.")
-            self.shape = (raster.count, *raster.shape)
-            self._crs, self._transform = raster.crs.to_wkt(), raster.transform
-            self.is_striped = raster.block_shapes[0][1] >= raster.width
-            self._bands_together = raster.interleaving == Interleaving.pixel
-            self._has_mask = any(MaskFlags.per_dataset in flags for flags in raster.mask_flag_enums)
-            self.dtype = np.result_type(*raster.dtypes, *(["float32"] if self._has_mask else []))
-            stem = path_of(location).stem
-            described = [name or f"{stem}_{band}" for band, name in enumerate(raster.descriptions, 1)]
-            self.names = [stem] if raster.count == 1 else described
-            self._attrs = [
-                {"_FillValue": nodata, "scale_factor": scale, "add_offset": offset}
-                | ({"units": units} if units else {})
-                for nodata, scale, offset, units in zip(
-                    raster.nodatavals, raster.scales, raster.offsets, raster.units, strict=True
-                )
-            ]
+            spans |= {location: span.moved(round(row), round(column)) for location, span in tile._parts.items()}
+        whole = Span.around(list(spans.values()))
+        self._parts = {location: span.moved(-whole.top, -whole.left) for location, span in spans.items()}
+        self._transform *= self._transform.translation(whole.left, whole.top)
+        self.shape = (self.shape[0], whole.rows, whole.columns)
+        self.dtype = np.result_type(self.dtype, "float32")
+        self.names = [stem + name[len(self.stem) :] if name.startswith(self.stem) else name for name in self.names]
+        self.stem = stem
+        covered = sum(span.rows * span.columns for span in spans.values()) / (whole.rows * whole.columns)
+        if covered < 1:
+            logger.warning(
+                "The tiles of %r cover %.0f%% of their extent. Check that none is lost.", stem, 100 * covered
+            )
 
     def __getitem__(self, key: tuple[slice | int, ...]) -> np.ndarray:
         # Dask folds a user's indexing into the read, so the key may hold integers and steps.
         key = (*key, slice(None), slice(None))[:3]
         wanted = [np.arange(size)[index] for index, size in zip(key, self.shape, strict=True)]
         shape = [index.size for index in wanted if index.ndim]
-        bands, rows, columns = map(np.atleast_1d, wanted)
+        positions, rows, columns = map(np.atleast_1d, wanted)
         if 0 in shape:
             return np.empty(shape, self.dtype)
-        window = Window.from_slices((rows.min(), rows.max() + 1), (columns.min(), columns.max() + 1))
-        try:
-            with open_raster(self.location, self._options, self.label) as raster:
-                values = raster.read(list(bands + 1), window=window, out_dtype=self.dtype, masked=self._has_mask)
-        except RasterioIOError as error:
-            raise OSError(f"Cannot read {self.label} at {window}. The file may be damaged or gone.") from error
+        span = Span(int(rows.min()), int(columns.min()), int(np.ptp(rows)) + 1, int(np.ptp(columns)) + 1)
+        values = self._read_span([self._bands[position] for position in positions], span)
         down, across = (getattr(index, "step", None) for index in key[1:])
-        return (values.filled(np.nan) if self._has_mask else values)[:, ::down, ::across].reshape(shape)
+        return values[:, ::down, ::across].reshape(shape)
+
+    def _read_span(self, bands: list[int], span: Span) -> np.ndarray:
+        if len(self._parts) == 1:
+            return self._read(next(iter(self._parts)), bands, span)
+        values = np.full((len(bands), span.rows, span.columns), np.nan, self.dtype)
+        for location, part in self._parts.items():
+            if common := span.overlap(part):
+                piece = self._read(location, bands, common.moved(-part.top, -part.left))
+                values[:, *common.moved(-span.top, -span.left).slices] = piece
+        return values
+
+    def _read(self, location: str, bands: list[int], span: Span) -> np.ndarray:
+        window = Window(span.left, span.top, span.columns, span.rows)
+        label = path_of(location).name
+        try:
+            with open_raster(location, self._options, label) as raster:
+                values = raster.read(bands, window=window, out_dtype=self.dtype)
+                if self._has_mask:
+                    values[raster.read_masks(bands, window=window) == 0] = np.nan
+                for alpha in self._alphas:
+                    values[:, raster.read(alpha, window=window) == 0] = np.nan
+        except RasterioIOError as error:
+            raise OSError(f"Cannot read {label} at {window}. The file may be damaged or gone.") from error
+        return values
 
     def to_dataset(self, tile: tuple[int, int]) -> xr.Dataset:
         """The stored numbers, one variable per band, with their packing in the attributes."""
-        modified = Path(self.location).stat().st_mtime_ns if Path(self.location).is_file() else None
+        files = map(Path, [self._file, *self._parts])
+        modified = [file.stat().st_mtime_ns for file in files if file.is_file()]
         bands = da.from_array(
             self,
             # Interleaved bands are decompressed together, whichever is asked for.
             chunks=(-1 if self._bands_together else 1, *tile),
-            name=f"read-{tokenize(self.location, modified, tile)}",
+            name=f"read-{tokenize(list(self._parts), modified, tile)}",
             fancy=False,
             meta=np.empty((0, 0, 0), self.dtype),
         )
@@ -94,6 +201,83 @@ class RasterFile:
             "spatial_ref": ((), 0, {"crs_wkt": self._crs, "GeoTransform": " ".join(map(str, t.to_gdal()))}),
         }
         variables = {
-            name: (("y", "x"), bands[i], self._attrs[i], {"dtype": self.dtype}) for i, name in enumerate(self.names)
+            name: (("y", "x"), bands[i], self._attrs[i], {"dtype": np.dtype(self._stored_types[i])})
+            for i, name in enumerate(self.names)
         }
         return xr.Dataset(variables, coords)
+
+
+def _require_north_up(raster: Any, label: str) -> None:
+    if raster.transform.is_identity and (raster.gcps[0] or raster.rpcs):
+        raise ValueError(
+            f"{label} is placed by control points or RPCs, so its cells form no regular grid. "
+            "Put it on one first, for example with gdalwarp."
+        )
+    if raster.transform.is_identity:
+        raise ValueError(
+            f"{label} is not georeferenced: it has no transform to give its place and cell size. "
+            "Keep its world file or header beside it, or export it again as a GeoTIFF."
+        )
+    if raster.transform.b or raster.transform.d:
+        raise ValueError(f"{label} is rotated. Make it north-up first, for example with gdalwarp.")
+
+
+def _read_crs(raster: Any, file: Path) -> str:
+    if raster.crs:
+        return raster.crs.to_wkt()
+    # ArcGIS reads this file beside a raster of any format, and GDAL only for a few.
+    for side_file in (file.with_suffix(".prj"), file.with_suffix(".PRJ")):
+        if side_file.is_file():
+            try:
+                return CRS.from_user_input(side_file.read_text("utf-8-sig", "replace")).to_wkt()
+            except CRSError:
+                raise ValueError(f"{side_file.name} holds no CRS that PROJ knows. Export {file.name} again.") from None
+    raise ValueError(
+        f"{file.name} has no CRS. Write it into the file, for example with `rio edit-info --crs EPSG:... {file.name}`."
+    )
+
+
+def _is_alpha(raster: Any, band: int) -> bool:
+    """Whether a band says where the others have data.
+
+    GDAL calls the last of any four bands of bytes alpha, so the values have to bear it out.
+    """
+    name = (raster.descriptions[band - 1] or "").lower()
+    is_marked = raster.colorinterp[band - 1] == ColorInterp.alpha and name in {"", "mask"}
+    if raster.count == 1 or not (is_marked or name in MASK_NAMES):
+        return False
+    sample = raster.read(band, out_shape=tuple(np.minimum(raster.shape, CELLS_TO_JUDGE_ALPHA)))
+    opaque = np.isin(sample, (255, 32767, 65535, *([1] if name else [])))
+    return bool(opaque.sum() >= 0.8 * np.count_nonzero(sample))
+
+
+def _band_names(raster: Any, bands: Sequence[int], stem: str) -> list[str]:
+    descriptions = [raster.descriptions[band - 1] for band in bands]
+    if len(bands) > 1:
+        return [name or f"{stem}_{band}" for band, name in zip(bands, descriptions, strict=True)]
+    # `to_cog` escapes in a file's name what some file systems refuse.
+    is_escaped = descriptions[0] == unquote(stem)
+    return [descriptions[0] if descriptions[0] and (is_escaped or raster.count > 1) else stem]
+
+
+def _band_attributes(raster: Any, band: int, holds_classes: bool) -> dict[str, Any]:
+    tags = raster.tags() | raster.tags(band)
+    attrs: dict[str, Any] = {key: numbers_in(tags[key]).tolist() for key in NUMERIC_TAGS if key in tags}
+    attrs |= {key: tags[key] for key in TEXT_TAGS if key in tags}
+    stored_type = np.dtype(raster.dtypes[band - 1])
+    if (nodata := raster.nodatavals[band - 1]) is not None:
+        # Rounded now, since the band may be read in a wider type.
+        with np.errstate(over="ignore"):
+            attrs["nodata"] = float(stored_type.type(nodata)) if stored_type.kind == "f" else nodata
+    scaling = raster.scales[band - 1], raster.offsets[band - 1]
+    # Floats may have been unpacked by whatever copied the tags.
+    if scaling == UNSCALED and stored_type.kind in "iu":
+        scale = numbers_in(tags.get("scale_factor", ""))
+        offset = numbers_in(tags.get("add_offset", ""))
+        scaling = scale[0] if scale.size == 1 and scale[0] else 1.0, offset[0] if offset.size == 1 else 0.0
+    attrs["scale_factor"], attrs["add_offset"] = scaling
+    if units := raster.units[band - 1]:
+        attrs["units"] = units
+    if holds_classes and scaling == UNSCALED:
+        attrs[TYPE_ATTRIBUTE] = "categorical"
+    return attrs

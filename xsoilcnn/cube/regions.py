@@ -1,6 +1,5 @@
 """Polygons to report by, laid on a grid. There, x counts columns and y counts rows, from the north-west corner."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +10,8 @@ from pyproj import CRS, Transformer
 from xsoilcnn._checks import listing
 from xsoilcnn.cube.areas import densified, polygon_area
 from xsoilcnn.cube.grid import Grid, Span, transformer
-from xsoilcnn.tables.files import read_table
 from xsoilcnn.tables.names import named_columns, require_column
+from xsoilcnn.tables.polygons import read_shapes
 
 TURNS = (-360, 0, 360)
 
@@ -66,21 +65,12 @@ def within(shape: Any, span: Span) -> Any:
 
 def _read(source: Any, crs: CRS, label: str | None) -> Any:
     import geopandas as gpd
-    import shapely
 
-    if isinstance(source, str | os.PathLike):
-        source = read_table(source, what="regions")
-    elif isinstance(source, shapely.Geometry | list | tuple) and shapely.is_geometry(source).all():
-        source = gpd.GeoSeries(source, crs=crs)
+    source = read_shapes(source, crs, "regions")
     if not isinstance(source, gpd.GeoDataFrame | gpd.GeoSeries) or not len(source):
         raise ValueError("regions must be one or more polygons: a GeoDataFrame, a file, or shapes in the map's CRS.")
     if others := set(source.geom_type.dropna()) - {"Polygon", "MultiPolygon", "GeometryCollection"}:
         raise ValueError(f"The regions include {listing(sorted(others))} geometries, which have no area. Buffer them.")
-    if source.crs is None:
-        raise ValueError(
-            "The regions have no CRS. A Shapefile keeps it in a .prj file beside the .shp. Say which one they are in, "
-            "in a GIS or with regions.set_crs('EPSG:...')."
-        )
     if source.crs.is_geographic and np.nan_to_num(np.abs(source.total_bounds)).max() > 720:
         raise ValueError(f"The regions' coordinates are too large for their CRS, {source.crs.name}. Correct the CRS.")
     if label is not None:

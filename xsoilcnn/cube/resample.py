@@ -1,6 +1,7 @@
 """Lazy resampling of layers from one grid onto another."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -175,4 +176,7 @@ def _warp(values: np.ndarray, source: Grid, target: Grid, method: str, scale: fl
             memory.open() as raster,
             WarpedVRT(raster, resampling=Resampling[method], **profile(target), **exact) as warped,
         ):
-            return warped.read(1)
+            # rasterio takes no tolerance of 0, and with any other, GDAL 3.12 loses cells beside a projection's cuts.
+            definition = re.sub("<MaxError>[^<]*", "<MaxError>0", warped.tags(ns="xml:VRT")["xml:VRT"])
+            with rasterio.open(definition) as exactly_warped:
+                return exactly_warped.read(1)

@@ -3,34 +3,67 @@
 import fnmatch
 import glob
 import os
+import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
 
-from xsoilcnn._checks import require_unique
+from xsoilcnn._filenames import with_original_names
 from xsoilcnn._storage import Location, StorageOptions
-from xsoilcnn.cube.frame import Frame
+from xsoilcnn.cube.axes import with_regular_axes
+from xsoilcnn.cube.folders import NETCDF_SUFFIXES, is_raster_name, is_zarr, locations_of, log_left_out, rasters_among
+from xsoilcnn.cube.frame import CRS_ATTRIBUTES, Frame
 from xsoilcnn.cube.layers import Layers
-from xsoilcnn.cube.rasters import RasterFile, path_of
+from xsoilcnn.cube.naming import as_dataset, distinct_band_names, with_bands_apart
+from xsoilcnn.cube.rasters import RasterFile, open_rasters, path_of
 from xsoilcnn.cube.stores import open_zarr
 
 Source = str | os.PathLike[str] | xr.Dataset | xr.DataArray
 
-NETCDF_SUFFIXES = {".nc", ".nc4", ".cdf"}
-FOLDER_SUFFIXES = {".tif", ".tiff", ".vrt", ".img", ".sdat", ".asc", ".bil", ".jp2", ".zarr", *NETCDF_SUFFIXES}
+# Earth Engine adds the first row and column of each tile to the image's name.
+EARTH_ENGINE_TILE = r"(.+?)-?\d{10}-\d{10}"
+AS_STORED: dict[str, Any] = {"chunks": None, "mask_and_scale": False, "decode_times": False}
 
 
-def expand(source: Any, options: StorageOptions) -> list[str | xr.Dataset]:
+@dataclass(frozen=True)
+class OpenSource:
+    """Layers on one grid, with what to call them in messages, and the stem of their file if they have one."""
+
+    content: RasterFile | Layers
+    label: str
+    stem: str | None
+
+    @property
+    def frame(self) -> Frame:
+        if isinstance(self.content, Layers):
+            return self.content.frame
+        return Frame.of(self.content.to_dataset((-1, -1)))
+
+
+def open_sources(source: Any, options: StorageOptions) -> list[OpenSource]:
+    opened = [part for item in _expand(source, options) for part in _open(item, options)]
+    return _with_tiles_joined(opened)
+
+
+def frame_of(source: Source, options: StorageOptions) -> Frame:
+    """The grid of an xarray object, or of the first raster that `source` names."""
+    if isinstance(source, xr.DataArray):
+        source = source.coords.to_dataset().assign_attrs(source.attrs)
+    if isinstance(source, xr.Dataset):
+        return Frame.of(with_regular_axes(source))
+    return open_sources(source, options)[0].frame
+
+
+def _expand(source: Any, options: StorageOptions) -> list[str | xr.Dataset]:
     """Resolve lists, folders and globs into single files, stores and Datasets."""
     if isinstance(source, xr.Dataset):
         return [source]
     if isinstance(source, xr.DataArray):
-        if source.name is None:
-            raise ValueError("A DataArray needs a name to be a predictor: use array.rename('elevation').")
-        return [source.to_dataset()]
+        return [as_dataset(source)]
     if not isinstance(source, str | os.PathLike):
-        found = [single for item in source for single in expand(item, options)]
+        found = [single for item in source for single in _expand(item, options)]
         if not found:
             raise ValueError("source is empty. Give at least one folder, file or xarray object.")
         return found
@@ -39,14 +72,16 @@ def expand(source: Any, options: StorageOptions) -> list[str | xr.Dataset]:
         return _expand_url(location, options)
     # Absolute, because the layers are read later, perhaps from another working directory.
     path = Path(location).expanduser().absolute()
-    if path.is_file() or (path.is_dir() and _is_zarr(str(path))):
-        return [str(path)]
-    candidates = path.iterdir() if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-    suffixes = FOLDER_SUFFIXES if path.is_dir() else {*FOLDER_SUFFIXES, path.suffix.lower()} - {""}
-    files = [file for file in candidates if file.suffix.lower() in suffixes and file.name[0] != "."]
+    if path.exists():
+        files = locations_of(path) or rasters_among(path.iterdir())
+    else:
+        files = rasters_among(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     if not files:
-        raise FileNotFoundError(f"No GeoTIFF, NetCDF, Zarr or other raster found at {location}. Check the path.")
-    return [str(file) for file in sorted(files)]
+        raise FileNotFoundError(
+            f"No GeoTIFF, NetCDF, Zarr or other raster found at {location}. Check the path. "
+            "For rasters in subfolders, give a pattern such as 'predictors/**/*.tif'."
+        )
+    return list(files)
 
 
 def _expand_url(url: str, options: StorageOptions) -> list[str | xr.Dataset]:
@@ -56,57 +91,74 @@ def _expand_url(url: str, options: StorageOptions) -> list[str | xr.Dataset]:
     folder = Location(url.rpartition("/")[0] if is_pattern else url, options)
     names = folder.names()
     if {"zarr.json", ".zgroup"} & set(names):
-        return [open_zarr(folder, chunks=None, mask_and_scale=False, decode_times=False)]
-    wanted = [
-        name
-        for name in fnmatch.filter(names, path_of(url).name if is_pattern else "*")
-        if Path(name).suffix.lower() in FOLDER_SUFFIXES
-    ]
+        return [open_zarr(folder, **AS_STORED)]
+    names = fnmatch.filter(names, path_of(url).name if is_pattern else "*")
+    wanted = list(filter(is_raster_name, names))
     if not wanted:
         raise FileNotFoundError(
             f"No GeoTIFF, Zarr or other raster found at {folder}. Check the URL and storage_options."
         )
+    log_left_out(set(names) - set(wanted))
     return [(folder / name).place for name in wanted]
 
 
-def _is_zarr(location: str) -> bool:
-    markers = (Path(location, marker) for marker in ("zarr.json", ".zgroup"))
-    return path_of(location).suffix.lower() == ".zarr" or any(map(Path.exists, markers))
-
-
-def label_of(item: str | xr.Dataset) -> str:
-    return path_of(item).name if isinstance(item, str) else f"The Dataset with {next(iter(item), 'nothing')!r}"
-
-
-def open_source(item: str | xr.Dataset, options: StorageOptions) -> RasterFile | Layers:
+def _open(item: str | xr.Dataset, options: StorageOptions) -> list[OpenSource]:
     if isinstance(item, xr.Dataset):
-        return Layers(item)
-    engine = "zarr" if _is_zarr(item) else "netcdf4" if path_of(item).suffix.lower() in NETCDF_SUFFIXES else None
-    if engine is None:
-        raster = RasterFile(item, options)
-        require_unique(raster.names, f"band name in {raster.label}:", "Give each band its own description.")
-        return raster
-    raw: dict[str, Any] = {"chunks": None, "mask_and_scale": False, "decode_times": False}
-    if engine == "netcdf4" and Location(item).is_remote:
-        raise ValueError(
-            f"{label_of(item)}: NetCDF cannot be read in parts from a URL. Download it, or convert it to Zarr."
-        )
-    dataset = (
-        open_zarr(Location(item, options), **raw)
-        if engine == "zarr"
-        else xr.open_dataset(item, engine=engine, cache=False, **raw)
-    )
+        layers = _layers_of(item)
+        return [OpenSource(layers, f"The Dataset with {layers.names[0]!r}", None)]
+    path = path_of(item)
+    if path.suffix.lower() == ".zarr" or is_zarr(Path(item)):
+        datasets = [open_zarr(Location(item, options), **AS_STORED)]
+    elif path.suffix.lower() in NETCDF_SUFFIXES and not item.startswith("/vsi"):
+        datasets = _open_netcdf(item)
+    else:
+        rasters = open_rasters(item, options)
+        for raster in rasters:
+            raster.names = distinct_band_names(raster.names, raster.stem, raster.label)
+        return [OpenSource(raster, raster.label, raster.stem) for raster in rasters]
     try:
-        return Layers(dataset)
+        return [OpenSource(_layers_of(dataset), path.name, path.stem) for dataset in datasets]
     except ValueError as error:
-        raise ValueError(f"{label_of(item)}: {error}") from None
+        raise ValueError(f"{path.name}: {error}") from None
 
 
-def frame_of(item: Source | RasterFile | Layers, options: StorageOptions) -> Frame:
-    if isinstance(item, Layers):
-        return item.frame
-    if isinstance(item, RasterFile):
-        return Frame.of(item.to_dataset((-1, -1)))
-    if isinstance(item, xr.Dataset | xr.DataArray):
-        return Frame.of(item)
-    return frame_of(open_source(expand(item, options)[0], options), options)
+def _layers_of(dataset: xr.Dataset) -> Layers:
+    return Layers(with_bands_apart(with_original_names(dataset)))
+
+
+def _open_netcdf(location: str) -> list[xr.Dataset]:
+    """Each group of the file that has layers, with the coordinates and the CRS of the groups above it."""
+    if Location(location).is_remote:
+        raise ValueError(
+            f"{path_of(location).name}: NetCDF cannot be read in parts from a URL. Download it, or convert it to Zarr."
+        )
+    groups = xr.open_groups(location, engine="netcdf4", cache=False, **AS_STORED)
+    datasets = []
+    for name, group in groups.items():
+        for parent in (groups[str(path)] for path in path_of(name).parents):
+            shared = [key for key, v in parent.variables.items() if key in group.dims or CRS_ATTRIBUTES & set(v.attrs)]
+            group = group.assign_coords({key: parent[key].variable for key in shared if key not in group.variables})
+        bounds = {variable.attrs.get("bounds") for variable in group.variables.values()}
+        if any(array.ndim > 1 and key not in bounds for key, array in group.data_vars.items()):
+            datasets.append(group)
+    return datasets or [groups["/"]]
+
+
+def _with_tiles_joined(sources: list[OpenSource]) -> list[OpenSource]:
+    """Put each image that Earth Engine exported as several files together again."""
+    images: dict[str, list[RasterFile]] = {}
+    entries: list[OpenSource | str] = []
+    for source in sources:
+        match = re.fullmatch(EARTH_ENGINE_TILE, source.stem or "")
+        if not (match and isinstance(source.content, RasterFile)):
+            entries.append(source)
+            continue
+        if match[1] not in images:
+            entries.append(match[1])
+        images.setdefault(match[1], []).append(source.content)
+    joined = {}
+    for stem, (first, *others) in images.items():
+        if others:
+            first.join(others, stem)
+        joined[stem] = OpenSource(first, first.label, first.stem)
+    return [joined[entry] if isinstance(entry, str) else entry for entry in entries]

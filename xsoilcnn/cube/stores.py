@@ -1,7 +1,7 @@
 """A Zarr store that is filled tile by tile, and knows which tiles are whole."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xsoilcnn._formats import damaged, reading, seal, unseal
+from xsoilcnn._filenames import with_original_names
+from xsoilcnn._formats import MODEL_ATTRIBUTE, FormatError, damaged, reading, seal, unseal
 from xsoilcnn._graphs import chunk_edges
 from xsoilcnn._storage import Location
 from xsoilcnn.cube.frame import Frame
@@ -54,13 +55,16 @@ class TileStore:
         return Span(top, left, bottom - top, right - left)
 
     def lay_out(self, variables: Mapping[str, xr.Variable], coordinates: str) -> None:
-        """Create the empty arrays, taking dimensions and attributes from `variables`."""
+        """Create the arrays that are missing or damaged, taking dimensions and attributes from `variables`."""
         from xsoilcnn._chunks import COMPRESSORS
 
-        root, (rows, columns) = self.location.group(), self.frame.grid.shape
-        for name in self.planes:
+        root = self.location.group()
+        rows, columns = self.frame.grid.shape
+        # GDAL reads the CRS from _CRS alone.
+        georeference = {"grid_mapping": "spatial_ref", "_CRS": {"wkt": self.frame.grid.crs.to_wkt()}}
+        for name in filter(self._lacks, self.planes):
             leading = variables[name].shape[:-2]
-            attrs = json.loads(json.dumps(variables[name].attrs, default=lambda value: np.asarray(value).tolist()))
+            attrs = json.loads(json.dumps(variables[name].attrs, default=_as_json))
             root.create_array(
                 name,
                 shape=(*leading, rows, columns),
@@ -69,11 +73,18 @@ class TileStore:
                 fill_value=np.nan,
                 compressors=COMPRESSORS,
                 dimension_names=list(map(str, variables[name].dims)),
-                attributes=attrs | {"grid_mapping": "spatial_ref", "coordinates": coordinates},
+                attributes=attrs | georeference | {"coordinates": coordinates},
                 overwrite=True,
             )
-        marks = {"shape": self.shape, "chunks": (1, 1, 1), "dtype": "int64", "fill_value": -1, "compressors": None}
-        root.require_group(PROGRESS).create_array(self.part, overwrite=True, **marks)
+        if self._lacks(f"{PROGRESS}/{self.part}"):
+            marks = {"shape": self.shape, "chunks": (1, 1, 1), "dtype": "int64", "fill_value": -1, "compressors": None}
+            # xarray opens the whole store as a tree only if every array names its dimensions.
+            dims = [f"{self.part}_{axis}" for axis in ("step", "row", "column")]
+            root.require_group(PROGRESS).create_array(self.part, overwrite=True, dimension_names=dims, **marks)
+
+    def lacking(self) -> list[str]:
+        """The paths of its arrays that are missing or damaged."""
+        return list(filter(self._lacks, [*self.planes, f"{PROGRESS}/{self.part}"]))
 
     def write(self, index: TileIndex, values: np.ndarray | None, checksum: int) -> None:
         """Write north-up (plane, row, column) `values`, if there are any, and then the mark."""
@@ -89,9 +100,22 @@ class TileStore:
         """Mark the tiles that are whole."""
         return self.frame.flip(_finished(self._marks))
 
-    def checksum(self, index: TileIndex) -> int:
-        with reading(f"The mark of the tile {index} in {self.location}", ValueError):
-            return int(self._marks[self._stored(index)]) // 2
+    def checksum(self, index: TileIndex) -> int | None:
+        """That of the cells which a finished tile was made from; or None if its mark or a chunk is lost or damaged."""
+        from xsoilcnn._chunks import UNREADABLE
+
+        place = (index[0],) * bool(self.steps) + self.frame.slices(self.span(index))
+        try:
+            checksum, is_blank = divmod(int(self._marks[self._stored(index)]), 2)
+            for array in () if is_blank else self._guarded_arrays:
+                array[..., *place]
+        except UNREADABLE:
+            return None
+        return checksum
+
+    def checksums(self, tiles: Sequence[TileIndex]) -> np.ndarray:
+        """Those in the marks of `tiles`, and −1 where there is no mark."""
+        return self._marks.vindex[tuple(np.transpose(list(map(self._stored, tiles))))] // 2
 
     @property
     def mark_key(self) -> str:
@@ -106,6 +130,22 @@ class TileStore:
     @cached_property
     def _arrays(self) -> dict[str, Any]:
         return {name: self._array(name).with_config({"write_empty_chunks": True}) for name in self.planes}
+
+    @cached_property
+    def _guarded_arrays(self) -> list[Any]:
+        import zarr
+
+        from xsoilcnn._chunks import WholeStore
+
+        root = zarr.open_group(WholeStore(self.location, {}, False), mode="r", use_consolidated=False)
+        return [root[name] for name in self.planes]
+
+    def _lacks(self, path: str) -> bool:
+        try:
+            self._array(path)
+        except FormatError:
+            return True
+        return False
 
     @cached_property
     def _marks(self) -> Any:
@@ -127,13 +167,14 @@ class TileStore:
 def claim(location: Location, record: dict[str, Any], settled: dict[str, Any]) -> tuple[dict[str, Any], str]:
     """Check that `location` is empty or holds the job that `record` describes. Nothing is written.
 
-    Returns the record with its state. A store that was begun keeps its own values of `settled`.
+    Returns the record with its state, which is "absent" if there is no store yet. A store that was begun keeps
+    its own values of `settled`.
     """
     record = json.loads(json.dumps(record))
     attributes = location.attributes()
     if attributes is None:
-        return settled | record, "new"
-    if RECORD not in attributes or (attributes.get(STATE) != "new" and PROGRESS not in location.group("r")):
+        return settled | record, "absent"
+    if RECORD not in attributes or (attributes.get(STATE) != "new" and location.subgroup(PROGRESS) is None):
         raise ValueError(
             f"{location} holds something that xsoilcnn did not write there, or is damaged. Choose a new store."
         )
@@ -146,19 +187,42 @@ def claim(location: Location, record: dict[str, Any], settled: dict[str, Any]) -
     return stored, state
 
 
-def begin(record: dict[str, Any], template: xr.Dataset, stores: list[TileStore]) -> None:
-    """Lay out `template`: its variables that `stores` fill stay empty, and the rest are written now."""
+def begin(record: dict[str, Any], template: xr.Dataset, stores: list[TileStore], state: str) -> None:
+    """Lay out `template`: its variables that `stores` fill stay as they are, and the rest are written now."""
     from xsoilcnn._chunks import write_whole
 
-    location, marks = stores[0].location, {name: store.mark_key for store in stores for name in store.planes}
+    location = stores[0].location
+    marks = {name: store.mark_key for store in stores for name in store.planes}
     layout = {"order": list(map(str, template)), "coordinates": list(map(str, template.coords)), "marks": marks}
     attrs = {RECORD: seal("store", record | layout), STATE: "new"}
-    # Never mode "w", which would delete whatever else the folder holds.
-    location.group("a", attributes=dict(attrs)).attrs.put(attrs)
-    write_whole(template.drop_vars(marks).drop_encoding().reset_coords().assign_attrs(attrs), location)
+    # In one step, since another call may have found the same place empty.
+    if state == "absent" and not location.create_group(attrs):
+        raise OtherJobError(f"Another call began the store {location} at the same moment. Choose a new store.")
+    location.group().attrs.update(attrs)
+    at_once = template.drop_vars(marks).drop_encoding().reset_coords()
+    if state != "absent":
+        for name in [*map(str, at_once.variables), *(path for store in stores for path in store.lacking())]:
+            location.remove_array(name)
+    write_whole(at_once.assign_attrs(attrs), location)
     for store in stores:
-        own = [name for name in template[next(iter(store.planes))].coords if name not in template.dims]
-        store.lay_out(template.variables, " ".join(map(str, own)))  # type: ignore[arg-type]
+        names = [name for name in template[next(iter(store.planes))].coords if name not in template.dims]
+        store.lay_out(template.variables, " ".join(map(str, names)))  # type: ignore[arg-type]
+    reopen(location)
+
+
+def is_laid_out(stores: Sequence[TileStore], state: str) -> bool:
+    """Whether all that `begin` writes is there and sound."""
+    if state in {"absent", "new"} or any(store.lacking() for store in stores):
+        return False
+    try:
+        dataset, record = _open(stores[0].location, partial=True, chunks=None)
+        dataset.drop_vars(record["marks"]).load()
+    except FormatError:
+        return False
+    return True
+
+
+def reopen(location: Location) -> None:
     location.group().attrs[STATE] = "unfinished"
 
 
@@ -192,15 +256,24 @@ def open_store(location: Location, partial: bool = False) -> xr.Dataset:
         coordinate.variable.load()
     # A copy, or a part, of this Dataset is not the store and need not share its layout.
     del dataset.attrs[RECORD]
+    if "probe" in dataset.attrs:
+        # A model's map of format version 1 names its model only in the record.
+        dataset.attrs.setdefault(MODEL_ATTRIBUTE, record["model"])
+    dataset = with_original_names(dataset)
     for variable in dataset.variables.values():
         on_grid = {"grid_mapping": "spatial_ref", "_FillValue": np.float32("nan")}
         variable.encoding = on_grid if "grid_mapping" in variable.encoding else {}
-    return dataset.assign(finished=_finished_cells(location, dataset, record["tile"])) if partial else dataset
+    return dataset.assign(finished=_finished_cells(location, dataset, record)) if partial else dataset
+
+
+def _as_json(value: object) -> object:
+    """An attribute that JSON has no type for: an array, or whatever else a library attached."""
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
 
 
 def _is_own(location: Location) -> bool:
     """A copy that xarray made has the record, but not the marks."""
-    return RECORD in (location.attributes() or {}) and PROGRESS in location.group("r")
+    return RECORD in (location.attributes() or {}) and location.subgroup(PROGRESS) is not None
 
 
 def _record(location: Location, attributes: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
@@ -235,13 +308,16 @@ def _finished(marks: Any) -> np.ndarray:
     return done
 
 
-def _finished_cells(location: Location, dataset: xr.Dataset, tile: list[int]) -> xr.Variable:
+def _finished_cells(location: Location, dataset: xr.Dataset, record: Mapping[str, Any]) -> xr.Variable:
     import dask.array as da
 
-    frame, marks = Frame.of(dataset), location.group("r")[PROGRESS]
-    done = np.all([_finished(array).all(axis=0) for array in marks.array_values()], axis=0)
+    frame = Frame.of(dataset)
+    root = location.group("r")
+    with reading(f"An array in {location}/{PROGRESS}", ValueError):
+        marks = [root[path] for path in {key.partition("/c/")[0] for key in record["marks"].values()}]
+    done = np.all([_finished(array).all(axis=0) for array in marks], axis=0)
     by_tile = da.from_array(done, chunks=1)
-    chunks = da.core.normalize_chunks(tuple(tile), frame.grid.shape)
+    chunks = da.core.normalize_chunks(tuple(record["tile"]), frame.grid.shape)
     cells = by_tile.map_blocks(_fill_tile, chunks=chunks, meta=np.empty((0, 0), bool))
     return xr.Variable(frame.dims, cells, {"long_name": "cells whose tile is written, at every time"})
 

@@ -17,6 +17,8 @@ from xsoilcnn.folds.sites import Buffer, Sites
 from xsoilcnn.samples.dataset import Samples
 from xsoilcnn.samples.groups import deal_groups, draw_groups, share_of
 
+DEFAULT_TEST_SHARE = 0.15
+
 # Marks, among some rows, about a fraction of all rows.
 Draw = Callable[[np.ndarray, float, np.random.Generator], np.ndarray]
 
@@ -61,7 +63,8 @@ class Design(ABC):
     Parameters
     ----------
     test_frac
-        The share of rows that is frozen until the final model is scored on it.
+        The share of rows that is frozen until the final model is scored on it. By default 15%, but none in ``fit``,
+        whose map learns from every row.
     calibration_frac
         The share of rows that sets the final model's intervals, in place of out-of-fold residuals.
     test_ids, calibration_ids
@@ -70,16 +73,22 @@ class Design(ABC):
 
     name: ClassVar[str]
 
-    test_frac: float = 0.15
+    test_frac: float | None = None
     calibration_frac: float = 0.0
     test_ids: Any = field(default=None, repr=False, compare=False)
     calibration_ids: Any = field(default=None, repr=False, compare=False)
     random_state: int = 42
 
     def __post_init__(self) -> None:
-        shares = [number(name, getattr(self, name), below=1) for name in ("test_frac", "calibration_frac")]
-        number("test_frac + calibration_frac", sum(shares), below=1)
+        test = number("test_frac", self.test_share, below=1)
+        calibration = number("calibration_frac", self.calibration_frac, below=1)
+        number("test_frac + calibration_frac", test + calibration, below=1)
         whole_number("random_state", self.random_state, 0)
+
+    @property
+    def test_share(self) -> float:
+        """`test_frac`, with its default filled in."""
+        return DEFAULT_TEST_SHARE if self.test_frac is None else self.test_frac
 
     def plan(self, samples: xr.Dataset) -> FoldPlan:
         """Give each row of `samples` its role. No target is looked at."""
@@ -99,7 +108,7 @@ class Design(ABC):
         rest = np.arange(len(samples))
         for rows in sets.values():
             rest = rest[~sites.near(rest, rows)]
-        for role, fraction in [("test", self.test_frac), ("calibration", self.calibration_frac)]:
+        for role, fraction in [("test", self.test_share), ("calibration", self.calibration_frac)]:
             if role not in sets:
                 sets[role] = rest[draw(rest, fraction, self._rng(role))] if fraction and len(rest) else rest[:0]
                 rest = rest[~sites.near(rest, sets[role])]

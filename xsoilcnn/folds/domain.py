@@ -13,6 +13,7 @@ from pyproj import CRS
 from xsoilcnn._checks import require_choice
 from xsoilcnn.cube.encoding import Encoding
 from xsoilcnn.cube.layers import Layers
+from xsoilcnn.cube.outliers import with_limits
 from xsoilcnn.cube.predictors import find_complete
 from xsoilcnn.cube.sphere import Space
 from xsoilcnn.samples.dataset import Samples, require_predictors
@@ -23,6 +24,7 @@ from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE
 from xsoilcnn.samples.table import read_predictors
 from xsoilcnn.tables.files import read_table
 from xsoilcnn.tables.names import named_columns
+from xsoilcnn.tables.polygons import read_shapes
 
 SpaceName = Literal["geographic", "feature"]
 
@@ -80,8 +82,9 @@ def _prediction_points(samples: Samples, domain: Any, crs: CRS, size: int, with_
         return Points(table, other.x, other.y, CRS.from_wkt(other.recipe.crs))
     if isinstance(domain, xr.Dataset | xr.DataArray):
         return _sample_cube(samples, domain if isinstance(domain, xr.Dataset) else domain.to_dataset(name="mask"), size)
-    if isinstance(domain, shapely.Geometry | gpd.GeoSeries):
-        domain = gpd.GeoDataFrame(geometry=gpd.GeoSeries(domain))
+    domain = read_shapes(domain, crs, "domain's points or polygons")
+    if isinstance(domain, gpd.GeoSeries):
+        domain = gpd.GeoDataFrame(geometry=domain)
     elif isinstance(domain, np.ndarray) and domain.shape[1:] == (2,):
         domain = pd.DataFrame(domain, columns=["x", "y"])
     table = read_table(domain, what="domain points or polygons")
@@ -149,7 +152,8 @@ def _features(samples: Samples, table: pd.DataFrame) -> tuple[np.ndarray, np.nda
     require_predictors(predictors, table.columns, "For space='feature', the domain (a cube or a table) lacks")
     coded = [replace(p, labels=None) if table[p.name].dtype.kind == "f" else p for p in predictors]
     raw, centres = read_predictors(table, coded)[1].astype(np.float32), samples.centres
-    encoding = Encoding.fit(predictors, centres)
-    own, theirs = (encoding.encode_table(values).astype(np.float64) for values in (centres, raw))
+    encoding = Encoding.fit(with_limits(predictors, centres), centres)
+    own = encoding.encode_table(centres).astype(np.float64)
+    theirs = encoding.unclipped().encode_table(raw).astype(np.float64)
     scale = np.where([channel.code is None for channel in encoding.channels], own.std(axis=0, ddof=1), 1)
     return own / scale, theirs[find_complete(raw, predictors)] / scale

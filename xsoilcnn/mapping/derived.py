@@ -8,14 +8,16 @@ import numpy as np
 import xarray as xr
 from pyproj import CRS
 
+from xsoilcnn._formats import MODEL_ATTRIBUTE
 from xsoilcnn._graphs import as_one_key
 from xsoilcnn.cube.frame import Frame
 from xsoilcnn.cube.grid import transformer
 from xsoilcnn.cube.sphere import Space
 from xsoilcnn.training import calibration
-from xsoilcnn.training.axes import targets_in
+from xsoilcnn.training.axes import band_units, targets_in
 from xsoilcnn.training.catalogue import smeared_means
 from xsoilcnn.training.ensemble import Ensemble
+from xsoilcnn.training.identity import fingerprint, require_made_by
 from xsoilcnn.uncertainty.applicability import profile_values
 from xsoilcnn.uncertainty.error_profile import ErrorProfile
 from xsoilcnn.uncertainty.smearing import SmearingMethod
@@ -26,6 +28,11 @@ def smear_map(maps: xr.Dataset, ensemble: Ensemble, method: SmearingMethod, sour
         raise ValueError("The map has no band ensemble_median. Rename your median band to that.")
     median = maps["ensemble_median"]
     present = targets_in(median, ensemble.recipe)
+    require_made_by(ensemble, maps, "ensemble_median")
+    if any(factor != 1 for factor in band_units(median, ensemble.recipe)[1].values.ravel()):
+        raise ValueError(
+            "The map's units are not the model's, in which its mean is calibrated. Smear, and then convert."
+        )
     targets = present.values.ravel().tolist()
     means, attrs = smeared_means(ensemble, method, source, targets)
     if any(set(mean.needs) - set(targets) for mean in means):
@@ -34,7 +41,7 @@ def smear_map(maps: xr.Dataset, ensemble: Ensemble, method: SmearingMethod, sour
     smeared = [_cell_by_cell(mean.function, *(planes[targets.index(t)] for t in mean.needs)).data for mean in means]
     stacked = np.stack(smeared).reshape(present.shape + planes[0].shape)
     mean = xr.DataArray(stacked, dims=present.dims + planes[0].dims).transpose(*median.dims)
-    return _labelled(mean, median, "smeared_mean", attrs)
+    return _labelled(mean, median, "smeared_mean", attrs | {MODEL_ATTRIBUTE: fingerprint(ensemble)})
 
 
 def model_error_profile(ensemble: Ensemble, profile: ErrorProfile, target: str, source: str | None) -> ErrorProfile:

@@ -1,34 +1,44 @@
 """Maps as cloud-optimised GeoTIFFs, in bounded memory."""
 
+import os
+import shutil
 import tempfile
+import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import numpy as np
 import rasterio
 import rasterio.shutil
 import xarray as xr
+from rasterio._err import CPLE_BaseError
+from rasterio.errors import RasterioError
 from rasterio.windows import Window
 
 from xsoilcnn._checks import listing, require_unique
+from xsoilcnn._filenames import file_stem
 from xsoilcnn._progress import counter
 from xsoilcnn._storage import Location, StorageOptions
+from xsoilcnn.cube.axes import with_regular_axes
 from xsoilcnn.cube.grid import Grid, Span
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.packing import STALE_ATTRIBUTES
 from xsoilcnn.cube.predictors import HISTORY, is_categorical
 from xsoilcnn.cube.stores import require_complete
+from xsoilcnn.mapping.scratch import scratch_folder
 
 BLOCK = 512
+NAN = np.float32("nan")
 VALUES_AT_ONCE = 2**25
 GDAL_CACHE_BYTES = 2**27
 # A process may have as few as 256 handles. Further files are reopened for each window, which is slower.
 MOST_OPEN = 64
+# A GIS leaves statistics and overviews in these, and would show them for the new file too.
+SIDE_FILES = (".aux.xml", ".ovr")
 
 
 @dataclass(frozen=True)
@@ -63,7 +73,8 @@ def to_cog(
     Parameters
     ----------
     folder
-        A local folder or a URL. Files are assembled on local disk, and appear whole.
+        A local folder or a URL. Files are assembled on local disk, and appear only once all of them have
+        been read back whole.
     overwrite
         Replace files of the same names.
 
@@ -76,36 +87,85 @@ def to_cog(
     'clay.tif'
     """
     require_complete(maps.attrs, "The map")
-    target, (layers, files) = Location(folder, storage_options), _planes_of(maps)
+    target, (layers, files) = Location(folder, storage_options), _planes_of(with_regular_axes(maps))
     require_unique((file.name.lower() for file in files), "file name", "Rename variables that differ only in case.")
     if not overwrite and (taken := sorted({file.name for file in files} & set(target.names()))):
         raise FileExistsError(f"{target} already holds {listing(taken)}. Pass overwrite=True to replace them.")
     if not target.is_remote:
         Path(target.place).mkdir(parents=True, exist_ok=True)
-    with (
-        tempfile.TemporaryDirectory(prefix=".", dir=None if target.is_remote else target.place) as scratch,
-        rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES),
-    ):
-        _write_tiled(layers, files, Path(scratch), progress)
+    parent = Path(tempfile.gettempdir() if target.is_remote else target.place)
+    with scratch_folder(parent) as scratch, rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES):
+        checksums = _write_tiled(layers, files, scratch, progress)
         with counter("Adding overviews", len(files), "file", progress) as bar:
             for file in files:
-                tiled, finished = Path(scratch, file.name), Path(scratch, "cog")
-                resampling = "mode" if is_categorical(file.attrs) else "average"
-                options = {"compress": "deflate", "predictor": "yes", "bigtiff": "if_safer", "blocksize": BLOCK}
-                rasterio.shutil.copy(tiled, finished, driver="COG", overview_resampling=resampling, **options)
-                tiled.unlink()
-                if target.is_remote:
-                    fs, path = (target / file.name).filesystem
-                    fs.put_file(str(finished), path)
-                else:
-                    finished.replace(Path(target.place, file.name))
+                with _writing(scratch / file.name):
+                    _optimise(scratch / file.name, file)
+                    _require_whole(scratch / file.name, checksums[file.name])
                 bar.update()
+        for file in files:
+            _publish(scratch / file.name, target / file.name)
     return [str(target / file.name) for file in files]
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RasterioError, CPLE_BaseError, SystemError) as error:
+        free = shutil.disk_usage(path.parent).free
+        raise OSError(
+            f"Cannot write {path.name} in {path.parents[1]}, whose disk may be full: it has {free / 1e6:,.1f} MB free. "
+            f"No file was replaced. Make room, or choose another folder. ({error})"
+        ) from error
+
+
+def _optimise(path: Path, file: _File) -> None:
+    """Replace a tiled GeoTIFF with its cloud-optimised copy."""
+    copy = path.with_name("cog")
+    resampling = "mode" if is_categorical(file.attrs) else "average"
+    options = {"compress": "deflate", "predictor": "yes", "bigtiff": "if_safer", "blocksize": BLOCK}
+    rasterio.shutil.copy(path, copy, driver="COG", overview_resampling=resampling, **options)
+    copy.replace(path)
+
+
+def _require_whole(path: Path, checksums: dict[Span, int]) -> None:
+    """GDAL does not report a write that fails as it closes a file, and reads the lost blocks as nodata."""
+    with path.open("rb+") as written:
+        os.fsync(written.fileno())
+    with rasterio.open(path) as raster:
+        for span, checksum in checksums.items():
+            if _checksum(raster.read(window=_window(span))) != checksum:
+                raise OSError(f"{span} read back differently")
+        levels = len(raster.overviews(1))
+    for level in range(levels):
+        with rasterio.open(path, overview_level=level) as overview:
+            for (row, column), window in overview.block_windows(1):
+                # It raises for a block that was never written.
+                overview.block_size(1, row, column)
+                overview.read(window=window)
+
+
+def _publish(path: Path, destination: Location) -> None:
+    if destination.is_remote:
+        fs, remote_path = destination.filesystem
+        fs.put_file(str(path), remote_path)
+        return
+    path.replace(path.parents[1] / path.name)
+    for suffix in SIDE_FILES:
+        (path.parents[1] / (path.name + suffix)).unlink(missing_ok=True)
+
+
+def _checksum(values: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(values).data)
+
+
+def _window(span: Span) -> Window:
+    return Window(span.left, span.top, span.columns, span.rows)
 
 
 def _planes_of(maps: xr.Dataset) -> tuple[Layers, list[_File]]:
     """Every (y, x) slice of every variable as a layer."""
-    whole, files = Layers(maps), []
+    whole, files = Layers(maps, declared_only=True), []
     planes: dict[str, xr.Variable] = {}
     for name in whole.on_grid:
         attrs = {key: value for key, value in whole.attrs(name).items() if key != HISTORY}
@@ -117,10 +177,8 @@ def _planes_of(maps: xr.Dataset) -> tuple[Layers, list[_File]]:
                 planes[f"plane{len(planes)}"] = xr.Variable(plane.dims, plane._data, attrs, band.encoding)
                 own[f"plane{len(planes) - 1}"] = " ".join([stem, *(text.removesuffix(" 00:00:00") for text in labels)])
                 units.append(str((_target_units(band[at]) | attrs).get("units", "")))
-            # Whatever a name holds, the file stays in the folder.
-            file = f"{quote(stem, safe=' ()+,=@').replace('.', '%2E', stem.startswith('.'))}.tif"
-            files.append(_File(file, own, units, _target_units(band) | attrs))
-    return Layers(whole.frame.dataset(planes)), files
+            files.append(_File(f"{file_stem(stem)}.tif", own, units, _target_units(band) | attrs))
+    return Layers(whole.frame.dataset(planes), declared_only=True), files
 
 
 def _by_target_and_depth(band: xr.DataArray, name: str) -> Iterator[tuple[str, xr.DataArray]]:
@@ -140,24 +198,38 @@ def _target_units(band: xr.DataArray) -> dict[str, Any]:
     return {"units": units.values.item()} if units is not None and not units.ndim else {}
 
 
-def _write_tiled(layers: Layers, files: list[_File], scratch: Path, progress: bool | None) -> None:
-    grid = layers.grid
+def _write_tiled(
+    layers: Layers, files: list[_File], scratch: Path, progress: bool | None
+) -> dict[str, dict[Span, int]]:
+    """Write plain tiled GeoTIFFs, and return the checksum of each file's windows."""
     # All variables of a window are computed together, since a lazy map's bands share their tasks.
-    spans = list(_spans(grid, len(layers.names)))
+    spans = list(_spans(layers.grid, len(layers.names)))
+    checksums: dict[str, dict[Span, int]] = {file.name: {} for file in files}
     with ExitStack() as opened, counter("Writing", len(spans), "window", progress) as bar:
-        kept = {file.name: opened.enter_context(_create(scratch / file.name, file, grid)) for file in files[:MOST_OPEN]}
-        for file in files[MOST_OPEN:]:
-            _create(scratch / file.name, file, grid).close()
+        kept: dict[str, Any] = {}
+        for file in files:
+            with _writing(scratch / file.name):
+                raster = _create(scratch / file.name, file, layers.grid)
+                if len(kept) < MOST_OPEN:
+                    kept[file.name] = opened.enter_context(raster)
+                else:
+                    raster.close()
         for span in spans:
             part = layers.part(span, layers.names)
-            values, start = part.stack(layers.names, part.chunks(len(layers.names)))[0].compute(), 0
-            for file in files:
-                own, start = values[start : start + len(file.planes)], start + len(file.planes)
-                own = _as_bytes(own, file) if file.is_bytes else own
+            values = part.stack(layers.names, part.chunks(len(layers.names)))[0].compute()
+            ends = np.cumsum([len(file.planes) for file in files])
+            for file, planes in zip(files, np.split(values, ends[:-1]), strict=True):
+                # NaN has many bit patterns, and GDAL need not keep them.
+                planes = _as_bytes(planes, file) if file.is_bytes else np.where(np.isnan(planes), NAN, planes)
+                checksums[file.name][span] = _checksum(planes)
                 path = scratch / file.name
-                with nullcontext(kept[file.name]) if file.name in kept else rasterio.open(path, "r+") as raster:
-                    raster.write(own, window=Window(span.left, span.top, span.columns, span.rows))
+                with (
+                    _writing(path),
+                    nullcontext(kept[file.name]) if file.name in kept else rasterio.open(path, "r+") as raster,
+                ):
+                    raster.write(planes, window=_window(span))
             bar.update()
+    return checksums
 
 
 def _as_bytes(values: np.ndarray, file: _File) -> np.ndarray:
@@ -181,5 +253,10 @@ def _create(path: Path, file: _File, grid: Grid) -> Any:
     )  # fmt: skip
     raster.descriptions = tuple(file.planes.values())
     raster.units = file.units
-    raster.update_tags(**{str(k): str(v) for k, v in file.attrs.items() if k not in {*STALE_ATTRIBUTES, "bidx", "ns"}})
+    raster.update_tags(**{str(k): _tag(v) for k, v in file.attrs.items() if k not in {*STALE_ATTRIBUTES, "bidx", "ns"}})
     return raster
+
+
+def _tag(value: object) -> str:
+    """NumPy would abridge a long array, and spell its scalars' types."""
+    return str(value.tolist() if isinstance(value, np.ndarray | np.generic) else value)

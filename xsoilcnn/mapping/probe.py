@@ -45,7 +45,9 @@ class Probe:
 
     def __call__(self, bands: BandSet, patches: np.ndarray) -> BandSet:
         """Hand on `bands`, unless a third of the (profile, predictor, y, x) `patches` differ from training."""
-        encoding, centres = bands.dissimilarity.encoding, centre_cells(patches)
+        assert bands.final is not None
+        encoding = bands.final.encoding
+        centres = centre_cells(patches)
         present = ~find_missing(centres, encoding.predictors)[:, [channel.predictor for channel in encoding.channels]]
         shifts = np.abs(encoding.encode_table(centres) - self.channels)
         moved = present & (shifts > PREDICTOR_TOLERANCE * bands.dissimilarity.reference.std(axis=0))

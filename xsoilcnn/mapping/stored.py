@@ -11,7 +11,7 @@ from xsoilcnn._formats import digest
 from xsoilcnn._storage import Location
 from xsoilcnn._workers import Workers
 from xsoilcnn.cube import stores
-from xsoilcnn.cube.filling import Filling, fill, require_same_cube, tile_that_fits
+from xsoilcnn.cube.filling import Filling, fill, sound_tiles, tile_that_fits
 from xsoilcnn.cube.grid import Span
 from xsoilcnn.cube.reading import read_block
 from xsoilcnn.mapping.probe import Probe, plan_probe, probe_note
@@ -19,18 +19,17 @@ from xsoilcnn.mapping.request import Request
 from xsoilcnn.mapping.tile import predict_tile
 from xsoilcnn.training.catalogue import describe
 from xsoilcnn.training.ensemble import Ensemble
+from xsoilcnn.training.identity import full_digest
 from xsoilcnn.uncertainty.dissimilarity import Dissimilarity
-
-CALIBRATING = ["observed", "predicted", "fold", "group", "di"]
 
 
 def map_to_store(
-    request: Request, ensemble: Ensemble | None, location: Location, probe: bool, progress: bool | None
+    request: Request, ensemble: Ensemble | None, location: Location, probe: bool, verify: bool, progress: bool | None
 ) -> xr.Dataset:
     layers, names, bands = request.layers, request.names, request.bands
     record: dict[str, Any] = {
         "kind": "map",
-        "model": _digest(ensemble) if ensemble else _applicability_digest(bands.dissimilarity),
+        "model": full_digest(ensemble) if ensemble else _applicability_digest(bands.dissimilarity),
         "grid": layers.frame.description,
         "time axis": layers.time_labels(names),
         "extent": [request.span, bands.area and hashlib.sha256(bands.area.polygons.wkb).hexdigest()],
@@ -39,26 +38,27 @@ def map_to_store(
         "edge": request.edge,
         "precision": bands.hardware.precision,
     } | ({"tile": request.tile} if request.tile else {})
-    graph = layers.graph_digest(names)
-    record, state = stores.claim(location, record, {"tile": default_tile(request), "graph": graph})
+    record, state = stores.claim(location, record, {"tile": default_tile(request)})
     filling = filling_for(request, location, tuple(record["tile"]))
     workers = Workers(filling, progress, durable=True)
 
-    done = np.zeros(filling.store.shape, bool) if state == "new" else filling.store.finished()
-    if state != "new":
-        require_same_cube(filling, workers, done, _itself, record["graph"] == graph)
+    is_laid_out = stores.is_laid_out([filling.store], state)
+    done = sound_tiles(filling, workers, _itself, verify) if is_laid_out else np.zeros(filling.store.shape, bool)
     if state == "complete" and done.all():
         return stores.open_store(location)
     planned = plan_probe(ensemble, layers, request.span) if ensemble and probe else "switched off"
     if ensemble and isinstance(planned, Probe):
         reads = [partial(_read_window, cell, ensemble.final.window) for cell in planned.cells.tolist()]
         planned(bands, np.array(workers.run(reads, "Probing", unit="profile")))
-    if state == "new":
+    if not is_laid_out:
         shape = (bands.n_planes, max(1, layers.steps(names)), *request.span[2:])
         template = request.dataset(np.broadcast_to(np.float32("nan"), shape))
         if ensemble:
             template = describe(ensemble, template).assign_attrs(probe=probe_note(planned))
-        stores.begin(record, template, [filling.store])
+        stores.begin(record, template, [filling.store], state)
+        done = sound_tiles(filling, workers, _itself, verify)
+    elif state == "complete":
+        stores.reopen(location)
     fill(filling, workers, done, "Mapping", _itself)
     stores.complete(location)
     return stores.open_store(location)
@@ -85,19 +85,6 @@ def _itself(filling: Filling) -> Filling:
 
 def _read_window(cell: list[int], window: int, filling: Filling) -> np.ndarray:
     return read_block(filling.layers, filling.names, cell[0], Span(cell[1], cell[2], 1, 1).grown(window // 2))
-
-
-def _digest(ensemble: Ensemble) -> str:
-    """Equal for a model and for its loaded copy, in any release.
-
-    So it takes numbers and no settings, which a release may add to. Those, like an estimator, show in the predictions.
-    """
-    final, recipe = ensemble.final, ensemble.recipe
-    arrays = [values for member in final.members for _, values in sorted(member.arrays.items())]
-    rows = [ensemble.reserved, *(source.rows for source in ensemble.sources.values())]
-    tables = [ensemble.training.filter(regex=r"^(x|y|predicted_\d+)$"), *(own[CALIBRATING] for own in rows)]
-    meaning = [recipe.targets, recipe.units, recipe.scales, recipe.rules, final.clamps]
-    return digest(meaning, [int(m.seed) for m in final.members], *arrays, *(own.to_numpy(np.float64) for own in tables))
 
 
 def _applicability_digest(core: Dissimilarity) -> str:

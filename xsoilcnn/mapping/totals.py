@@ -10,20 +10,21 @@ import pandas as pd
 import xarray as xr
 
 from xsoilcnn._checks import listing, number, require_choice, require_known
+from xsoilcnn.cube.axes import with_regular_axes
 from xsoilcnn.cube.frame import Frame
 from xsoilcnn.cube.regions import Regions
 from xsoilcnn.cube.stores import require_complete
 from xsoilcnn.mapping.zonal import sum_by_region
-from xsoilcnn.samples.stocks import unit_spelling
+from xsoilcnn.samples.units import SQUARE_METRES, unit_spelling
 from xsoilcnn.training import calibration
-from xsoilcnn.training.axes import targets_in
+from xsoilcnn.training.axes import band_units, targets_in
 from xsoilcnn.training.ensemble import Ensemble
+from xsoilcnn.training.identity import require_made_by
 from xsoilcnn.uncertainty.aggregation import ErrorField
 
 logger = logging.getLogger(__name__)
 
 COLUMNS = ["area", "mean", "total", "lower", "upper", "outside_aoa", "unmapped_area"]
-SQUARE_METRES = {"m2": 1.0, "ha": 1e4, "km2": 1e6}
 MEANS = ("smeared_mean", "smeared_mean_total", "smeared_mean_level", "ensemble_mean", "ensemble_median")
 # A polygon's area and the sum of its cells' differ by rounding, and by the curvature of their edges.
 SAME_AREA, FOLDED = 1e-4, 1.05
@@ -43,12 +44,19 @@ def region_totals(
     require_complete(maps.attrs, "The map")
     number("level", level, below=1, zero=False)
     require_choice("area_units", area_units := unit_spelling(str(area_units)), SQUARE_METRES)
-    frame, band = Frame.of(maps), _mean_band(maps, ensemble, name)
+    maps = with_regular_axes(maps)
+    frame = Frame.of(maps)
+    band = _mean_band(maps, ensemble, name)
     # The AOA's own dimensions come last, so that its planes repeat along the band's.
     last = [dim for dim in (maps["aoa"].dims if "aoa" in maps else ()) if dim not in frame.dims]
     band = band.transpose(..., *last, *frame.dims)
     planes = {dim: band.sizes[dim] for dim in band.dims[:-2]}
     targets = targets_in(band, ensemble.recipe).set_dims(planes).values.ravel().tolist()
+    require_made_by(ensemble, maps, str(band.name))
+    labels, factors = band_units(band, ensemble.recipe)
+    if (factors != 1).any():
+        # The errors were calibrated in the model's units.
+        band = band.copy(data=(band.variable * factors).data)
     regions = Regions.on(frame.grid, source, label)
     fields = [error_field(ensemble, target) for target in targets]
     aoa = _north_up(maps["aoa"].transpose(*last, *frame.dims), frame) if "aoa" in maps else None
@@ -62,8 +70,10 @@ def region_totals(
         for region, (plane, field) in product(range(len(regions.labels)), enumerate(fields))
     ]
     table = pd.DataFrame(lines, _index(regions.labels, band), COLUMNS, np.float64)
+    to_model = np.tile(factors.set_dims(planes).values.ravel(), len(regions.labels))
+    table[["mean", "total", "lower", "upper"]] /= to_model[:, None]
     table[["mean_lower", "mean_upper"]] = table[["lower", "upper"]].div(table["area"], axis=0)
-    by_plane = [_total_units(ensemble.recipe.units[target], area_units) for target in targets]
+    by_plane = [_total_units(str(units), area_units) for units in labels.set_dims(planes).values.ravel()]
     units, per = zip(*by_plane * len(regions.labels), strict=True)
     table[["total", "lower", "upper"]] /= np.array(per)[:, None]
     table[["area", "unmapped_area"]] /= SQUARE_METRES[area_units]

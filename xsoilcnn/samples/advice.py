@@ -6,11 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from xsoilcnn._checks import listing
-from xsoilcnn._warn import warn_user
-from xsoilcnn.cube.layers import Layers
-from xsoilcnn.cube.predictors import HISTORY, Predictor
+from xsoilcnn.cube.predictors import Predictor
 from xsoilcnn.samples.groups import number_groups
-from xsoilcnn.samples.inspection import Inspection, likely_nodata
 from xsoilcnn.samples.points import Points
 from xsoilcnn.tables.names import plain
 
@@ -18,16 +15,6 @@ logger = logging.getLogger(__name__)
 
 USUAL_CODES, MOST_USUAL_CLASSES, POINTS_PER_CLASS = np.arange(31), 12, 10
 FROM_TABLE = "If the table holds the predictors, use xs.from_table."
-
-
-def warn_of_undeclared_nodata(layers: Layers, predictors: Sequence[Predictor], found: Inspection) -> None:
-    for predictor, centres, extremes in zip(predictors, found.centres.T, found.extremes, strict=True):
-        name, history = predictor.name, layers.attrs(predictor.name)[HISTORY]
-        if code := likely_nodata(predictor, centres, extremes, history["scale"], history["offset"]):
-            warn_user(
-                f"Layer {name!r} holds {code}, which looks like nodata that is not declared, and is being used as a "
-                f"value. To mask it, open its source with xs.open_predictors(..., nodata={{{name!r}: {code}}})."
-            )
 
 
 def warn_of_undeclared_classes(predictors: Sequence[Predictor], centres: np.ndarray) -> None:

@@ -11,6 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from xsoilcnn._checks import listing, require_known
+from xsoilcnn._filenames import with_original_names
 from xsoilcnn._formats import reading
 from xsoilcnn.cube.predictors import Predictor
 from xsoilcnn.cube.windows import central
@@ -81,7 +82,7 @@ class Samples:
 
     def __init__(self, dataset: xr.Dataset) -> None:
         self.recipe = Recipe.of(dataset)
-        self._dataset = dataset
+        self._dataset = with_original_names(dataset)
         if not set(PATCH_DIMS) <= set(dataset.dims):
             raise ValueError(
                 f"Samples need the dimensions {listing(PATCH_DIMS)}. Select with a list, as in "

@@ -10,9 +10,11 @@ import numpy as np
 import pandas as pd
 
 from xsoilcnn._checks import listing, require_unique
+from xsoilcnn.samples.depth_columns import DepthUnits, centimetres_per_unit, read_depths
 from xsoilcnn.samples.groups import number_groups
 from xsoilcnn.samples.points import Points
-from xsoilcnn.tables.cells import numeric_column, row_name
+from xsoilcnn.samples.pooling import MAX_POOLED_SHARE
+from xsoilcnn.tables.cells import row_name
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +22,6 @@ Layer = tuple[float, float]
 DepthColumns = Literal["auto"] | tuple[str, str] | None
 
 DEPTH_COLUMNS = ("top", "bottom")
-DEEPEST_IN_METRES = 3
 # Up to this share of rows that break a set of layers are slips. More make it a table of horizons.
 STRAY_SHARE = 0.05
 
@@ -42,29 +43,34 @@ def depth_names(depth: DepthColumns) -> Sequence[str]:
     return depth if isinstance(depth, tuple | list) else ()
 
 
-def find_layers(table: pd.DataFrame, depth: DepthColumns, inputs: Sequence[str]) -> pd.DataFrame | None:
-    """The columns of top and bottom, if the rows are layers to be modelled apart. `inputs` are the model's columns."""
-    automatic, names = isinstance(depth, str) and depth == "auto", depth
+def find_layers(
+    table: pd.DataFrame, depth: DepthColumns, units: DepthUnits, inputs: Sequence[str]
+) -> tuple[np.ndarray, tuple[str, str]] | None:
+    """Each row's top and bottom in cm, and their columns, if the rows are layers to be modelled apart.
+
+    `inputs` are the model's columns.
+    """
+    automatic = isinstance(depth, str) and depth == "auto"
     if automatic:
         # Sorted, so that "top" wins over "Top".
         by_case = {name.lower(): name for name in sorted(set(table.columns) - set(inputs))}
-        names = (by_case["top"], by_case["bottom"]) if set(DEPTH_COLUMNS) <= set(by_case) else None
-    if names is None:
+        depth = (by_case["top"], by_case["bottom"]) if set(DEPTH_COLUMNS) <= set(by_case) else None
+    if depth is None:
         return None
-    if np.shape(names) != (2,):
+    if np.shape(depth) != (2,):
         raise ValueError(f"depth must be the columns of the layers' top and bottom, 'auto' or None, not {depth!r}.")
+    names = depth[0], depth[1]
     try:
-        bounds = np.column_stack([numeric_column(table, name, "depth column") for name in names])
+        upper, lower = read_depths(table, *names)
     except ValueError as error:
         raise ValueError(f"{error} If the rows are not layers, pass depth=None.") from None
+    bounds = np.column_stack([upper, lower])
     layers, member, counts = np.unique(bounds, axis=0, return_inverse=True, return_counts=True)
     if automatic and len(layers) == 1:
         return None
     subject = f"The columns {listing(names)}"
     if _are_layers(layers):
-        if layers.max() <= DEEPEST_IN_METRES and np.diff(layers).min() < 1:
-            raise ValueError(f"{subject} end at {layers.max():g}, which looks like metres. Give depths in cm.")
-        return pd.DataFrame(bounds, columns=list(names))
+        return np.round(bounds * centimetres_per_unit(names, upper, lower, units), 9), names
     common = counts > STRAY_SHARE * len(bounds)
     if common.sum() > 1 and _are_layers(layers[common]) and (stray := ~common[member]).mean() <= STRAY_SHARE:
         raise ValueError(
@@ -73,28 +79,26 @@ def find_layers(table: pd.DataFrame, depth: DepthColumns, inputs: Sequence[str])
             "those rows, or put the table through xs.harmonize_depths. depth=None pools all depths."
         )
     finding = f"{subject} hold horizons that overlap or lack a depth, not standard layers"
-    if not automatic:
-        raise ValueError(f"{finding}. Put the table through xs.harmonize_depths first.")
-    logger.warning("%s, so all depths are pooled. To map by depth, use xs.harmonize_depths first.", finding)
+    if not automatic or _share_at_one_depth(upper, lower) < 1 - MAX_POOLED_SHARE:
+        raise ValueError(f"{finding}. Put the table through xs.harmonize_depths first. depth=None pools all depths.")
+    logger.warning("%s. Most share a depth, so they are pooled. depth=None confirms that.", finding)
     return None
 
 
 def one_row_per_profile(
-    points: Points, bounds: pd.DataFrame, values: Mapping[str, np.ndarray], keys: Sequence[str]
+    points: Points, bounds: np.ndarray, columns: Sequence[str], values: Mapping[str, np.ndarray], place: np.ndarray
 ) -> tuple[Points, tuple[Layer, ...]]:
-    """Join the rows that share a place and `keys`. A layer that repeats there starts another row, so none is lost."""
+    """Join the rows that share a `place`. A layer that repeats there starts another row, so none is lost."""
     table, properties = points.table, list(values)
-    distinct, layer = np.unique(bounds.to_numpy(), axis=0, return_inverse=True)
+    distinct, layer = np.unique(bounds, axis=0, return_inverse=True)
     layers = tuple(map(tuple, distinct.tolist()))
-    columns = [points.x, points.y, *(table[name] for name in keys if name in table.columns)]
-    place = number_groups(*(pd.factorize(column)[0] for column in columns))
     repeat = pd.Series(layer).groupby([place, layer]).cumcount().to_numpy()
     row = pd.factorize(number_groups(place, repeat))[0]
     first = np.unique(row, return_index=True)[1]
 
     wide = np.full((len(first), len(properties), len(layers)), np.nan)
     wide[row, :, layer] = np.column_stack(list(values.values()))
-    others = table.drop(columns=[*properties, *bounds.columns])
+    others = table.drop(columns=[*properties, *columns])
     shared, names = others[constant_within(others, row)].iloc[first], target_names(properties, layers)
     require_unique([*shared.columns, *names], "column", "It is the name of a target at a depth, so rename it.")
     joined = pd.concat([shared, pd.DataFrame(wide.reshape(len(first), -1), shared.index, names)], axis=1)
@@ -102,11 +106,25 @@ def one_row_per_profile(
     return replace(points, table=joined, x=points.x[first], y=points.y[first]), layers
 
 
+def number_places(points: Points, keys: Sequence[str]) -> np.ndarray:
+    """A number for each row, equal for rows that share their coordinates and the columns `keys`."""
+    columns = [points.x, points.y, *(points.table[name] for name in keys if name in points.table.columns)]
+    return number_groups(*(pd.factorize(column)[0] for column in columns))
+
+
 def constant_within(table: pd.DataFrame, groups: np.ndarray) -> list[str]:
     """The columns that have one value in each group."""
     _, first, members = np.unique(groups, return_index=True, return_inverse=True)
     codes = {name: pd.factorize(column)[0] for name, column in table.items()}
     return [str(name) for name, own in codes.items() if (own == own[first][members]).all()]
+
+
+def _share_at_one_depth(upper: np.ndarray, lower: np.ndarray) -> float:
+    """The largest share of the rows that hold one depth, as topsoils of uneven thickness all do."""
+    known = np.isfinite(upper + lower)
+    tops = np.sort(upper[known])
+    holding = tops.searchsorted(tops, "right") - np.sort(lower[known]).searchsorted(tops, "right")
+    return holding.max() / len(tops) if len(tops) else 1.0
 
 
 def _are_layers(layers: np.ndarray) -> bool:

@@ -1,5 +1,6 @@
 """Where patches wait between the look that decides which points to keep, and their use."""
 
+import uuid
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
+from xsoilcnn._filenames import array_names, with_array_names, with_original_names
 from xsoilcnn._formats import reading
 from xsoilcnn._storage import Location, StorageOptions
 from xsoilcnn.samples.patches import Windows, merge, patch_chunks
@@ -43,10 +45,17 @@ class InStore:
             holding = "samples" if RECIPE_ATTRIBUTE in attributes else "other data"
             raise FileExistsError(f"{location} already holds {holding}. Choose a new store.")
         self._location = location
+        self._token = uuid.uuid4().hex
+        # What a killed call left is taken over. If that call still runs, it notices before it finishes.
+        self._is_taken_over = attributes is not None
 
     def keeper(self, windows: Windows) -> Callable[[int, np.ndarray], Any]:
         self._starts = np.cumsum([0, *map(len, windows.fragments)])
-        root, shape = self._location.group("a", attributes={SCRATCH: True}), windows.shape[1:]
+        if not (self._is_taken_over or self._location.create_group({SCRATCH: self._token})):
+            raise FileExistsError(f"Another call is writing samples to {self._location}. Choose a new store.")
+        root = self._location.group()
+        root.attrs[SCRATCH] = self._token
+        shape = windows.shape[1:]
         layout = {"shape": (int(self._starts[-1]), *shape), "chunks": (1, *shape), "dtype": "float32"}
         for leftover in list(root.array_keys()):
             del root[leftover]
@@ -66,7 +75,10 @@ class InStore:
 
         location = self._location
         # Without its recipe, a store that is cut short here cannot pass for samples.
-        write_whole(samples.drop_attrs(deep=False).assign_attrs({SCRATCH: True}), location)
+        if (location.attributes() or {}).get(SCRATCH) != self._token:
+            raise FileExistsError(f"Another call is writing samples to {location}. Choose a new store.")
+        samples = with_array_names(samples, array_names(map(str, samples.variables)))
+        write_whole(samples.drop_attrs(deep=False).assign_attrs({SCRATCH: self._token}), location)
         root = location.group()
         del root[SCRATCH]
         # In a group, which a copy by xarray lacks, as it does the empty chunks.
@@ -93,14 +105,14 @@ def open_samples(store: Any, *, storage_options: StorageOptions = None) -> xr.Da
     from xsoilcnn._chunks import open_whole
 
     location = Location(store, storage_options)
-    if RECIPE_ATTRIBUTE not in (location.attributes() or {}) or ARRAYS not in location.group("r"):
+    if RECIPE_ATTRIBUTE not in (location.attributes() or {}) or location.subgroup(ARRAYS) is None:
         raise FileNotFoundError(
             f"No samples that prepare(store=...) finished at {location}, or their zarr.json is damaged. Prepare them "
             "again. Open samples that xarray wrote with xarray."
         )
     with reading(f"The group {ARRAYS} of {location}"):
-        names = location.group("r")[ARRAYS].attrs["names"]
-    samples = open_whole(location, names, {})
+        names = location.subgroup(ARRAYS).attrs["names"]
+    samples = with_original_names(open_whole(location, names, {}))
     Recipe.of(samples)
     return samples
 

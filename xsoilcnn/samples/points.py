@@ -13,8 +13,10 @@ from pyproj.exceptions import CRSError
 from xsoilcnn._checks import listing
 from xsoilcnn.cube.grid import transformer
 from xsoilcnn.tables.cells import numeric_column
+from xsoilcnn.tables.coordinates import find_text_geometry, read_angles
 from xsoilcnn.tables.files import TableSource, read_table
-from xsoilcnn.tables.names import coordinate_pairs, named_columns
+from xsoilcnn.tables.names import coordinate_pairs, named_columns, require_column
+from xsoilcnn.tables.summaries import refuse_computed_summary
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +48,7 @@ def read_points(
     names: Iterable[str | None] = (),
     profile: str | None = None,
 ) -> Points:
-    """Take the places from the columns `x` and `y` if given, else the geometry, else the usual columns.
+    """Take the places from the columns `x` and `y` if given, else the geometry, the usual columns, or one of WKT.
 
     The columns that `names` and `profile` stand for take those spellings.
     """
@@ -58,6 +60,10 @@ def read_points(
     geometry = table.geometry if isinstance(table, gpd.GeoDataFrame) and table.active_geometry_name else None
     if (table.dtypes == "geometry").any() or type(table) is not pd.DataFrame:
         table = pd.DataFrame(table.loc[:, table.dtypes != "geometry"])
+    refuse_computed_summary(table)
+    if geometry is None and x is None and not coordinate_pairs(table.columns):
+        geometry = find_text_geometry(table)
+        table = table if geometry is None else table.drop(columns=geometry.name)
 
     if geometry is not None and x is None:
         east, north = _point_coordinates(geometry)
@@ -65,7 +71,13 @@ def read_points(
     columns = (x, y) if x is not None and y is not None else _coordinate_columns(table)
     if coordinate_pairs(columns) == [columns[::-1]]:
         logger.warning("x=%r and y=%r look swapped, unless the columns are mislabelled: x runs east.", *columns)
-    east, north = (numeric_column(table, name, "coordinate column") for name in columns)
+    for name in columns:
+        require_column(table, name, "coordinate column")
+    if _stated_crs(crs).is_geographic:
+        east = read_angles(table, columns[0], "x", columns[1])
+        north = read_angles(table, columns[1], "y", columns[0])
+    else:
+        east, north = (numeric_column(table, name, "coordinate column") for name in columns)
     return Points(table, east, north, _stated_crs(crs), columns)
 
 

@@ -14,6 +14,7 @@ from xsoilcnn.samples import advice
 from xsoilcnn.samples.dataset import assemble
 from xsoilcnn.samples.dates import NO_DATE, NO_STEP, Period, match_steps, time_column
 from xsoilcnn.samples.declarations import Dummies, Names, declare_predictors, settle_types
+from xsoilcnn.samples.depth_columns import DepthUnits
 from xsoilcnn.samples.depths import DepthColumns, depth_names
 from xsoilcnn.samples.inspection import Inspection, inspect_windows
 from xsoilcnn.samples.keeping import VALUES_IN_MEMORY, InMemory, InStore
@@ -24,7 +25,7 @@ from xsoilcnn.samples.recipe import EDGES, Edge, Recipe
 from xsoilcnn.samples.screening import Screening, quality_record
 from xsoilcnn.samples.snapping import snap
 from xsoilcnn.samples.subsample import Subsample
-from xsoilcnn.samples.targets import Composition, Minimum, Targets, TransformChoice
+from xsoilcnn.samples.targets import Composition, Minimum, TableNodata, Targets, TransformChoice
 from xsoilcnn.tables.files import TableSource
 
 
@@ -37,6 +38,7 @@ def prepare(
     transform: TransformChoice = None,
     composition: Composition = "auto",
     depth: DepthColumns = "auto",
+    depth_units: DepthUnits = None,
     x: str | None = None,
     y: str | None = None,
     crs: Any = None,
@@ -49,6 +51,7 @@ def prepare(
     percentage_limits: tuple[float, float] = (0, 100),
     na_below: Mapping[str, float] | None = None,
     target_min: Minimum = None,
+    target_nodata: TableNodata = None,
     units: str | Mapping[str, str] | None = None,
     edge: Edge = "fill",
     snap_metres: float = 0,
@@ -77,9 +80,12 @@ def prepare(
         Targets that are parts of a whole. They are modelled as log-ratios, and map to percentages that sum to 100.
         By default, targets called sand, silt and clay. None models each by itself.
     depth
-        The columns of each row's top and bottom, in cm. A profile's layers then make one sample, and the map gains
+        The columns of each row's top and bottom. A profile's layers then make one sample, and the map gains
         a ``depth`` dimension. By default ``top`` and ``bottom``, if they hold several standard layers, as from
-        ``xs.harmonize_depths``. None pools the rows.
+        ``xs.harmonize_depths``. Other rows that look like layers are refused. None pools them.
+    depth_units
+        Those of the depths: "cm", "m", "dm", "mm", "in" or "ft". By default cm, and depths whose names or sizes
+        suggest another unit are refused.
     x, y, crs
         The coordinate columns and their CRS, where the points have no geometry that says so.
     profile
@@ -99,6 +105,9 @@ def prepare(
         Per name or regular expression, a value at or below which the predictor is missing.
     target_min
         Targets at or below it count as not measured. It may be a mapping by target. A composition keeps its zeros.
+    target_nodata
+        A code, or several, for "not measured". By default, a target that looks like one, such as -9999, is refused.
+        False takes every value as measured.
     units
         The target's units, or a mapping for several targets. They label the map.
     edge
@@ -124,7 +133,8 @@ def prepare(
     >>> cube.dsm.prepare(profiles, "soc_stock", windows=(3, 9)).patches.shape
     (400, 6, 9, 9)
     """
-    targets, sizes = Targets.declared(target, transform, composition, units, target_min), as_windows(windows)
+    targets = Targets.declared(target, transform, composition, units, target_min, target_nodata)
+    sizes = as_windows(windows)
     require_choice("edge", edge, EDGES)
     number("snap_metres", snap_metres)
     subsample = Subsample(**subsample) if isinstance(subsample, Mapping) else subsample
@@ -138,10 +148,11 @@ def prepare(
         percentage_limits=percentage_limits,
         na_below=na_below,
     )
+    layers = layers.with_classes([predictor.name for predictor in predictors if predictor.type == "categorical"])
     stack = layers.stack(layers.names, layers.frame.chunks(layers.tile(len(predictors))))
 
     given = read_points(points, x, y, crs, [*targets.properties, time, *depth_names(depth)], profile)
-    targets, given = targets.by_depth(given, depth, [profile, time_column(given.table, time)])
+    targets, given = targets.by_depth(given, depth, depth_units, profile, time_column(given.table, time))
     placed = given.to_crs(grid.crs)
     placed = Points(placed.table, grid.own_longitude(placed.x), placed.y, grid.crs)
     screening = Screening(placed, targets, profile)
@@ -176,7 +187,6 @@ def prepare(
         return inspect_windows(centres, predictors, None).missing.sum(axis=1) == 0
 
     found = look()
-    advice.warn_of_undeclared_nodata(layers, predictors, found)
     moved = np.zeros(len(rows))
     stranded = np.flatnonzero(examined)[found.missing.any(axis=1)]
     if len(stranded):

@@ -28,7 +28,7 @@ class Screening:
         self._reasons = np.full(len(points.table), "", object)
         self._details = np.full(len(points.table), "", object)
         minima = targets.each(targets.minima)
-        self.observed = target_values(points.table, targets.names, minima)
+        self.observed = target_values(points.table, targets.names, minima, targets.nodata)
         if profile is not None:
             require_column(points.table, profile, "profile column")
             self.drop(as_text(points.table[profile]).to_numpy() == "", "missing profile id")

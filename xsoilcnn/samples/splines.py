@@ -17,20 +17,17 @@ def layer_means(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Per (profile, layer): the mean over the thickness that the profile covers, or NaN, and that thickness.
 
-    Horizons whose value is NaN are skipped. The spline bridges gaps between horizons, and the plain mean does not.
+    The spline bridges gaps between horizons, and the plain mean does not.
     """
     mass, covered = np.zeros((len(starts) - 1, len(edges) - 1)), np.zeros((len(starts) - 1, len(edges) - 1))
-    upper, lower, means = np.empty(len(top)), np.empty(len(top)), np.empty(len(top))
     slopes, scratch = np.empty(len(top) + 1), np.empty(len(top) + 1)
     for profile in range(len(starts) - 1):
-        n = 0
-        for row in range(starts[profile], starts[profile + 1]):
-            if not np.isnan(values[row]):
-                upper[n], lower[n], means[n] = top[row], bottom[row], values[row]
-                n += 1
+        rows = slice(starts[profile], starts[profile + 1])
+        upper, lower, means = top[rows], bottom[rows], values[rows]
+        n = len(means)
         slopes[: n + 1] = 0
         if spline:
-            _solve_slopes(upper[:n], lower[:n], means[:n], 6 * n * lam, slopes, scratch)
+            _solve_slopes(upper, lower, means, 6 * n * lam, slopes, scratch)
         own_mass, own_covered = mass[profile], covered[profile]
         for i in range(n):
             thickness, above, below = lower[i] - upper[i], slopes[i], slopes[i + 1]

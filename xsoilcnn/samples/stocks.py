@@ -1,6 +1,6 @@
 """Carbon stock, with the units spelled out."""
 
-import re
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from xsoilcnn._checks import listing
+from xsoilcnn.samples.units import unit_spelling
 
 # What turns each unit into SI: kg/kg, kg/m³, m³/m³, m and kg/m².
 UNITS = {
@@ -20,6 +21,8 @@ UNITS = {
 }
 # In SI, and wide: these catch a wrong unit, not an unusual soil.
 POSSIBLE = {"concentration": (0, 1), "bulk_density": (10, 3500), "coarse_fragments": (0, 1), "thickness": (0, 20)}
+# Up to this share of a survey's horizons may hold an impossible value by a slip.
+MAX_SLIPS = 0.1
 
 
 def carbon_stock(
@@ -80,13 +83,25 @@ def carbon_stock(
     return stock.rename("carbon_stock") if isinstance(stock, xr.DataArray | pd.Series) else stock
 
 
-def unit_spelling(units: str) -> str:
+def stock_per_centimetre(
+    measured: np.ndarray, wanted: np.ndarray, input_units: Mapping[str, str], units: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """The stock in 1 cm of the `wanted` horizons, from (horizon, 3) concentration, density and coarse fragments.
+
+    Also return a mask of the horizons that have an impossible value, and so no stock. Many such are a wrong unit.
     """
-    >>> unit_spelling("t ha-1"), unit_spelling("kg m-2"), unit_spelling("g / cm³")
-    ('t/ha', 'kg/m2', 'g/cm3')
-    """
-    plain = re.sub(r"\s*/\s*", "/", units.strip().translate(str.maketrans("¹²³⁻", "123-", "^")))
-    return re.sub(r"\s+([a-z]+)-(?:1|(\d))$", r"/\1\2", plain)
+    measured = np.where(wanted[:, None], measured, np.nan)
+    in_si = measured * [_factor(argument, name) for argument, name in input_units.items()]
+    lowest, highest = np.transpose(list(POSSIBLE.values())[:3])
+    # A horizon of stones alone has no fine earth to measure.
+    is_stone = np.isclose(in_si[:, 2], 1)
+    is_impossible = ((in_si < lowest) | (in_si > highest)) & ~is_stone[:, None]
+    are_slips = is_impossible.sum(axis=0) <= MAX_SLIPS * np.isfinite(in_si).sum(axis=0)
+    measured[is_impossible & are_slips] = np.nan
+    measured[is_stone] = np.nan
+    concentration, density, stones = measured.T
+    stock = carbon_stock(concentration, density, stones, 1, thickness_units="cm", units=units, **input_units)
+    return np.where(is_stone, 0, stock), is_impossible.any(axis=1)
 
 
 def _factor(argument: str, units: str) -> float:

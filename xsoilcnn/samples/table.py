@@ -8,19 +8,20 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from xsoilcnn._checks import as_names, listing, require_unique
+from xsoilcnn._checks import as_names, listing, require_known, require_unique
 from xsoilcnn._warn import warn_user
+from xsoilcnn.cube.nodata import CLASS_CODES, DOUBTFUL_CODES, USUAL_CODES, find_undeclared, holds
 from xsoilcnn.cube.predictors import Predictor, code_of, find_missing
 from xsoilcnn.samples.dataset import assemble
 from xsoilcnn.samples.dates import time_column
 from xsoilcnn.samples.declarations import Dummies, Names, declare_predictors, settle_types
+from xsoilcnn.samples.depth_columns import DepthUnits
 from xsoilcnn.samples.depths import DepthColumns, depth_names
-from xsoilcnn.samples.inspection import likely_nodata
 from xsoilcnn.samples.placement import require_on_earth
 from xsoilcnn.samples.points import read_points
 from xsoilcnn.samples.recipe import Recipe
 from xsoilcnn.samples.screening import Screening, quality_record
-from xsoilcnn.samples.targets import Composition, Minimum, Targets, TransformChoice
+from xsoilcnn.samples.targets import Composition, Minimum, TableNodata, Targets, TransformChoice
 from xsoilcnn.tables.cells import as_text, numeric_column
 from xsoilcnn.tables.files import TableSource
 from xsoilcnn.tables.names import require_column
@@ -38,20 +39,24 @@ def from_table(
     transform: TransformChoice = None,
     composition: Composition = "auto",
     depth: DepthColumns = "auto",
+    depth_units: DepthUnits = None,
     profile: str | None = None,
     time: str | None = None,
     percentage: Names = (),
     dummy: Dummies = "auto",
     percentage_limits: tuple[float, float] = (0, 100),
     na_below: Mapping[str, float] | None = None,
+    nodata: float | Mapping[str, float] | None = None,
     target_min: Minimum = None,
+    target_nodata: TableNodata = None,
     units: str | Mapping[str, str] | None = None,
 ) -> xr.Dataset:
     """Make samples, with a window of one cell, from a table that holds the predictors.
 
     `predictors` names the columns to use. A categorical one may hold text. `time` names a column of dates,
     by default the one called date or time: readings of one place on different dates are separate
-    observations. The other parameters are those of ``cube.dsm.prepare``.
+    observations. `nodata` is as in `open_predictors`, for the predictors' columns. The other parameters are
+    those of ``cube.dsm.prepare``.
 
     Examples
     --------
@@ -60,7 +65,8 @@ def from_table(
     >>> samples.sizes["sample"], samples.dsm.dropped.reason.tolist()
     (2, ['missing target'])
     """
-    targets, names = Targets.declared(target, transform, composition, units, target_min), as_names(predictors)
+    targets = Targets.declared(target, transform, composition, units, target_min, target_nodata)
+    names = as_names(predictors)
     points = read_points(table, x, y, crs, [*targets.properties, *names, time, *depth_names(depth)], profile)
     require_on_earth(points)
     for name in names:
@@ -70,7 +76,7 @@ def from_table(
         raise ValueError("predictors is empty. Name the columns to predict from.")
     if leaked := [name for name in names if name in targets.properties]:
         raise ValueError(f"{listing(leaked)} is both a target and a predictor. Take it out of predictors.")
-    targets, points = targets.by_depth(points, depth, [profile, time_column(points.table, time)], names)
+    targets, points = targets.by_depth(points, depth, depth_units, profile, time_column(points.table, time), names)
     screening = Screening(points, targets, profile)
     declared = declare_predictors(
         {name: {} for name in names},
@@ -83,14 +89,11 @@ def from_table(
     described, exact = read_predictors(points.table, declared)
     with np.errstate(over="ignore"):
         values = exact.astype(np.float32)
-    examined = values[screening.kept]
-    for predictor, column in zip(described, examined.T, strict=True):
-        if code := likely_nodata(predictor, column, column):
-            warn_user(
-                f"Predictor {predictor.name!r} holds {code}, which looks like a code for missing data, and is being "
-                "used as a value. To mask it, leave those cells empty."
-            )
-    missing = find_missing(examined, described)
+    overrides = nodata if isinstance(nodata, Mapping) else dict.fromkeys(names, nodata)
+    require_known(overrides, names, "predictor in nodata:")
+    for predictor, column in zip(described, values.T, strict=True):
+        _mask_nodata(predictor, column, overrides.get(predictor.name))
+    missing = find_missing(values[screening.kept], described)
     screening.drop_incomplete(missing, described)
     screening.require_domain()
 
@@ -109,6 +112,19 @@ def from_table(
     )
     samples = assemble(centres[:, :, None, None], points, screening.observed, screening.kept, recipe, {})
     return samples.assign_attrs(screening.record() | quality_record(recipe.predictors, missing, centres))
+
+
+def _mask_nodata(predictor: Predictor, column: np.ndarray, nodata: float | None) -> None:
+    """Set a predictor's `nodata` to NaN, in place, and any undeclared nodata unless it is False."""
+    if nodata is False or predictor.labels:
+        return
+    if nodata is not None:
+        column[holds(column, nodata)] = np.nan
+    column[find_missing(column[:, None], [predictor])[:, 0]] = np.nan
+    codes = (CLASS_CODES, ()) if predictor.type == "categorical" else (USUAL_CODES, DOUBTFUL_CODES)
+    remedy = f"nodata={{{predictor.name!r}: {{}}}}"
+    if (undeclared := find_undeclared(column, f"Predictor {predictor.name!r}", remedy, *codes)) is not None:
+        column[undeclared] = np.nan
 
 
 def read_predictors(table: pd.DataFrame, declared: Sequence[Predictor]) -> tuple[tuple[Predictor, ...], np.ndarray]:

@@ -10,20 +10,25 @@ import numpy as np
 import pandas as pd
 
 from xsoilcnn._checks import as_names, listing, require_choice, require_known, require_unique
-from xsoilcnn.cube.packing import COMMON_NODATA
+from xsoilcnn.cube.nodata import USUAL_CODES, undeclared_codes
 from xsoilcnn.cube.predictors import ABSURD
 from xsoilcnn.samples.compositions import TEXTURE, from_log_ratios, to_log_ratios
 from xsoilcnn.samples.declarations import Names, target_units
-from xsoilcnn.samples.depths import DepthColumns, Layer, find_layers, one_row_per_profile, target_names
+from xsoilcnn.samples.depth_columns import DepthUnits
+from xsoilcnn.samples.depths import DepthColumns, Layer, find_layers, number_places, one_row_per_profile, target_names
 from xsoilcnn.samples.points import Points
+from xsoilcnn.samples.pooling import refuse_pooled_layers
 from xsoilcnn.samples.transforms import PART, ScaleName, TransformName, Transforms
 from xsoilcnn.tables.cells import numeric_column, row_name
+from xsoilcnn.tables.names import require_column
 
 logger = logging.getLogger(__name__)
 
 TransformChoice = TransformName | Mapping[str, TransformName]
 Composition = Literal["auto"] | Sequence[str] | None
 Minimum = float | Mapping[str, float] | None
+# Codes for "not measured". None refuses what looks like one, and False says that there are none.
+TableNodata = float | Sequence[float] | None
 
 UNUSUAL_SUM = 0.1
 # Laboratories write -9999, -8888, -999.9 or 9999 for what they did not measure.
@@ -38,6 +43,7 @@ class Targets:
     scales: tuple[ScaleName, ...]
     units: tuple[str, ...]
     minima: tuple[float, ...]
+    nodata: TableNodata = None
     depths: tuple[Layer, ...] = ()
 
     @classmethod
@@ -48,7 +54,10 @@ class Targets:
         composition: Composition,
         units: str | Mapping[str, str] | None,
         target_min: Minimum,
+        nodata: TableNodata,
     ) -> "Targets":
+        if target is None:
+            raise TypeError("A target is needed. Name the column of the points that holds the soil property to model.")
         names = as_names(target)
         scales, minima = _by_name(transform, names, "transform"), _by_name(target_min, names, "target_min")
         for scale in scales.values():
@@ -63,19 +72,33 @@ class Targets:
             tuple(map(scales.get, names)),
             tuple(labels[name] for name in names),
             tuple(-np.inf if minima.get(name) is None else minima[name] for name in names),
+            nodata,
         )
 
     def by_depth(
-        self, points: Points, depth: DepthColumns, keys: Sequence[str | None], predictors: Sequence[str] = ()
+        self,
+        points: Points,
+        depth: DepthColumns,
+        depth_units: DepthUnits,
+        profile: str | None,
+        time: str | None,
+        predictors: Sequence[str] = (),
     ) -> tuple["Targets", Points]:
-        """With the layers that `points` hold, if any. Rows that differ in a column of `keys` stay apart."""
-        bounds = find_layers(points.table, depth, [*self.properties, *predictors])
-        if bounds is None:
+        """With the layers that `points` hold, if any. Rows of another profile, time or `predictors` stay apart."""
+        if depth is None:
             return self, points
-        values = target_values(points.table, self.properties, self.minima)
-        apart = [*filter(None, keys), *predictors]
-        points, depths = one_row_per_profile(points, bounds, dict(zip(self.properties, values.T, strict=True)), apart)
-        return replace(self, depths=depths), points
+        inputs = [*self.properties, *predictors]
+        layers = find_layers(points.table, depth, depth_units, inputs)
+        values = target_values(points.table, self.properties, self.minima, self.nodata)
+        apart = [*filter(None, [time]), *predictors]
+        if layers is None:
+            placed = np.isfinite(points.x + points.y)
+            refuse_pooled_layers(points.table[placed], number_places(points, apart)[placed], values[placed], inputs)
+            return self, points
+        places = number_places(points, [*apart, *filter(None, [profile])])
+        points, depths = one_row_per_profile(points, *layers, dict(zip(self.properties, values.T, strict=True)), places)
+        # Each property was checked over all its depths, and one depth's values alone could look like a code.
+        return replace(self, depths=depths, nodata=False), points
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -109,34 +132,53 @@ class Targets:
         return result
 
 
-def target_values(table: pd.DataFrame, targets: Sequence[str], minima: Sequence[float] | None = None) -> np.ndarray:
-    """The targets as (row, target), NaN where not measured."""
+def target_values(
+    table: pd.DataFrame,
+    targets: Sequence[str],
+    minima: Sequence[float] | None = None,
+    nodata: TableNodata = None,
+    keyword: str = "target_nodata",
+) -> np.ndarray:
+    """The targets as (row, target), NaN where not measured. `keyword` is the caller's name for `nodata`."""
     if not targets:
         raise ValueError("target is empty. Name the column to model.")
     require_unique(targets, "target", "Name each once.")
-    values = np.column_stack([numeric_column(table, name, "target") for name in targets])
-    for name, column, minimum in zip(targets, values.T, minima or [-np.inf] * len(targets), strict=True):
-        if codes := _lone_codes(column[np.isfinite(column) & (column > minimum)]):
-            coded, droppable = np.isin(column, codes), minima and max(codes) < 0
+    for name in targets:
+        require_column(table, name, "target")
+        if isinstance(table[name].dtype, pd.CategoricalDtype):
             raise ValueError(
-                f"The target {name!r} holds {' and '.join(f'{code:.7g}' for code in codes)} in {coded.sum()} rows, "
-                f"from {row_name(table, table.index[coded][0])}, which looks like a code for 'not measured'. "
-                "Leave those cells empty" + (f", or drop them with target_min={max(codes):.9g}." if droppable else ".")
+                f"The target {name!r} is a Categorical, so it holds classes, and only numbers can be mapped. "
+                "If they are amounts, convert the column with .astype(float)."
             )
-    return np.where(np.isfinite(values), values, np.nan)
+    values = np.column_stack([numeric_column(table, name, "target") for name in targets])
+    values[~np.isfinite(values)] = np.nan
+    if nodata is False:
+        return values
+    if nodata is not None:
+        values[np.isin(values, nodata)] = np.nan
+    for name, column, minimum in zip(targets, values.T, minima or [-np.inf] * len(targets), strict=True):
+        if codes := _codes_among(column[column > minimum]):
+            coded = np.isin(column, codes)
+            spelled = [f"{code:.10g}" for code in codes]
+            raise ValueError(
+                f"The target {name!r} holds {' and '.join(spelled)} in {coded.sum()} rows, from "
+                f"{row_name(table, table.index[coded][0])}, which looks like a code for 'not measured'. If it is, pass "
+                f"{keyword}={spelled[0] if len(codes) == 1 else '[' + ', '.join(spelled) + ']'}, or leave those cells "
+                f"empty. If it is a real measurement, keep it with {keyword}=False."
+            )
+    return values
 
 
-def _lone_codes(values: np.ndarray) -> list[float]:
-    """The values that are written like a code, and that no other comes half-way to.
+def _codes_among(values: np.ndarray) -> list[float]:
+    """The values that are written like a code, and stand apart from the others.
 
-    >>> _lone_codes(np.array([-9999, -8888, 3, 999, 700]))
+    >>> _codes_among(np.array([-9999, -8888, 3, 999, 700]))
     [-9999.0, -8888.0]
     """
     distinct = np.unique(values).astype(np.float64)
     ends = np.union1d(distinct[:MOST_CODES], distinct[-MOST_CODES:]).tolist()
-    codes = [end for end in ends if end in COMMON_NODATA or abs(end) > ABSURD or re.fullmatch(CODE, f"{end:.7g}")]
-    others = np.setdiff1d(distinct, codes)
-    return [code for code in codes if (others / code < 0.5).all()]
+    codes = [end for end in ends if end in USUAL_CODES or abs(end) > ABSURD or re.fullmatch(CODE, f"{end:.7g}")]
+    return undeclared_codes(values, codes)
 
 
 def _by_name(choice: Any, names: Sequence[str], argument: str) -> dict[str, Any]:

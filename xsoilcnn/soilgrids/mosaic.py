@@ -9,25 +9,32 @@ from xml.etree import ElementTree
 import numpy as np
 from pyproj import CRS
 
-from xsoilcnn.cube.grid import Grid, Span
+from xsoilcnn.cube.grid import Grid
 from xsoilcnn.soilgrids.catalogue import Layer
 from xsoilcnn.soilgrids.ranges import BAND
-from xsoilcnn.soilgrids.server import Server
+from xsoilcnn.soilgrids.server import PermanentError, Server
 
 # The files name it by a private code, which PROJ rejects.
 HOMOLOSINE = "+proj=igh +datum=WGS84 +units=m"
 NODATA = -32768
+# In cells. A centre that lies on an edge between a tile's cells belongs to the second.
+ROUNDING = 1e-9
 
 
 @dataclass(frozen=True, eq=False)
 class Mosaic:
-    """`boxes` has, for each of `paths`: its top, left, rows and columns on the grid, and its first row and column."""
+    """For each of `paths`, the cells that are `taken` from it and where they are `placed` on the grid.
+
+    Both are (top, left, rows, columns). A few tiles are stretched over more cells than they have, or lie at a fraction
+    of a cell. The coarsest come first, so that finer ones overwrite them.
+    """
 
     server: Server
     layer: Layer
     grid: Grid
     paths: list[str]
-    boxes: np.ndarray
+    placed: np.ndarray
+    taken: np.ndarray
 
     @classmethod
     def fetch(cls, server: Server, layer: Layer) -> "Mosaic":
@@ -38,25 +45,29 @@ class Mosaic:
         rows, columns, inside = self.grid.locate(x, y)
         values = np.full(x.shape, np.nan)
         for index in self._tiles_around(rows[inside], columns[inside]):
-            top, left, height, width, first_row, first_column = self.boxes[index]
-            here = inside & Span(top, left, height, width).holds(rows, columns)
+            corner, size = self.placed[index].reshape(2, 2)
+            first, count = self.taken[index].reshape(2, 2)
+            # Where each cell's centre lies in the tile, as a share of its sides.
+            shares = (np.stack([rows, columns], axis=-1) + 0.5 - corner) / size
+            here = inside & ((shares >= 0) & (shares < 1)).all(axis=-1)
             if here.any():
-                bands, within = np.divmod(rows[here] - top + first_row, BAND)
+                tile_rows, tile_columns = np.floor(first + shares[here] * count + ROUNDING).astype(np.int64).T
+                bands, within = np.divmod(tile_rows, BAND)
                 wanted, position = np.unique(bands, return_inverse=True)
                 cells = np.concatenate(self.server.bands(self.paths[index], wanted.tolist()))
-                stored = cells[position * BAND + within, columns[here] - left + first_column]
+                stored = cells[position * BAND + within, tile_columns]
                 values[here] = np.where(stored == NODATA, values[here], stored / self.layer.measure.divisor)
         return values
 
     def _tiles_around(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        near = np.full(len(self.boxes), len(rows) > 0)
+        near = np.full(len(self.placed), len(rows) > 0)
         for axis, cells in enumerate((rows, columns) if len(rows) else ()):
-            starts, sizes = self.boxes[:, axis], self.boxes[:, axis + 2]
-            near &= (starts <= cells.max()) & (starts + sizes > cells.min())
+            starts, sizes = self.placed[:, axis], self.placed[:, axis + 2]
+            near &= (starts < cells.max() + 1) & (starts + sizes > cells.min())
         return np.flatnonzero(near)
 
 
-def _parse(folder: str, content: bytes) -> tuple[Grid, list[str], np.ndarray]:
+def _parse(folder: str, content: bytes) -> tuple[Grid, list[str], np.ndarray, np.ndarray]:
     try:
         root = ElementTree.fromstring(content)
         west, width, _, north, _, height = map(float, root.findtext("GeoTransform", "").split(","))
@@ -69,11 +80,13 @@ def _parse(folder: str, content: bytes) -> tuple[Grid, list[str], np.ndarray]:
         )
     except (ElementTree.ParseError, ValueError, LookupError):
         raise OSError("the answer is not a VRT") from None
-    if not paths or not all(path.startswith(f"{folder}/") for path in paths) or (placed != taken)[:, 2:].any():
-        raise OSError("the VRT is not a plain mosaic of tiles in its own folder")
+    if not paths or not all(path.startswith(f"{folder}/") for path in paths) or (placed[:, 2:] <= 0).any():
+        raise PermanentError("the VRT is not a mosaic of tiles in its own folder")
     grid = Grid(west, north, width, -height, *shape, CRS(HOMOLOSINE))
-    return grid, list(map(quote, paths)), np.column_stack([placed, taken[:, :2]])
+    fineness = (taken[:, 2:] / placed[:, 2:]).prod(axis=1)
+    order = np.argsort(fineness.round(6), kind="stable")
+    return grid, [quote(paths[index]) for index in order], placed[order], taken[order]
 
 
-def _rectangle(element: ElementTree.Element) -> list[int]:
-    return [round(float(element.attrib[key])) for key in ("yOff", "xOff", "ySize", "xSize")]
+def _rectangle(element: ElementTree.Element) -> list[float]:
+    return [float(element.attrib[key]) for key in ("yOff", "xOff", "ySize", "xSize")]

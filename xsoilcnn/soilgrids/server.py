@@ -16,6 +16,13 @@ from xsoilcnn.soilgrids.ranges import read_bands
 
 Result = TypeVar("Result")
 
+# Timeouts and rate limits. Any other error of the client would only recur.
+PASSING_STATUSES = {408, 425, 429}
+
+
+class PermanentError(OSError):
+    """A whole answer that is of no use, so that asking again would not help."""
+
 
 @dataclass(frozen=True)
 class Server:
@@ -31,7 +38,8 @@ class Server:
     timeout
         Seconds that the server may stay silent.
     retries, backoff
-        How often to repeat a failed request, and the seconds before the first repeat. Each wait doubles.
+        How often to repeat a request whose failure may pass, and the seconds before the first repeat.
+        Each wait doubles.
     connections
         How many requests ``at_points`` makes at once. A lazy cube makes one per Dask thread.
     """
@@ -89,6 +97,9 @@ class Server:
                 return request()
             except OSError as error:
                 failure = error
+                status = getattr(getattr(error, "response", None), "status_code", 0)
+                if isinstance(error, PermanentError) or (400 <= status < 500 and status not in PASSING_STATUSES):
+                    raise OSError(f"SoilGrids' {path} cannot be read: {error}. Check base_url.") from error
         raise OSError(
             f"SoilGrids' {path} could not be fetched in {self.retries + 1} attempt(s): {failure}. "
             "Check base_url, or try later or with a longer timeout. With cache=, what was fetched is kept."

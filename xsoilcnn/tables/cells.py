@@ -19,12 +19,14 @@ BLANK_WORDS = ["NA", "N/A", "n/a", "NULL", "null", "None"]
 NUMBER = r"([-+]?((\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|[iI]nf(inity)?))"
 DECIMAL_OR_THOUSANDS = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
 GROUPED = r"[-+]?\d{1,3}([., ']\d{3})+([.,]\d+)?"
+CENSORED = r"(?i)[<>≤≥].+|(.*\b)?(lo[dq]|m?dl|b\.?d\.?l?|n\.?d|traces?|below det.*|not det.*)\.?"
 REMEDIES = {
     DECIMAL_OR_THOUSANDS: "Its mark may set off decimals or thousands. Save the numbers with one decimal mark and no "
     "thousands separators, or as an Excel file.",
     GROUPED: "Save the numbers without thousands separators, or as an Excel file.",
-    r"[<>≤≥].*\d.*": "That is a detection limit and no measurement. Replace it with a number, such as half of a lower "
+    CENSORED: "That is a detection limit and no measurement. Replace it with a number, such as half of a lower "
     "limit, or leave the cell empty.",
+    r"\d+([.,]\d+)? ?[-–] ?\d+([.,]\d+)?.*": "That is a range. Replace it with one number, such as its middle.",
     r".*\d ?[°o':].*|[NSEW] ?\d[\d., ]*|\d[\d., ]*[NSEW]|-?\d+ \d\d? [\d.,]+": "If it is an angle, write it in "
     "decimal degrees: degrees + minutes / 60 + seconds / 3600, negative to the south and west.",
     r"(?s).*": "Replace such entries with numbers, or leave them empty.",

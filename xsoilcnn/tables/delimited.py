@@ -2,6 +2,8 @@
 
 import csv
 import io
+import logging
+import math
 import re
 from collections.abc import Collection, Iterator
 from itertools import islice
@@ -12,8 +14,12 @@ import pandas as pd
 from xsoilcnn.tables.cells import TEXT
 from xsoilcnn.tables.sheets import TOP_ROWS, find_header, is_number, to_table
 
+logger = logging.getLogger(__name__)
+
 # In a tie the earlier wins, since decimal commas split into numbers too.
 SEPARATORS = "\t;|,"
+# Bytes do not tell the other Latin code pages from the Western one, and guessing would garble that.
+ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "cp1253", "latin_1"]
 SAVE_AS_UTF8 = "Save it as 'CSV UTF-8', or as .xlsx."
 
 
@@ -54,14 +60,17 @@ def read_delimited(content: bytes, ids: Collection[str]) -> pd.DataFrame:
 
 
 def _decoded(content: bytes) -> str:
-    try:
-        text = content.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not UTF-8 text. {SAVE_AS_UTF8}") from None
-    if "\0" in text:
-        # pandas would cut the cell there.
-        raise ValueError(f"it holds zero bytes, so it is not UTF-8 text. {SAVE_AS_UTF8}")
+    from charset_normalizer import from_bytes
+
+    readings = from_bytes(content, cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    # A few accents can look likelier in another encoding, but only UTF-8 text is valid UTF-8.
+    reading = min(readings, key=lambda match: match.encoding != "utf_8", default=None)
+    text = str(reading)
+    # pandas would cut a cell at a zero byte.
+    if reading is None or "\0" in text:
+        raise ValueError(f"it holds zero bytes, so it is not text. {SAVE_AS_UTF8}")
+    if not reading.encoding.startswith("utf"):
+        logger.warning("Read as %s text. If letters come out wrong: %s", reading.encoding, SAVE_AS_UTF8)
     return text
 
 

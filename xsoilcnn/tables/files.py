@@ -13,15 +13,19 @@ import pandas as pd
 
 from xsoilcnn._checks import listing
 from xsoilcnn._storage import Location
+from xsoilcnn.tables.archives import OPENERS, decompress, require_compact_sheets, require_small_archive
 from xsoilcnn.tables.delimited import read_delimited
 from xsoilcnn.tables.sheets import TOP_ROWS, as_cells, find_header, to_table
 
 TableSource: TypeAlias = pd.DataFrame | str | os.PathLike[str]
 
-DELIMITED = {".csv", ".tsv", ".txt"}
+DELIMITED = {".csv", ".tsv", ".txt", ".tab", ".dat", ".psv", ".prn", ".asc", ".xyz"}
 WORKBOOKS = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
 PARQUET = {".parquet", ".geoparquet", ".pq"}
-WITH_PART = r"(?i)(.+\.(?:xls[xmb]?|ods|gpkg|zip|gdb|sqlite|kml|gpx)(?:\?[^#]*)?)#([^\\]+)"
+VECTORS = {".shp", ".gpkg", ".geojson", ".json", ".kml", ".kmz", ".gml", ".gpx", ".fgb", ".sqlite", ".mif"}
+WITH_PART = r"(?i)(.+\.(?:xls[xmb]?|ods|gpkg|zip|gdb|sqlite|km[lz]|gml|gpx|gz|bz2|xz)(?:\?[^#]*)?)#([^\\]+)"
+# How a zip file, an Excel 97 file and a MapInfo table start.
+ZIP, COMPOUND, MAPINFO = b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"!table"
 
 
 def read_table(source: TableSource, ids: Iterable[str | None] = (), what: str = "points") -> pd.DataFrame:
@@ -44,7 +48,7 @@ def read_table(source: TableSource, ids: Iterable[str | None] = (), what: str = 
         if not path.exists():
             raise FileNotFoundError(f"No file of {what} at {location}.")
         try:
-            return _read(path, part, list(filter(None, ids)))
+            return _read(path, part, list(filter(None, ids)), Path(folder))
         except Exception as error:  # each reader has exception types of its own
             raise ValueError(f"Cannot read {path.name} as {what}: {error}") from error
 
@@ -58,21 +62,57 @@ def _downloaded(location: Location, folder: Path) -> Path:
     return path
 
 
-def _read(path: Path, part: str | None, ids: Collection[str]) -> pd.DataFrame:
+def _read(path: Path, part: str | None, ids: Collection[str], scratch: Path) -> pd.DataFrame:
     suffix = path.suffix.lower()
-    if suffix in DELIMITED:
-        return read_delimited(path.read_bytes(), ids)
-    if suffix in WORKBOOKS:
-        return _read_workbook(path, part, ids)
+    if path.is_dir():
+        return _read_parquet(path) if suffix in PARQUET else _read_vectors(path, part)
+    if suffix in OPENERS:
+        return _read(decompress(path, Path(tempfile.mkdtemp(dir=scratch))), part, ids, scratch)
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(ZIP):
+        require_small_archive(path)
+    if suffix == ".zip":
+        return _read_archive(path, part, ids, scratch)
     if suffix in PARQUET:
         return _read_parquet(path)
+    # Laboratory software calls text .xls, and users rename workbooks to .csv.
+    if suffix in WORKBOOKS | DELIMITED and start.startswith((ZIP, COMPOUND)):
+        return _read_workbook(path, part, ids)
+    if suffix in WORKBOOKS and start.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"<"):
+        raise ValueError("it is HTML or XML text, and no workbook. Open it in a spreadsheet, and save it as .xlsx.")
+    is_text = suffix in WORKBOOKS | DELIMITED and not start.lower().startswith(MAPINFO)
+    if is_text or (suffix not in VECTORS and not _has_layers(path)):
+        return read_delimited(path.read_bytes(), ids)
     return _read_vectors(path, part)
 
 
+def _read_archive(path: Path, part: str | None, ids: Collection[str], scratch: Path) -> pd.DataFrame:
+    """Read the one table of a zip file. `part` names one of several, or a sheet or layer of the only one."""
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    with zipfile.ZipFile(path) as archive:
+        archive.extractall(folder)
+    members = [file.relative_to(folder) for file in sorted(folder.rglob("*"))]
+    members = [file for file in members if not any(name.startswith((".", "__MACOSX")) for name in file.parts)]
+    tables: list[Path] = []
+    # Beside layers or a table, text files are notes.
+    for suffixes in ({".shp"}, {".gdb", ".csv", *VECTORS, *WORKBOOKS, *PARQUET} - {".json"}, {".json", *DELIMITED}):
+        tables = tables or [file for file in members if file.suffix.lower() in suffixes]
+    by_name = {file.as_posix().removesuffix(".shp"): file for file in tables}
+    if part and (named := [file for file in members if part == file.as_posix() and file.suffix]):
+        return _read(folder / named[0], None, ids, scratch)
+    if len(tables) == 1 and part not in by_name:
+        return _read(folder / tables[0], part, ids, scratch)
+    return _read(folder / by_name[_chosen(path, part, by_name, "file")], None, ids, scratch)
+
+
 def _read_workbook(path: Path, part: str | None, ids: Collection[str]) -> pd.DataFrame:
+    if zipfile.is_zipfile(path):
+        require_compact_sheets(path)
     # pandas calls calamine in a way that it has deprecated.
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="calamine")
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning), path.open("rb") as file:
+        workbook = pd.ExcelFile(file, engine="calamine")
+        sheets = workbook.parse(sheet_name=None, header=None, dtype=object, na_filter=False)
     filled = {name: sheet != "" for name, sheet in sheets.items()}
     # A sheet of notes has one cell to a row.
     tables = [name for name, own in filled.items() if (own.sum(axis=1) > 1).sum() > 1]
@@ -96,19 +136,20 @@ def _read_vectors(path: Path, part: str | None) -> pd.DataFrame:
 
     if path.suffix.lower() == ".shp" and not any(path.with_suffix(own).exists() for own in (".dbf", ".DBF")):
         raise ValueError(f"its columns are in {path.stem}.dbf, which is missing. Keep a Shapefile's files together.")
-    layers: dict[str, tuple[str, str | None]] = {}
-    if path.suffix.lower() == ".zip":
-        # GDAL looks into no folder of an archive.
-        with zipfile.ZipFile(path) as archive:
-            members = [name for name in archive.namelist() if re.fullmatch(r"(?i)(?!__MACOSX).*\.shp", name)]
-        layers = {name[: -len(".shp")]: (f"/vsizip/{path}/{name}", None) for name in members}
-    layers = layers or {name: (str(path), name) for name, _ in pyogrio.list_layers(path)}
+    layers = [name for name, _ in pyogrio.list_layers(path)]
     if part is None and len(layers) > 1:
         # QGIS keeps its styles as a layer.
-        layers.pop("layer_styles", None)
-        layers = {name: own for name, own in layers.items() if pyogrio.read_info(*own)["features"]}
-    file, layer = layers[_chosen(path, part, layers, "layer")]
-    return gpd.read_file(file, layer=layer)
+        layers = [name for name in layers if name != "layer_styles" and pyogrio.read_info(path, name)["features"]]
+    return gpd.read_file(path, layer=_chosen(path, part, layers, "layer"))
+
+
+def _has_layers(path: Path) -> bool:
+    import pyogrio
+
+    try:
+        return len(pyogrio.list_layers(path)) > 0
+    except pyogrio.errors.DataSourceError:
+        return False
 
 
 def _chosen(path: Path, part: str | None, names: Collection[str], kind: str) -> str:

@@ -4,7 +4,7 @@ import logging
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
-from itertools import product
+from itertools import count, product
 
 import pandas as pd
 
@@ -16,7 +16,10 @@ SHAPEFILE_NAME_LENGTH = 10
 LONGITUDES, LATITUDES = ("lon", "long", "lng", "longitude", "longitud"), ("lat", "latitude", "latitud")
 COORDINATE_NAMES = [("x", "y"), *product(LONGITUDES, LATITUDES), ("easting", "northing"), ("rechtswert", "hochwert")]
 # What surrounds such a name in POINT_X, decimalLatitude, lon_dd or "Easting (m)".
-AROUND_COORDINATE = r"[(\[].*|coord(inate)?|point|decimal|deg(rees)?|dd|wgs.?84|gps|utm| m$|\W"
+AROUND_COORDINATE = (
+    r"[(\[].*|coord(inate)?|point|decimal|deg(rees?)?|gra(d|dos|us)\b|dd|dms|(?<!itu)d$|wgs.?84|gps|utm| m$|\W"
+)
+PART_OF_ANGLE = r"(lon|lat)[a-z]* ?(m|[(\[](m|s|min.*|se[ckg].*|hem.*|dir.*)[)\]])"
 
 
 def plain(name: object) -> str:
@@ -39,14 +42,31 @@ def spelling(name: str, columns: Collection[str]) -> str:
 
 
 def named_columns(table: pd.DataFrame, wanted: Iterable[str | None] = ()) -> pd.DataFrame:
-    """The table with tidy, distinct column names, and the `wanted` ones in that spelling. It must have rows."""
+    """The table with tidy, distinct column names, and the `wanted` ones in that spelling. It must have rows.
+
+    Columns that share a name are numbered, unless they are wanted or are coordinates.
+    """
     table = _renamed(table, {name: str(name).strip() for name in table.columns})
-    require_unique(table.columns, "column", "Rename or remove one of each pair.")
+    asked = list(dict.fromkeys(name for name in wanted if isinstance(name, str)))
+    if table.columns.has_duplicates:
+        table = _with_repeats_numbered(table, asked)
     if table.empty:
         raise ValueError("The table has no rows.")
-    asked = list(dict.fromkeys(name for name in wanted if isinstance(name, str)))
     found = {spelling(name, table.columns): name for name in asked}
     return _renamed(table, {column: name for column, name in found.items() if column not in asked})
+
+
+def _with_repeats_numbered(table: pd.DataFrame, wanted: Collection[str]) -> pd.DataFrame:
+    used = {*map(plain, wanted), *(plain(name) for pair in coordinate_pairs(table.columns) for name in pair)}
+    in_use = [name for name in table.columns if plain(name) in used]
+    require_unique(in_use, "column", "Rename or remove one of each pair.")
+    repeated = set(table.columns[table.columns.duplicated()])
+    names: list[str] = []
+    for name in table.columns:
+        numbered = (f"{name}_{number}" for number in count(1))
+        free = (candidate for candidate in numbered if candidate not in {*table.columns, *names})
+        names.append(next(free) if name in repeated else name)
+    return table.set_axis(names, axis=1)
 
 
 def require_column(table: pd.DataFrame, name: str, what: str) -> None:
@@ -70,7 +90,12 @@ def coordinate_pairs(columns: Collection[str]) -> list[tuple[str, str]]:
     for cores in ({name: plain(name) for name in columns}, {name: _core(name) for name in columns}):
         usual = [name for name in columns if any(cores[name] in pair for pair in COORDINATE_NAMES)]
         if pairs := [(x, y) for pair in COORDINATE_NAMES for x in usual for y in usual if (cores[x], cores[y]) == pair]:
-            return pairs
+            # Beside lat_d, lat_m holds minutes and not metres.
+            return [
+                pair
+                for pair in pairs
+                if not re.fullmatch(PART_OF_ANGLE, plain(pair[0])) and not re.fullmatch(PART_OF_ANGLE, plain(pair[1]))
+            ] or pairs
     return []
 
 

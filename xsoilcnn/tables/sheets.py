@@ -22,12 +22,12 @@ from xsoilcnn.tables.cells import (
     matches,
 )
 from xsoilcnn.tables.names import plain
+from xsoilcnn.tables.summaries import refuse_computed_summary, refuse_labelled_summary
 
 logger = logging.getLogger(__name__)
 
 # The header, and the separator of a CSV, are sought in so many rows.
 TOP_ROWS = 200
-SUMMARY_ROW = r"(?i)((grand|sub)[ -]?)?totals?:?|(sum|mean|average):?"
 # A number would lose the leading zero, or the last digits.
 CODE = r"0\d+|\d{16,}"
 
@@ -97,9 +97,10 @@ def to_table(
         values = None if at in labels else _values(cells[at], names[at], marks)
         typed[at] = _labels(cells[at], names[at], blanks) if values is None else values
     table = pd.DataFrame({at: typed[at] for at in cells})
-    _refuse_totals_row(table, cells)
     table = table.set_axis(names, axis=1).reset_index(drop=True)
     table.attrs[FILE_ROWS] = cells.index.to_numpy(np.int64).tobytes()
+    refuse_labelled_summary(table)
+    refuse_computed_summary(table)
     return table
 
 
@@ -134,7 +135,9 @@ def _values(text: pd.Series, name: str, marks: str) -> pd.Series | None:
 
 
 def _whole_if_possible(numbers: pd.Series) -> pd.Series:
-    return numbers.astype(np.int64) if ((numbers % 1 == 0) & (numbers.abs() < 2**53)).all() else numbers
+    # -0 degrees, beside its minutes, lies west of Greenwich.
+    is_whole = (numbers % 1 == 0) & (numbers.abs() < 2**53) & ~((numbers == 0) & np.signbit(numbers))
+    return numbers.astype(np.int64) if is_whole.all() else numbers
 
 
 def _labels(text: pd.Series, name: str, blanks: Collection[str]) -> pd.Series:
@@ -156,17 +159,4 @@ def _refuse_units_row(cells: pd.DataFrame, names: Sequence[str]) -> None:
         raise ValueError(
             f"row {cells.index[0]} holds {first.iloc[odd[0]]!r} under {names[odd[0]]!r} and no number, so it looks "
             "like units or a second header. Keep one row of column names, with the values right below it."
-        )
-
-
-def _refuse_totals_row(table: pd.DataFrame, cells: pd.DataFrame) -> None:
-    column, label = next((at, cell) for at, cell in cells.iloc[-1].items() if cell)
-    labelled = re.fullmatch(SUMMARY_ROW, label) and (cells[column] == label).sum() == 1
-    numbers = table.select_dtypes("number")
-    last = numbers.iloc[-1][numbers.iloc[-1].fillna(0) != 0]
-    with np.errstate(all="ignore"):
-        summed = len(table) > 4 and len(last) > 1 and np.allclose(last, numbers[last.index].iloc[:-1].sum(), 1e-4, 0)
-    if labelled or summed:
-        raise ValueError(
-            f"its last row, {cells.index[-1]}, starts with {label!r} and looks like a total of the others. Delete it."
         )

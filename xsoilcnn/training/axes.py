@@ -8,6 +8,7 @@ import xarray as xr
 from xsoilcnn._checks import listing
 from xsoilcnn.samples.depths import depth_label
 from xsoilcnn.samples.recipe import Recipe
+from xsoilcnn.samples.units import conversion_factor
 
 
 def target_axes(recipe: Recipe) -> dict[str, int]:
@@ -53,3 +54,26 @@ def targets_in(band: xr.DataArray, recipe: Recipe) -> xr.Variable:
         dims, shape = ((), ()) if own is None else (own.dims, own.shape)
         found = found * len(labels) + xr.Variable(dims, positions.reshape(shape))
     return found
+
+
+def band_units(band: xr.DataArray, recipe: Recipe) -> tuple[xr.Variable, xr.Variable]:
+    """For each plane of `targets_in`: the units that `band` says it is in, and the factor from those to the model's."""
+    targets = targets_in(band, recipe)
+    model_units = targets.copy(data=np.array(recipe.units, object)[targets.values.ravel()].reshape(targets.shape))
+    listed = band.coords["target_units"].variable if "target_units" in band.coords else model_units
+    listed = listed.set_dims(targets.sizes).values.ravel()
+    units = []
+    factors = []
+    for of_model, of_target in zip(model_units.values.ravel(), listed, strict=True):
+        # Whichever of the two labels the user changed.
+        labels = (str(band.attrs.get("units", of_model)), str(of_target))
+        label = next((label for label in labels if label != of_model), of_model)
+        factor = 1.0 if of_model == "unknown" else conversion_factor(label, of_model)
+        if factor is None:
+            raise ValueError(
+                f"The map's units are {label!r} and the model's {of_model!r}, with no known factor between them. "
+                "Use the band as the model gave it, and convert the result."
+            )
+        units.append(label)
+        factors.append(factor)
+    return targets.copy(data=np.reshape(units, targets.shape)), targets.copy(data=np.reshape(factors, targets.shape))

@@ -13,6 +13,7 @@ import pandas as pd
 import xarray as xr
 
 from xsoilcnn._checks import as_names, require_choice, require_known
+from xsoilcnn._formats import MODEL_ATTRIBUTE
 from xsoilcnn._hardware import CPU, Hardware
 from xsoilcnn._warn import warn_user
 from xsoilcnn.cube.predictors import flag_attributes
@@ -20,6 +21,7 @@ from xsoilcnn.training import calibration
 from xsoilcnn.training.axes import target_axes, target_coords
 from xsoilcnn.training.bands import Band, BandSet, Cells
 from xsoilcnn.training.ensemble import Committee, Ensemble
+from xsoilcnn.training.identity import fingerprint
 from xsoilcnn.uncertainty.assessment import MEASURES
 from xsoilcnn.uncertainty.conformal import Interval, Weighting
 from xsoilcnn.uncertainty.dissimilarity import Dissimilarity
@@ -116,7 +118,13 @@ def describe(ensemble: Ensemble, result: xr.Dataset) -> xr.Dataset:
     recipe, final = ensemble.recipe, ensemble.final
     if any("summable" in band.attrs for band in result.values()):
         result = result.assign_coords(target_coords(recipe))
+    # On each band too, since bands are combined across maps and exported apart.
+    mark = {MODEL_ATTRIBUTE: fingerprint(ensemble)}
+    result = result.copy()
+    for name in result.data_vars:
+        result.variables[name].attrs.update(mark)
     return result.assign_attrs(
+        **mark,
         Conventions="CF-1.11",
         title=f"Predicted {', '.join(recipe.properties)}",
         source=f"xsoilcnn {final.learner.family}, {len(final.members)} seeds, calibrated on {ensemble.own.design}",

@@ -12,7 +12,8 @@ from xsoilcnn._caching import Caching
 from xsoilcnn._checks import listing
 from xsoilcnn._warn import warn_user
 from xsoilcnn.cube.encoding import Encoding
-from xsoilcnn.cube.predictors import find_complete
+from xsoilcnn.cube.outliers import with_limits
+from xsoilcnn.cube.predictors import Predictor, find_complete
 from xsoilcnn.cube.windows import centre_cells
 from xsoilcnn.folds.base import Resampling, plan_for
 from xsoilcnn.folds.blocks import automatic_block_size, blocks_of
@@ -20,6 +21,7 @@ from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.neural.schedule import STOPPING_PARTS
 from xsoilcnn.learners.protocol import Patches
 from xsoilcnn.samples.dataset import Samples
+from xsoilcnn.samples.ranges import natural_range
 from xsoilcnn.samples.recipe import Recipe
 from xsoilcnn.samples.transforms import Transforms
 
@@ -47,6 +49,10 @@ class TrainingData(Caching):
         Rows that stay together when a learner splits its training rows.
     clamp
         The range that the user allows predictions, if they gave one.
+    predictors
+        Those of the recipe, with the limits that models clip them to.
+    ceilings
+        Per target, the whole that it is a share of, such as 100, or else infinity.
     """
 
     recipe: Recipe
@@ -60,6 +66,8 @@ class TrainingData(Caching):
     dropped: pd.DataFrame
     cell_centres: pd.DataFrame
     device: str
+    predictors: tuple[Predictor, ...]
+    ceilings: tuple[float, ...]
 
     @classmethod
     def load(cls, samples: Samples, plan: FoldPlan, window: int, user_clamp: UserClamp, device: str) -> "TrainingData":
@@ -94,7 +102,13 @@ class TrainingData(Caching):
             samples.dropped,
             samples.cell_centres,
             device,
+            with_limits(predictors, centre_cells(raw)[plan.final]),
+            _ceilings(recipe, observed[plan.final]),
         )
+
+    def unlimited(self) -> "TrainingData":
+        """As a run of format version 1 was trained: with no predictor clipped, and no ceiling."""
+        return replace(self, predictors=self.recipe.predictors, ceilings=(math.inf,) * len(self.ceilings))
 
     @property
     def transform(self) -> Transforms:
@@ -105,21 +119,31 @@ class TrainingData(Caching):
         return np.ascontiguousarray(centre_cells(self.raw))
 
     def encoding(self, rows: np.ndarray, only: tuple[int, ...] | None = None) -> Encoding:
-        return Encoding.fit(self.recipe.predictors, self.centres[rows], only)
+        return Encoding.fit(self.predictors, self.centres[rows], only)
 
     def patches(self, rows: np.ndarray, encoding: Encoding) -> Patches:
         return Patches(self.raw, self.places, rows, encoding, self.device, self.recipe.on_sphere)
 
     def clamps(self, rows: np.ndarray) -> tuple[Clamp, ...]:
-        """Per target, the user's range; or else from zero up, if `rows` hold no negative value."""
+        """Per target, the user's range; or else from zero, if `rows` hold no negative value, to its ceiling."""
         lowest = np.nanmin(self.observed[rows], axis=0)
-        return tuple(self.clamp or (0.0 if value >= 0 else -math.inf, math.inf) for value in lowest)
+        floors = [0.0 if value >= 0 else -math.inf for value in lowest]
+        return tuple(self.clamp or natural for natural in zip(floors, self.ceilings, strict=True))
 
 
 def planned(dataset: xr.Dataset, resampling: Resampling) -> tuple[Samples, FoldPlan]:
     samples = Samples(dataset)
     _require_enough_rows(len(samples), "are left after preparation")
     return samples, plan_for(dataset, resampling)
+
+
+def _ceilings(recipe: Recipe, observed: np.ndarray) -> tuple[float, ...]:
+    """A property has one ceiling at all its depths."""
+    depths = len(recipe.depths) or 1
+    by_property = zip(
+        recipe.properties, recipe.units[::depths], np.hsplit(observed, len(recipe.properties)), strict=True
+    )
+    return tuple(natural_range(*described)[1] for described in by_property for _ in range(depths))
 
 
 def _as_clamp(clamp: UserClamp) -> Clamp | None:

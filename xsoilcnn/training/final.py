@@ -67,7 +67,7 @@ def finalize(
 
     encoding, reserved = data.encoding(plan.final), every_row[: -len(plan.final)]
     reference, weights = encoding.encode_table(data.centres[plan.final]), np.ones(len(encoding.predictors))
-    dissimilarity = Dissimilarity.fit(encoding, reference, weights, _folds_within(tuning, plan.final))
+    dissimilarity = Dissimilarity.fit(encoding.unclipped(), reference, weights, _folds_within(tuning, plan.final))
     assessed = Assessment(dissimilarity, data.centres[reserved])
     roles = np.repeat(["calibration", "test"], [len(plan.calibration), len(plan.test)])
     labels = {"role": roles, "fold": -1, "group": plan.groups[reserved], "di": assessed.di, "aoa": assessed.aoa}

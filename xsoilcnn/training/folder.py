@@ -41,13 +41,21 @@ class RunFolder:
         if record is None:
             if path.names():
                 raise FileExistsError(f"output_dir {path} holds files that are not a run. Choose a new folder.")
-            self.write_record(RECORD, record := {"inputs": inputs, "configs": {}})
+            # Of two runs that start here at once, the second then finds the first one's inputs.
+            fields = {"inputs": inputs, "configs": {}, "has_limits": True}
+            (path / f"{RECORD}.json").create(seal(RECORD, fields, indent=1).encode())
+            record = self.read_record(RECORD) or {}
         self._record, self._names = record, dict[type, dict[str, str]]()
         if changed := [name for name, digest in inputs.items() if record["inputs"].get(name) != digest]:
             raise ValueError(
                 f"The run in {path} was started with other {' and '.join(changed)}, so its units do not apply. "
                 "Restore those inputs to resume it, or choose a new output_dir."
             )
+
+    @property
+    def has_limits(self) -> bool:
+        """Whether its units saw clipped predictors. Those of a run that began in format version 1 did not."""
+        return bool(self._record.get("has_limits"))
 
     def read_record(self, kind: str) -> dict[str, Any] | None:
         file = self.path / f"{kind}.json"

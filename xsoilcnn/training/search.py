@@ -59,6 +59,7 @@ def tune(
     folder = None if output_dir is None else RunFolder(output_dir, data, plan)
     if folder:
         frozen_selection(folder, grid, seeds, metric)
+        data = data if folder.has_limits else data.unlimited()
     _warn_if_selected_on(samples.recipe.options.get("selection"), plan)
 
     # A single configuration is the one that will be finalised, which needs its fold models.

@@ -93,7 +93,7 @@ def deserialise(files: Mapping[str, bytes], trusted: Collection[str]) -> Ensembl
 
     final, reference = committee(settings["final"], "final"), arrays["di"]["reference"]
     weights = np.ones(len(final.encoding.predictors))
-    shared = Dissimilarity(final.encoding, reference, weights, (), settings["mean_distance"], np.empty(0))
+    shared = Dissimilarity(final.encoding.unclipped(), reference, weights, (), settings["mean_distance"], np.empty(0))
 
     def source(stored: Mapping[str, Any], name: str) -> Source:
         own = arrays[f"source.{name}"]

@@ -11,6 +11,7 @@ from xsoilcnn._checks import as_names, listing, require_known, require_unique
 from xsoilcnn._display import Summarised, Summary
 from xsoilcnn._warn import warn_user
 from xsoilcnn.cube.encoding import Encoding
+from xsoilcnn.cube.outliers import with_limits
 from xsoilcnn.cube.predictors import Predictor, find_complete
 from xsoilcnn.folds.plan import Fold
 from xsoilcnn.samples.dataset import require_predictors
@@ -69,7 +70,7 @@ class Applicability(Summarised):
         if len(table) < 2 or not (complete := find_complete(centres, predictors)).all():
             gaps = "" if len(table) < 2 else f", and {np.sum(~complete)} have a missing value. Drop those"
             raise ValueError(f"The table needs at least two rows, all complete. It has {len(table)}{gaps}.")
-        predictors = settle_types(predictors, centres, dummy=())
+        predictors = with_limits(settle_types(predictors, centres, dummy=()), centres)
         weights, encoding = _weights_for(self.weights, predictors), Encoding.fit(predictors, centres)
         if encoding.constant:
             warn_user(f"Ignored as constant: {listing(p.name for p in encoding.constant)}.")
@@ -78,7 +79,7 @@ class Applicability(Summarised):
             raise ValueError("Every column is constant, so no distance can be measured.")
         encoding = Encoding.fit([predictors[i] for i in used], centres[:, used])
         channels = encoding.encode_table(centres[:, used])
-        self.core_ = Dissimilarity.fit(encoding, channels, weights[used], _as_folds(folds, table))
+        self.core_ = Dissimilarity.fit(encoding.unclipped(), channels, weights[used], _as_folds(folds, table))
         if self.threshold_ == 0:
             warn_user(
                 "The threshold is 0, because most rows have an identical row in another fold. Keep the rows of one "

@@ -41,7 +41,8 @@ class SoilLayers:
         estimate = next((name for name in ESTIMATES if name in cube), None)
         self._parts: dict[str, list[str]] = {}
         self.properties: list[str] = []
-        flat, given = cube, Layers(cube)
+        # A zoning settles undeclared nodata when it is fitted, and keeps that.
+        flat, given = cube, Layers(cube, declared_only=True)
         for name in given.on_grid:
             own = _split(cube[name], name == estimate)
             if name not in own:
@@ -52,7 +53,7 @@ class SoilLayers:
                 flat, self._parts[name] = flat.drop_vars(name).assign(own), [Column.of(part).variable for part in own]
             if name == estimate or not ((estimate and MAP_BANDS.fullmatch(name)) or is_categorical(cube[name].attrs)):
                 self.properties += own
-        self.layers = given if flat is cube else Layers(flat)
+        self.layers = given if flat is cube else Layers(flat, declared_only=True)
         self.names = self.layers.on_grid
 
     def expand(self, variables: Sequence[str] | None) -> list[str] | None:

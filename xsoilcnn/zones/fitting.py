@@ -11,6 +11,7 @@ import xarray as xr
 from xsoilcnn._checks import listing
 from xsoilcnn._warn import warn_user
 from xsoilcnn.tables.files import TableSource
+from xsoilcnn.tables.summaries import refuse_computed_summary
 from xsoilcnn.zones.classifier import Classifier
 from xsoilcnn.zones.columns import Column, choose_columns, columns_for, spelled_as
 from xsoilcnn.zones.cubes import SoilLayers
@@ -40,9 +41,7 @@ def fit_table(source: TableSource, settings: Settings) -> SoilZones:
     names = choose_columns(available, sites.properties, settings.variables, settings.depths)
     order = _ordering_columns(names, available, settings.order_by)
     values = sites.values(names)
-    last, sums = values[:, -1], np.nansum(values[:, :-1], axis=1)
-    if values.shape[1] > 4 and last.all() and np.allclose(last, sums, 1e-4, 0):
-        raise ValueError("The table's last row is the total of the others, and no site. Remove it.")
+    refuse_computed_summary(sites.table[names])
     gaps = Gaps.fit(names, values, settings.nodata)
     gaps.warn(values, "rows")
     return _fit(sites, gaps, order, settings)

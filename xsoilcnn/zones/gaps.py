@@ -7,7 +7,7 @@ import numpy as np
 
 from xsoilcnn._checks import listing
 from xsoilcnn._warn import warn_user
-from xsoilcnn.cube.packing import COMMON_NODATA
+from xsoilcnn.cube.nodata import USUAL_CODES, standing_apart
 from xsoilcnn.cube.predictors import ABSURD
 from xsoilcnn.samples.compositions import TEXTURE
 from xsoilcnn.zones.columns import Column, textures
@@ -37,7 +37,7 @@ class Gaps:
         """
         if nodata != "auto":
             return cls(names, nodata, [[] if nodata is None else [nodata]] * len(names), [])
-        codes, columns = list(map(_unreached_codes, values)), list(map(Column.of, names))
+        codes, columns = list(map(_nodata_codes, values)), list(map(Column.of, names))
         known = cls(names, nodata, codes, []).masked(values)
         layers = [i for i, own in enumerate(columns) if own.divisor != 1]
         suspects = [list(range(len(names))), layers, *([i] for i in layers if columns[i].code not in OFTEN_ZERO)]
@@ -83,11 +83,9 @@ class Gaps:
             )
 
 
-def _unreached_codes(column: np.ndarray) -> list[int]:
-    """The usual codes for nodata, but for those that the column's other values come near."""
-    is_code = np.isin(column, [*COMMON_NODATA, *np.array(COMMON_NODATA, np.float32)])
-    others = column[~is_code & (np.abs(column) < ABSURD)]
-    return [code for code in COMMON_NODATA if not (others / code > 0.9).any()]
+def _nodata_codes(column: np.ndarray) -> list[float]:
+    # As float32, which a cube's cells were rounded to.
+    return standing_apart(column.clip(-ABSURD, ABSURD).astype(np.float32), USUAL_CODES)
 
 
 def _is_far_from_zero(column: np.ndarray) -> bool:

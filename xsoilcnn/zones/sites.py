@@ -8,6 +8,7 @@ import pandas as pd
 
 from xsoilcnn._checks import listing
 from xsoilcnn.tables.cells import as_text, numeric_column, without_file_rows
+from xsoilcnn.tables.coordinates import find_text_geometry
 from xsoilcnn.tables.files import TableSource, read_table
 from xsoilcnn.tables.names import COORDINATE_NAMES, coordinate_pairs, named_columns, plain, require_column
 
@@ -25,19 +26,24 @@ class SiteTable:
 
     @classmethod
     def read(cls, source: TableSource, id: str | None, needs_id: bool = True, names: Sequence[str] = ()) -> "SiteTable":
-        given = named_columns(read_table(source, [id, *ID_NAMES], "sites"), [id, *names])
+        given = read_table(source, [id, *ID_NAMES], "sites")
+        # Without names, any column may be zoned.
+        wanted = [id, *(names or (str(name).strip() for name in given.columns[given.columns.duplicated()]))]
+        given = named_columns(given, wanted)
         by_spelling = {plain(name): name for name in given.columns}
         if id is None or not (needs_id or id in given):
             id = next((by_spelling[name] for name in map(plain, ID_NAMES) if name in by_spelling), None)
         table = pd.DataFrame(given.loc[:, given.dtypes != "geometry"])
         table.attrs = given.attrs
+        geometry = given.geometry if getattr(given, "active_geometry_name", None) else find_text_geometry(table)
+        table = table.drop(columns=[] if geometry is None else geometry.name, errors="ignore")
         if id is not None:
             _require_ids(table, id)
         pair = list(next(iter(coordinate_pairs(table.columns)), ()))
         places = table[pair].apply(pd.to_numeric, errors="coerce").astype(np.float64)
-        if getattr(given, "active_geometry_name", None):
-            west, south, east, north = given.geometry.bounds.to_numpy().T
-            pair = ["lon", "lat"] if given.crs and given.crs.is_geographic else ["x", "y"]
+        if geometry is not None:
+            west, south, east, north = geometry.bounds.to_numpy().T
+            pair = ["lon", "lat"] if geometry.crs and geometry.crs.is_geographic else ["x", "y"]
             places = pd.DataFrame(np.column_stack([west + east, south + north]) / 2, table.index, pair)
         return cls(table, without_file_rows(table[[id] if id else []]), without_file_rows(places))
 
