@@ -44,6 +44,12 @@ def test_utf8_is_never_taken_for_another_encoding(tmp_path, word):
     assert set(read_table(written(tmp_path, "n,word\n" + f"1,{word}\n" * 9)).word) == {word}
 
 
+def test_a_spreadsheets_spaces_and_errors(tmp_path):
+    table = CLEAN.assign(rock="sandy loam", soc=[np.nan, *CLEAN.soc[1:]])
+    text = table.to_csv(index=False, na_rep="#DIV/0!").replace(" ", "\xa0", 5)
+    xr.testing.assert_identical(prepared(written(tmp_path, text)), prepared(table))
+
+
 def zipped(path, **members):
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in members.items():

@@ -13,6 +13,8 @@ TEXT = "string[pyarrow]"
 FILE_ROWS = "xsoilcnn_file_rows"
 
 BLANKS = ["", "NaN", "nan", "-nan", "<NA>", "#N/A", "#NA"]
+# A formula's error, which a workbook gives as a blank.
+BLANKS += ["#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NAME?", "#NULL!"]
 # Missing among numbers. Among labels, NA may be Namibia and None a degree of erosion.
 BLANK_WORDS = ["NA", "N/A", "n/a", "NULL", "null", "None"]
 
@@ -35,7 +37,12 @@ REMEDIES = {
 
 def as_text(column: pd.Series) -> pd.Series:
     """Stripped strings in one Unicode form, with "" for missing entries."""
-    return column.astype(object).where(column.notna(), "").astype(str).str.normalize("NFC").str.strip()
+    return column.astype(object).where(column.notna(), "").astype(str).str.normalize("NFC").pipe(with_plain_spaces)
+
+
+def with_plain_spaces(text: pd.Series) -> pd.Series:
+    """Stripped text, without the no-break spaces that spreadsheets and web pages leave."""
+    return text.str.replace("[\xa0\u202f]", " ", regex=True).str.strip()
 
 
 def numeric_column(table: pd.DataFrame, name: str, what: str) -> np.ndarray:
@@ -44,7 +51,7 @@ def numeric_column(table: pd.DataFrame, name: str, what: str) -> np.ndarray:
     column = table[name]
     if column.dtype.kind in "iuf":
         return column.to_numpy(np.float64, na_value=np.nan)
-    text = as_text(column).astype(TEXT).str.replace("−", "-").str.replace("[\xa0\u202f]", " ", regex=True)
+    text = as_text(column).astype(TEXT).str.replace("−", "-")
     values, unread = as_numbers(text)
     if unread.any():
         first = text[unread].iloc[:1]

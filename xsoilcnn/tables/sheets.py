@@ -20,6 +20,7 @@ from xsoilcnn.tables.cells import (
     decimal_marks,
     is_blank,
     matches,
+    with_plain_spaces,
 )
 from xsoilcnn.tables.names import plain
 from xsoilcnn.tables.summaries import refuse_computed_summary, refuse_labelled_summary
@@ -64,7 +65,7 @@ def find_header(rows: Sequence[Sequence[str]]) -> int:
 
 
 def as_cells(raw: pd.DataFrame) -> pd.DataFrame:
-    return raw.astype(TEXT).fillna("").apply(lambda column: column.str.strip())
+    return raw.astype(TEXT).fillna("").apply(with_plain_spaces)
 
 
 def to_table(
