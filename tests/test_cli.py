@@ -225,7 +225,7 @@ def test_a_value_that_looks_like_a_code_can_be_kept(run):
 def test_overwriting_removes_only_the_maps_of_another_model(run, tmp_path, model):
     model.save("saved")
     assert run("predict layers saved --band di --out o")[0] == 0
-    shutil.copy("layers/ndvi.tif", "o/mine.tif")
+    shutil.copy("o/di.tif", "o/mine.tif")
     assert run("predict layers saved --band aoa --out o --overwrite")[0] == 0
     assert {path.name for path in (tmp_path / "o").iterdir()} == {"aoa.tif", "di.tif", "mine.tif"}
     assert run(f"map layers points.csv {QUICK} --band aoa --out o --overwrite")[0] == 0

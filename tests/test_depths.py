@@ -320,13 +320,21 @@ def test_a_depth_is_explained_as_its_own_model_would_be(fitted):
     ("columns", "message"),
     [
         (lambda rows: {"von": rows.top, "bis": rows.bottom + rows.id % 2 * (rows.top > 10)}, r"depth=\('von', 'bis'\)"),
+        (
+            lambda rows: {"top_cm": rows.top + (rows.top > 0), "bottom_cm": rows.bottom},
+            r"depth=\('top_cm', 'bottom_cm'\)",
+        ),
+        (
+            lambda rows: {"couche": rows.top.astype(str) + "-" + rows.bottom.astype(str), "soc": rows.id + 1},
+            "in 'couche'",
+        ),
         (lambda rows: {"Tiefe": rows.bottom + rows.id}, "differ in 'Tiefe'"),
         (lambda rows: {"warstwa": rows.top.astype(str) + "cm"}, "differ in 'warstwa'"),
     ],
 )
 def test_layers_under_any_name_are_not_pooled_unasked(columns, message):
     layers = make_layers(40)
-    layers = layers.assign(soc=layers.soc / (1 + layers.top), **columns(layers)).drop(columns=["top", "bottom"])
+    layers = layers.assign(**{"soc": layers.soc / (1 + layers.top)} | columns(layers)).drop(columns=["top", "bottom"])
     with pytest.raises(ValueError, match=f"{message}.*depth=None pools"):
         CUBE.dsm.prepare(layers, "soc", windows=1)
     assert CUBE.dsm.prepare(layers, "soc", windows=1, depth=None).sizes["sample"] == len(layers)
@@ -334,7 +342,9 @@ def test_layers_under_any_name_are_not_pooled_unasked(columns, message):
 
 def test_replicates_are_no_layers():
     rows = make_layers(40).query("top == 0")
-    rows = pd.concat([rows.assign(core=n) for n in range(3)], ignore_index=True)
+    rows = pd.concat(
+        [rows.assign(core=n, horizontal_accuracy=3 + n, water_table_depth=50 + n) for n in range(3)], ignore_index=True
+    )
     rows["soc"] += np.random.default_rng(0).normal(size=len(rows))
     assert CUBE.dsm.prepare(rows, "soc", windows=1).sizes["sample"] == 120
 

@@ -157,6 +157,8 @@ def test_every_profile_and_layer_that_is_left_out_is_listed(tmp_path):
     dropped = pd.DataFrame(pd.read_parquet(tmp_path / "layers.parquet").attrs["dropped"]).fillna(-1)
     assert dropped.to_numpy().tolist() == [
         ["A", 30, 60, "layer", "too little covered"],
+        ["A", 60, 100, "layer", "not covered"],
+        ["A", 100, 200, "layer", "not covered"],
         ["thin", 0, 5, "layer", "too little covered"],
         ["thin", -1, -1, "profile", "too little of any layer covered"],
         ["empty", 0, 30, "horizon", "no value"],
@@ -184,7 +186,7 @@ def test_percentages_stay_within_their_range_and_keep_their_sum(n, seed):
     ("top", "bottom", "factor", "units", "cause"),
     [
         ("from", "to", 0.01, "m", "looks like metres"),
-        ("from", "to", 10, "mm", "looks like millimetres"),
+        ("from", "to", 10, "mm", "may be millimetres"),
         ("top_in", "bottom_in", 1 / 2.54, "in", "by their names to be in in"),
         ("Top (ft)", "Bottom (ft)", 1 / 30.48, "ft", "by their names to be in ft"),
     ],
@@ -195,6 +197,24 @@ def test_depths_in_other_units_are_refused_until_they_are_named(top, bottom, fac
     with pytest.raises(ValueError, match=f"{cause}.*depth_units='{units}'"):
         harmonize(other, top=top, bottom=bottom)
     pd.testing.assert_frame_equal(harmonize(other, top=top, bottom=bottom, depth_units=units), harmonize(clean))
+
+
+def test_the_thickness_is_that_which_all_values_cover():
+    rows = pit([0, 15], [15, 40], [2.0, np.nan], bd=1.2)
+    assert harmonize(rows, values=["soc", "bd"], depths=(0, 30)).thickness.tolist() == [15]
+
+
+def test_a_code_is_no_bottom_and_a_revisit_no_replicate():
+    revisited = pit([0, 0], [30, 30], [2.0, 4], "B", date=["2005-05-01", "2020-05-01"])
+    result = harmonize(pit([0, 30], [30, 999], 2.0), revisited)
+    assert (result.bottom.max(), result.attrs["faults"]) == (30, {"A": "missing depth", "B": "several dates"})
+
+
+def test_every_part_of_a_place_on_the_first_row_rides_along():
+    place = {"lon_deg": 5, "lon_min": 30, "lat_deg": 50, "lat_min": 15, "lat_dir": "S"}
+    rows = pit([0, 10], [10, 30], [2.0, 1], rain=1, **{name: [value, None] for name, value in place.items()})
+    samples = xs.from_table(harmonize(rows), "soc", "rain", crs=4326)
+    assert (samples.x.item(), samples.y.item()) == (5.5, -50.25)
 
 
 def test_depths_as_surveys_write_them():

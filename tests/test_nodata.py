@@ -11,13 +11,13 @@ from sklearn.linear_model import Ridge
 
 import xsoilcnn as xs
 
-from .helpers import TINY, UTM, assert_same_map, make_cube, make_points, on_grid, quick_fit, write_tif
+from .helpers import TINY, UTM, assert_same_map, every_cell, make_cube, make_points, on_grid, quick_fit, write_tif
 
 RAMP = np.linspace(0, 30, 400).reshape(20, 20)
 SEA = RAMP < 6
 
 
-@pytest.mark.parametrize("code", [-9999, 9999, -999, -32768, 32767, 65535, -99999])
+@pytest.mark.parametrize("code", [-9999, 9999, -999, -32768, 32767, 65535, -99999, 1e20])
 def test_a_sea_far_from_the_points_is_neither_mapped_nor_summed(cube, code):
     model = quick_fit(cube, make_points(cube.isel(x=slice(16, None))), model=Ridge(), units="t/ha")
     is_sea = cube.x < cube.x[10]
@@ -45,19 +45,74 @@ def test_a_layer_that_passes_through_a_code_keeps_it(code, chunks):
     np.testing.assert_array_equal(xs.open_predictors(on_grid({"a": values}), chunks=chunks).a, values)
 
 
-def test_a_sea_of_a_code_within_the_layers_range_is_masked():
-    distance = np.where(SEA, 9999, 1000 * RAMP)
-    np.testing.assert_array_equal(xs.open_predictors(on_grid({"a": distance})).a.isnull(), SEA)
+def read_for_a_model(cube, **options):
+    """Every cell as `prepare` reads it."""
+    samples = cube.dsm.prepare(every_cell(cube), "soc", windows=1, **options)
+    values = np.full(SEA.shape, np.nan)
+    values[samples.grid_row, samples.grid_column] = samples.patches.values[:, 0, 0, 0]
+    return values
 
 
-@pytest.mark.parametrize(("code", "dtype"), [(255, "uint8"), (-99, "int16"), (999, "float32"), (-9999.9, "float32")])
-def test_a_code_that_may_be_a_measurement_is_refused_until_it_is_settled(code, dtype):
-    cube = on_grid({"a": np.where(SEA, code, RAMP).astype(dtype)})
-    with pytest.raises(ValueError, match=rf"'a' holds {code}.*nodata=\{{'a': {code}\}}.*nodata=\{{'a': False\}}"):
-        xs.open_predictors(cube).compute()
-    np.testing.assert_array_equal(xs.open_predictors(cube, nodata=code).a.isnull(), SEA)
-    kept = xs.open_predictors(cube, nodata=False)
-    np.testing.assert_array_equal(xs.open_predictors(kept).a, cube.a.astype("float32"))
+@pytest.mark.parametrize(
+    ("code", "dtype", "land"),
+    [
+        (255, "uint8", 6 * RAMP),
+        (-99, "int16", 4 * RAMP - 60),
+        (999, "float32", 25 * RAMP),
+        (9999, "float32", 1000 * RAMP),
+        *((code, "float32", RAMP) for code in (-9999.9, -99.99, -9998, -1000, -32766, -9999999, -1e10, -9.99e8)),
+    ],
+)
+def test_a_code_that_may_be_a_measurement_is_refused_until_it_is_settled(code, dtype, land):
+    cube = on_grid({"a": np.where(SEA, code, land).astype(dtype)})
+    shifted = cube.assign_coords(x=cube.x + 30)
+    for unsettled in (cube, xs.open_predictors(cube), xs.open_predictors(cube, like=shifted)):
+        with pytest.raises(ValueError, match=r"'a' holds.*nodata=\{'a': -?\d.*nodata=\{'a': False\}") as caught:
+            read_for_a_model(unsettled)
+    advised = float(str(caught.value).split("{'a': ")[1].partition("}")[0])
+    np.testing.assert_array_equal(np.isnan(read_for_a_model(xs.open_predictors(cube, nodata=advised))), SEA)
+    np.testing.assert_array_equal(read_for_a_model(xs.open_predictors(cube, nodata=False)), cube.a.astype("float32"))
+
+
+def test_one_code_hides_no_other_and_both_can_be_named():
+    values = np.where(SEA, -99, RAMP)
+    values[-1, -2:] = -9999, -3.4e38
+    with pytest.raises(ValueError, match="holds -99,"):
+        read_for_a_model(on_grid({"a": values}))
+    assert np.isnan(read_for_a_model(xs.open_predictors(on_grid({"a": values}), nodata=[-99, -9999]))).sum() == 82
+
+
+def test_a_model_settles_what_it_was_told_and_judges_every_tile_alike(cube, points):
+    cube["ndvi"] = cube.ndvi.where(cube.x > cube.x[3], -99)
+    cube["elevation"] = -2 * cube.elevation
+    cube.elevation[10:20, 10:20] = np.nan
+    for options, opened in [({}, xs.open_predictors(cube, nodata={"ndvi": -99})), ({"na_below": {"ndvi": -50}}, cube)]:
+        model = quick_fit(opened, points, model=Ridge(), **options)
+        edited = cube.copy(deep=True)
+        edited.elevation[14, 14:16] = -999
+        maps = xs.open_predictors(cube).dsm.predict(model).compute()
+        assert maps.di[:, :4].isnull().all()
+        assert edited.dsm.predict(model, tile_size=4).di[14, 14:16].notnull().all()
+
+
+def test_classes_that_are_declared_only_to_prepare_keep_their_codes():
+    rock = np.choose((RAMP // 8).astype(int), [9999, 255, 999, 1])
+    np.testing.assert_array_equal(
+        read_for_a_model(xs.open_predictors(on_grid({"rock": rock})), categorical="rock"), rock
+    )
+
+
+def test_a_copy_does_not_turn_a_packed_code_into_a_value(tmp_path):
+    cube = on_grid({"a": np.where(SEA, -9999, 100 * RAMP).astype("int16")})
+    cube.a.attrs["scale_factor"] = 0.01
+    np.testing.assert_array_equal(cube.dsm.convert(tmp_path / "cube.zarr").a.isnull(), SEA)
+    np.testing.assert_array_equal(xs.open_predictors(cube.dsm.to_cog(tmp_path / "cogs")).a.isnull(), SEA)
+
+
+def test_a_stray_cell_counts_once_however_many_rows_lie_in_it():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"dem": np.r_[rng.normal(400, 80, 57), [1e6] * 3, 3e7], "ndvi": rng.random(61)})
+    assert not xs.Applicability().fit(table).predict(table.assign(dem=table.dem + 3000)).aoa.any()
 
 
 def test_masks_classes_and_packed_extremes_are_no_codes(tmp_path):
@@ -72,8 +127,9 @@ def test_a_table_follows_the_same_rule():
     assert xs.from_table(table, "soc", "slope", crs=UTM).dsm.dropped.index.tolist() == np.flatnonzero(SEA).tolist()
     assert xs.from_table(table, "soc", "slope", crs=UTM, nodata=False).sizes["sample"] == 400
     table = table.assign(slope=RAMP.ravel(), soc=[999, -9999, *np.geomspace(20, 480, 398)])
-    with pytest.raises(ValueError, match="holds 999.*keep it with target_nodata=False"):
-        xs.from_table(table, "soc", "slope", crs=UTM, target_nodata=-9999)
+    with pytest.raises(ValueError, match="holds -9999 and 999.*target_nodata=False, or name only the codes"):
+        xs.from_table(table, "soc", "slope", crs=UTM)
+    assert xs.from_table(table, "soc", "slope", crs=UTM, target_nodata=-9999).soc.max() == 999
     assert xs.from_table(table, "soc", "slope", crs=UTM, target_nodata=[999, -9999]).sizes["sample"] == 398
     assert xs.from_table(table, "soc", "slope", crs=UTM, target_nodata=False, target_min=0).soc.max() == 999
 
@@ -88,7 +144,7 @@ def with_stray_cell(value, offset):
     return cube, spoiled, points
 
 
-@pytest.mark.parametrize("value", [1e6, 1e10, -1e20])
+@pytest.mark.parametrize("value", [1e6, 1e10, -1e18])
 @pytest.mark.parametrize("family", [Ridge(), xs.MLP(max_epochs=30)], ids=["ridge", "mlp"])
 def test_one_stray_cell_under_a_point_disables_neither_the_model_nor_its_aoa(tmp_path, family, value):
     cube, spoiled, points = with_stray_cell(value, 0)

@@ -341,3 +341,40 @@ def test_a_stack_with_labelled_bands_and_dates(tmp_path):
     assert_on_clean_grid(cube)
     np.testing.assert_array_equal(cube.nir, [-CELLS] * 2)
     assert list(xs.open_predictors(stack.sel(band=["nir"]))) == ["nir"]
+
+
+def test_files_that_are_only_named_like_tiles_are_not_joined(tmp_path):
+    for year in (2019, 2020):
+        write_tif(tmp_path / f"rain_{year}010100-{year}123123.tif", CELLS + year)
+        (tmp_path / str(year)).mkdir()
+        for column in (0, 8):
+            piece = CELLS[:, column : column + 8]
+            write_tif(tmp_path / f"{year}/s2-{0:010}-{column:010}.tif", piece + year, west=WEST + CELL * column)
+    assert [layer[0, 0] for layer in xs.open_predictors(tmp_path).compute().values()] == [2019, 2020]
+    with pytest.raises(ValueError, match="Duplicate layer name 's2'"):
+        xs.open_predictors([tmp_path / "2019", tmp_path / "2020"])
+
+
+def test_a_saved_layer_with_the_range_of_its_source_is_refused_until_that_is_settled(tmp_path):
+    path = write_netcdf(tmp_path / "a.nc", np.arange(0, 1200, 12, "float32"), valid_range="0-1e2")
+    with pytest.raises(ValueError, match=r"valid range, 0 to 100.*nodata=\{'a': False\}"):
+        xs.open_predictors(path).compute()
+    assert xs.open_predictors(path, nodata=False).a.notnull().all()
+
+
+def test_packed_axes_and_multiples_of_a_unit(tmp_path):
+    cube = CLEAN.assign_coords(x=CLEAN.x.values / 100, y=CLEAN.y.values / 100)
+    cube.x.attrs["units"], cube.y.attrs["units"] = "100 m", "100meters"
+    packed = {axis: {"dtype": "int32", "scale_factor": 0.5, "_FillValue": -1} for axis in "xy"}
+    cube.to_netcdf(tmp_path / "a.nc", encoding=packed)
+    assert_on_clean_grid(xs.open_predictors(tmp_path / "a.nc"))
+
+
+def test_backups_and_sparse_fourth_bands(tmp_path):
+    river = np.zeros((200, 200))
+    river[0, :5] = 40
+    noise = np.random.default_rng(0).integers(1, 200, (3, 200, 200))
+    path = write_tif(tmp_path / "a.tif", np.uint8([*noise, river]))
+    for name in ("a.tif.bak", "a.tif~"):
+        (tmp_path / name).write_bytes(path.read_bytes())
+    np.testing.assert_array_equal(xs.open_predictors(tmp_path).to_dataarray(), [*noise, river])

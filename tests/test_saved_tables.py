@@ -146,6 +146,14 @@ def test_angles_that_are_ambiguous_or_only_look_like_minutes(tmp_path):
     assert places(box).tolist() == [[5, 50]]
 
 
+def test_zones_read_places_as_points_do_and_do_not_cluster_them():
+    minutes = np.arange(60)
+    table = pd.DataFrame({"lon_deg": 5, "lon_min": minutes, "lat_deg": 50, "lat_min": minutes[::-1], "lat_dir": "S"})
+    zones = xs.soil_zones(table.assign(ph=np.random.default_rng(0).normal([4, 8] * 30, 0.3)), n_components=2)
+    assert list(zones.values) == ["ph"]
+    np.testing.assert_allclose(zones.places, np.column_stack([5 + minutes / 60, -50 - minutes[::-1] / 60]))
+
+
 def test_repeated_columns_matter_only_if_they_are_used(tmp_path):
     table = pd.concat([CLEAN, CLEAN.rock.rename("method"), CLEAN.site.rename("method")], axis=1)
     for source in (table, written(tmp_path, table.to_csv(index=False))):
@@ -159,7 +167,7 @@ def test_a_summary_row_under_any_label(tmp_path, statistics):
     summary = CLEAN[["soc", "x", "y"]].assign(x=CLEAN.x + np.arange(30)).agg(statistics).round(2)
     table = pd.concat([CLEAN.assign(x=CLEAN.x + np.arange(30)), summary.assign(site="Średnia")], ignore_index=True)
     for source in (table, written(tmp_path, table.to_csv(index=False))):
-        with pytest.raises(ValueError, match="row.*looks like (a total|the mean|the median) of the rows above"):
+        with pytest.raises(ValueError, match="row.*looks like (a total|the mean|the median) of the other rows"):
             prepared(source)
 
 

@@ -102,3 +102,15 @@ def test_macedonias_stocks_equal_the_sums_of_their_horizons(shared):
     by_hand = (1.3 * horizons.SOC * (horizons.bottom.clip(upper=30) - horizons.top).clip(0)).groupby(horizons.ProfID)
     assert len(sound) > 2500
     np.testing.assert_allclose(sound, by_hand.sum()[sound.index])
+
+
+@pytest.mark.parametrize("bottom", [15, 20, 100, None])
+def test_a_last_horizon_of_stones_is_rock_wherever_it_ends(bottom):
+    rows = [("A", 0, 15, 20, 1.2, 0, None), ("A", 15, bottom, None, None, 100, None)]
+    assert profile_stocks(rows, depths=(0, 30, 200), min_coverage=0.5).stock.tolist() == pytest.approx([36, 0])
+
+
+@pytest.mark.parametrize("rock", [0, 0.6, 1])
+def test_rock_at_the_top_of_a_measured_soil_is_a_flag_or_another_unit(rock):
+    with pytest.raises(ValueError, match="puts rock at.*where soil was measured to 60 cm"):
+        profile_stocks([("A", 0, 60, 20, 1.2, 0, rock)])

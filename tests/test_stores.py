@@ -1,10 +1,12 @@
 """Maps in Zarr stores: resuming, refusing, clusters and object storage."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import dask
@@ -327,10 +329,34 @@ def test_of_two_models_that_find_one_store_empty_only_one_fills_it(monkeypatch, 
         begin(*arguments)
 
     monkeypatch.setattr(stores, "begin", overtaken)
+    # On disk, the lock would stop the second call before it looks.
+    monkeypatch.setattr(stores, "locked", nullcontext)
     for cause in ("at the same moment", "another model"):
         with pytest.raises(ValueError, match=cause):
             cube.dsm.predict(other, **options)
     assert_same_map(cube.dsm.predict(model, **options), cube.dsm.predict(model, bands="ensemble_median"))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Only POSIX systems lock folders")
+def test_a_local_store_has_one_writer_at_a_time(monkeypatch, tmp_path, cube, model):
+    options, write = {"store": tmp_path / "map", "bands": "di", "probe": False}, stores.TileStore.write
+
+    def joined(*arguments):
+        with pytest.raises(ValueError, match="Another call is writing"):
+            cube.assign(ndvi=cube.ndvi * 2).dsm.predict(model, **options)
+        write(*arguments)
+
+    monkeypatch.setattr(stores.TileStore, "write", joined)
+    assert_same_map(cube.dsm.predict(model, **options), cube.dsm.predict(model, bands="di"))
+
+
+def test_a_repair_takes_no_other_cube(tmp_path, cube, model):
+    options = {"store": tmp_path, "bands": ["di", "aoa"], "probe": False}
+    expected = cube.dsm.predict(model, **options).compute()
+    shutil.rmtree(tmp_path / "di")
+    with pytest.raises(ValueError, match="another cube"):
+        cube.assign(ndvi=cube.ndvi * 2).dsm.predict(model, **options)
+    assert_same_map(cube.dsm.predict(model, **options), expected)
 
 
 def test_tiles_that_another_cube_left_meanwhile_are_noticed(monkeypatch, tmp_path, cube, model):

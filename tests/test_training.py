@@ -161,7 +161,9 @@ def test_fit_reserves_rows_only_when_asked(cube, points):
         ("SNDMHT_A", {}, True),
         ("sand", {"transform": "log1p"}, True),
         ("saturation", {"units": "%"}, True),
-        ("stock", {}, False),
+        ("TotalSand", {"units": "g/100g"}, True),
+        ("soc_ton_ha", {}, False),
+        ("depth_to_clay", {}, False),
         ("sand", {"units": "t/ha"}, False),
     ],
 )

@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
+from urllib.parse import unquote
 
 import pandas as pd
 import xarray as xr
@@ -14,6 +15,7 @@ from xsoilcnn._checks import listing
 from xsoilcnn._formats import MODEL_ATTRIBUTE
 from xsoilcnn._storage import Location
 from xsoilcnn.cube.rasters import open_header
+from xsoilcnn.mapping.export import SIDE_FILES
 from xsoilcnn.uncertainty.assessment import MEASURES
 
 logger = logging.getLogger(__name__)
@@ -63,16 +65,22 @@ class Output:
 
     def remove_other_models_maps(self, fingerprint: str) -> None:
         """Remove the GeoTIFFs that an earlier model left, which would pass for bands of this one."""
-        for name in self.folder.names():
+        names = self.folder.names()
+        for name in names:
             if fnmatch(name, TIFFS) and name not in self.written and self._is_stale(name, fingerprint):
-                (self.folder / name).remove()
+                for file in {name, *(name + suffix for suffix in SIDE_FILES)} & set(names):
+                    (self.folder / file).remove()
                 logger.warning("Removed %s, which an earlier model had made.", name)
 
     def _is_stale(self, name: str, fingerprint: str) -> bool:
         try:
             with open_header((self.folder / name).place) as raster:
                 tags = raster.tags()
+                description = raster.descriptions[0] or ""
         except OSError:
+            return False
+        # A copy that the user renamed, or a map derived from one, has the tags too.
+        if not f"{description} ".startswith(f"{unquote(name.removesuffix('.tif'))} "):
             return False
         if MODEL_ATTRIBUTE in tags:
             return tags[MODEL_ATTRIBUTE] != fingerprint

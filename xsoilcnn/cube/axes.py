@@ -1,5 +1,6 @@
 """A Dataset's spatial axes as they come, to cell centres that run evenly and are in the units of its CRS."""
 
+import re
 from collections.abc import Hashable
 
 import numpy as np
@@ -7,11 +8,11 @@ import xarray as xr
 from pyproj import CRS
 
 from xsoilcnn.cube.frame import axis_names, read_crs
+from xsoilcnn.cube.packing import UNSCALED, scaling_of
 
 METRES_PER_UNIT = {
     **dict.fromkeys(["m", "metre", "metres", "meter", "meters"], 1.0),
-    **dict.fromkeys(["km", "kilometre", "kilometres", "kilometer", "kilometers", "1000 m", "1000 metre"], 1000.0),
-    **dict.fromkeys(["100 km"], 1e5),
+    **dict.fromkeys(["km", "kilometre", "kilometres", "kilometer", "kilometers"], 1000.0),
     **dict.fromkeys(["ft", "foot", "feet", "international foot", "international feet"], 0.3048),
     **dict.fromkeys(["us survey foot", "us survey feet", "ftus", "us-ft"], 1200 / 3937),
 }
@@ -27,6 +28,10 @@ def with_regular_axes(dataset: xr.Dataset) -> xr.Dataset:
     y_name, x_name = axis_names(dataset)
     if min(dataset.sizes[y_name], dataset.sizes[x_name]) == 0:
         return dataset
+    for name in (y_name, x_name):
+        if (scaling := scaling_of(dataset[name].attrs)) != UNSCALED:
+            values = dataset[name].values.astype(np.float64) * scaling[0] + scaling[1]
+            dataset = _with_axis(dataset, name, values)
     crs = read_crs(dataset, dataset.attrs)
     if crs.is_geographic:
         dataset = _without_jump(dataset, x_name)
@@ -35,7 +40,9 @@ def with_regular_axes(dataset: xr.Dataset) -> xr.Dataset:
 
 
 def _with_axis(dataset: xr.Dataset, name: Hashable, values: np.ndarray, **attrs: str) -> xr.Dataset:
-    kept = {key: value for key, value in dataset[name].attrs.items() if key != "bounds"}
+    kept = {
+        key: value for key, value in dataset[name].attrs.items() if key not in {"bounds", "scale_factor", "add_offset"}
+    }
     return dataset.assign_coords({name: (name, values, kept | attrs)})
 
 
@@ -60,7 +67,8 @@ def _at_centres(dataset: xr.Dataset, y_name: Hashable, x_name: Hashable) -> xr.D
     shifts = {name: _shift_by_bounds(dataset, name) for name in (y_name, x_name)}
     if (terms := _transform(dataset, y_name, x_name)) is not None:
         width, _, west, _, height, north = terms
-        if _are_edges(dataset[x_name].values, west, width) and _are_edges(dataset[y_name].values, north, height):
+        axes = [(dataset[x_name].values, west, width), (dataset[y_name].values, north, height)]
+        if all(_are_edges(*axis, may_be_coarsened="epsg" in dataset.coords) for axis in axes):
             shifts = {y_name: height / 2, x_name: width / 2}
     for name, shift in shifts.items():
         if shift:
@@ -82,13 +90,17 @@ def _transform(dataset: xr.Dataset, y_name: Hashable, x_name: Hashable) -> list[
     return None
 
 
-def _are_edges(coordinates: np.ndarray, origin: float, step: float) -> bool:
+def _are_edges(coordinates: np.ndarray, origin: float, step: float, may_be_coarsened: bool) -> bool:
+    """Whether the coordinates lie on the edges of cells of this `step`, or are the means of such."""
     if not step:
         return False
     cells = (coordinates.astype(np.float64) - origin) / step
-    is_whole = np.abs(cells - np.rint(cells)) < CORNER_TOLERANCE
-    # After coarsening, the transform is that of other cells.
-    return bool(is_whole.all() and (np.abs(np.diff(np.rint(cells))) == 1).all())
+    merged = abs(cells[1] - cells[0]) if len(cells) > 1 else 1.0
+    # Any other transform of smaller cells may be stale.
+    if abs(merged - round(merged)) > CORNER_TOLERANCE or (round(merged) != 1 and not may_be_coarsened):
+        return False
+    edges = cells - (round(merged) - 1) / 2
+    return bool((np.abs(edges - np.rint(edges)) < CORNER_TOLERANCE).all())
 
 
 def _shift_by_bounds(dataset: xr.Dataset, name: Hashable) -> float:
@@ -105,9 +117,14 @@ def _shift_by_bounds(dataset: xr.Dataset, name: Hashable) -> float:
 
 
 def _in_crs_units(dataset: xr.Dataset, names: tuple[Hashable, Hashable], crs: CRS) -> xr.Dataset:
-    units = {" ".join(str(dataset[name].attrs.get("units", "")).lower().replace("_", " ").split()) for name in names}
     reach = max(float(np.abs(dataset[name].values).max()) for name in names)
-    factor = _factor(units.pop(), crs, reach) if len(units) == 1 else 1.0
+    # Files often give the units of one axis only.
+    factors = {
+        _factor(str(dataset[name].attrs["units"]), crs, reach) for name in names if dataset[name].attrs.get("units")
+    }
+    if len(factors) > 1:
+        raise ValueError(f"The axes {names[0]!r} and {names[1]!r} have different units. Put both in those of the CRS.")
+    factor = factors.pop() if factors else 1.0
     if factor == 1:
         return dataset
     for name in names:
@@ -123,14 +140,17 @@ def _in_crs_units(dataset: xr.Dataset, names: tuple[Hashable, Hashable], crs: CR
     return dataset
 
 
-def _factor(unit: str, crs: CRS, reach: float) -> float:
-    """What turns coordinates in `unit`, which go as far as `reach`, into the CRS's own."""
+def _factor(units: str, crs: CRS, reach: float) -> float:
+    """What turns coordinates in `units`, such as "km" or "100 m", which go as far as `reach`, into the CRS's own."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d+)?)? ?(.*)", " ".join(units.lower().replace("_", " ").split()))
+    assert match is not None
+    multiple, unit = match.groups()
     if unit in RADIANS and reach <= 2 * np.pi:
         # A geostationary satellite's axes are the angles that it scans.
         return float(np.degrees(1) if crs.is_geographic else crs.to_cf().get("perspective_point_height", 1.0))
     if crs.is_geographic or unit not in METRES_PER_UNIT:
         return 1.0
-    metres = METRES_PER_UNIT[unit]
+    metres = METRES_PER_UNIT[unit] * float(multiple or 1)
     factor = metres / crs.axis_info[0].unit_conversion_factor
     # "Feet" stands for either foot. An axis that would leave the Earth was converted, and kept its attribute.
     return 1.0 if abs(factor - 1) < 1e-5 or reach * metres > MAX_COORDINATE else factor

@@ -37,11 +37,16 @@ def convert(
     strip is decompressed once, and values are stored unpacked, as float32. Repeating the call finishes an
     interrupted conversion, and repairs lost chunks. `verify` is as in ``predict``.
     """
-    # The copy holds what the cube does, and whatever reads it masks undeclared nodata.
-    layers = Layers(cube, declared_only=True)
     location = Location(store, storage_options)
-    frame = layers.frame
     side = whole_number("chunks", chunks)
+    with stores.locked(location):
+        _fill_store(cube, location, side, verify, progress)
+    return stores.open_store(location)
+
+
+def _fill_store(cube: xr.Dataset, location: Location, side: int, verify: bool, progress: bool | None) -> None:
+    layers = Layers(cube)
+    frame = layers.frame
     template = _template(cube, layers)
     small = {
         str(name): str(template[name].values.tolist()) for name in template.data_vars if name not in layers.on_grid
@@ -82,7 +87,6 @@ def convert(
         fill(filling, workers, done[part], f"Converting part {part + 1} of {len(fillings)}", itemgetter(part))
     if state != "complete":
         stores.complete(location)
-    return stores.open_store(location)
 
 
 def _unchanged(block: np.ndarray, transform: object) -> np.ndarray:
@@ -102,6 +106,11 @@ def _template(cube: xr.Dataset, layers: Layers) -> xr.Dataset:
     # The frame writes the CRS anew.
     others = cube[[name for name in off_grid if not CRS_ATTRIBUTES & set(cube[name].attrs)]]
     others = others.drop_vars("spatial_ref", errors="ignore").compute()
+    # stackstac attaches Python objects, which Zarr cannot hold.
+    objects = [name for name, coord in others.coords.items() if coord.dtype.kind == "O" and name not in others.dims]
+    others = others.drop_vars(
+        [name for name in objects if not all(isinstance(v, str) for v in others[name].values.flat)]
+    )
     template = layers.frame.dataset(variables).assign(others.data_vars).assign_coords(others.coords)
     attrs = {key: value for key, value in cube.attrs.items() if key not in STALE_ATTRIBUTES}
     return template[[name for name in cube if name in template]].assign_attrs(attrs)

@@ -75,9 +75,7 @@ def fill(filling: Filling, workers: Workers[Any], done: np.ndarray, label: str, 
         )
     checksums = {index: checksum for region in written for index, checksum in region.items()}
     if checksums and filling.store.checksums(list(checksums)).tolist() != list(checksums.values()):
-        raise OtherJobError(
-            f"Another call wrote tiles of another cube to {filling.store.location}. Choose a new store."
-        )
+        raise ValueError(f"Another call wrote tiles of another cube to {filling.store.location}. Choose a new store.")
 
 
 def sound_tiles(filling: Filling, workers: Workers[Any], pick: Callable[[Any], Filling], verify: bool) -> np.ndarray:
@@ -156,13 +154,15 @@ def _find_damaged(pick: Callable[[Any], Filling], tiles: list[TileIndex], shared
     damaged = []
     for index, block in _blocks(filling, tiles):
         recorded = filling.store.checksum(index)
-        if recorded is None:
+        if recorded is None or (recorded == UNREAD and block is not None):
             damaged.append(index)
         elif recorded != _checksum(block):
             raise OtherJobError(
                 f"The store {filling.store.location} was begun with another cube, and is left as it is: the values at "
                 f"{filling.source_span([index])} differ. Choose a new store."
             )
+        elif not filling.store.is_whole(index):
+            damaged.append(index)
     return damaged
 
 

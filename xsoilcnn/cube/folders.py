@@ -1,6 +1,7 @@
 """Which files of a folder are rasters. Whatever else it holds is named, or belongs to one of them."""
 
 import logging
+import re
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path, PurePath
@@ -10,7 +11,7 @@ from xsoilcnn.cube.rasters import open_header
 
 logger = logging.getLogger(__name__)
 
-NETCDF_SUFFIXES = {".nc", ".nc4", ".cdf"}
+NETCDF_SUFFIXES = {".nc", ".nc4", ".cdf", ".netcdf"}
 # A file with one of these is a raster, so it is an error if it does not open.
 RASTER_SUFFIXES = {
     *NETCDF_SUFFIXES,
@@ -23,6 +24,8 @@ SIDE_FILE_SUFFIXES = {
 }
 # GDAL would search a table for a grid of points.
 TABLE_SUFFIXES = {".csv", ".tsv"}
+# In an archive: folders, and what macOS adds.
+NO_CONTENT = r"/$|__MACOSX"
 PICTURE_DRIVERS = {"PNG", "JPEG", "GIF", "BMP", "WEBP", "PDF"}
 
 
@@ -42,6 +45,8 @@ def locations_of(path: Path) -> list[str]:
     if path.suffix.lower() == ".gz":
         return [f"/vsigzip/{path}"]
     if path.suffix.lower() == ".zip" and (members := _rasters_in_archive(path)):
+        with zipfile.ZipFile(path) as archive:
+            log_left_out(name for name in archive.namelist() if name not in members and not re.search(NO_CONTENT, name))
         return [f"/vsizip/{path}/{member}" for member in members]
     return [str(path)]
 
@@ -91,7 +96,8 @@ def _is_surely_raster(path: Path) -> bool:
 
 
 def _opens_as_raster(path: Path, beside_raster: bool) -> bool:
-    if not path.is_file() or path.suffix.lower() in TABLE_SUFFIXES:
+    is_backup = is_raster_name(path.stem) or path.name.endswith("~") or path.suffix.lower() in {".bak", ".old"}
+    if not path.is_file() or is_backup or path.suffix.lower() in TABLE_SUFFIXES:
         return False
     try:
         with open_header(str(path)) as raster:
@@ -110,7 +116,10 @@ def _rasters_in_archive(path: Path) -> list[str]:
     if not zipfile.is_zipfile(path):
         return []
     with zipfile.ZipFile(path) as archive:
-        return sorted(name for name in archive.namelist() if is_raster_name(name) and "__MACOSX" not in name)
+        names = {name for name in archive.namelist() if not re.search(NO_CONTENT, name)}
+    # An Idrisi raster is told from reStructuredText by its header.
+    idrisi = {name for name in names if name.endswith(".rst") and f"{name.removesuffix('.rst')}.rdc" in names}
+    return sorted(idrisi.union(filter(is_raster_name, names)))
 
 
 def _require_unpacked(archive: Path) -> None:

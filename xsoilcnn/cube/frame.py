@@ -188,6 +188,8 @@ def read_crs(dataset: xr.Dataset, attrs: Mapping[Hashable, Any]) -> CRS:
     for attributes in (attrs, *(variable.attrs for variable in dataset.variables.values())):
         if "crs" in attributes:
             return CRS.from_user_input(attributes["crs"])
+        if "wkt" in attributes.get("_CRS", ()):
+            return CRS.from_wkt(attributes["_CRS"]["wkt"])
     if "epsg" in dataset.coords and not dataset["epsg"].ndim:
         return CRS.from_epsg(int(dataset["epsg"]))
     y, x = (dataset[name] for name in axis_names(dataset))

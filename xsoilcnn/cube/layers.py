@@ -4,6 +4,7 @@ import copy
 import sys
 import uuid
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any
@@ -18,7 +19,7 @@ from xsoilcnn.cube.culling import culled
 from xsoilcnn.cube.frame import Chunks, Frame
 from xsoilcnn.cube.grid import Span
 from xsoilcnn.cube.packing import PACKING_ATTRIBUTES, UNSCALED, Packing, is_as_read, marks_gaps, scaling_of
-from xsoilcnn.cube.predictors import HISTORY
+from xsoilcnn.cube.predictors import HISTORY, Predictor
 from xsoilcnn.cube.stores import require_complete
 from xsoilcnn.cube.tiles import choose_tile
 
@@ -51,7 +52,7 @@ class Layers:
     def __init__(self, dataset: xr.Dataset, declared_only: bool = False) -> None:
         dataset = with_regular_axes(dataset)
         self._declared_only = declared_only
-        self._classes: set[str] = set()
+        self._rules: dict[str, tuple[Predictor, np.ndarray | None]] = {}
         self.frame = Frame.of(dataset)
         self.grid = self.frame.grid
         self.time = _time_dimension(dataset)
@@ -94,10 +95,12 @@ class Layers:
         narrowed.on_grid = [name for name in self.on_grid if name in names]
         return narrowed
 
-    def with_classes(self, names: Sequence[str]) -> "Layers":
-        """The same layers, of which `names` are known to hold class codes whatever their attributes say."""
+    def as_predictors(
+        self, predictors: Sequence[Predictor], training: Mapping[str, np.ndarray] | None = None
+    ) -> "Layers":
+        """The same layers, whose undeclared nodata is judged by the `predictors`' rules and `training` values."""
         marked = copy.copy(self)
-        marked._classes = set(names)
+        marked._rules = {p.name: (p, (training or {}).get(p.name)) for p in predictors}
         return marked
 
     def part(self, span: Span, names: Sequence[str], step: int | None = None) -> "Layers":
@@ -169,12 +172,15 @@ class Layers:
             )
         return attrs
 
-    def packing(self, name: str) -> Packing:
+    def packing(self, name: str, label: str | None = None) -> Packing:
+        """How to unpack a layer, which messages call by any `label`."""
         variable = self._variables[name]
-        packing = Packing.from_attrs(name, self._stored_attrs(name), variable.encoding, variable.dtype)
-        if name in self._classes:
-            packing = packing.for_classes()
-        return packing.declared_only() if self._declared_only else packing
+        # After `open_predictors`, the history tells how the numbers were stored.
+        encoding = variable.encoding.get(HISTORY, {}).get("stored", variable.encoding)
+        packing = Packing.from_attrs(label or name, self._stored_attrs(name), encoding, variable.dtype)
+        if self._declared_only:
+            return replace(packing, search=None)
+        return packing.for_predictor(*self._rules[name]) if name in self._rules else packing
 
     def tile(self, depth: int) -> tuple[int, int]:
         """A tile shape that suits `depth` values per cell, and the cube's own chunks if it can."""

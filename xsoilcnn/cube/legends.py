@@ -11,10 +11,12 @@ from rasterio.enums import ColorInterp
 
 # GDAL's number for a column of text in an attribute table.
 TEXT_FIELD = "2"
-# A palette with up to so many colours, one to a code, is a legend however alike they are.
+# A palette with up to so many colours, one to a code, may be a legend however alike they are.
 FEW_COLOURS = 32
 # Of 255. A ramp changes less than this from one value to the next.
 MAX_RAMP_STEP = 16
+# A ramp has at least so many colours, and its steps change by at most so much.
+MIN_RAMP, MAX_BEND = 8, 3
 
 
 def bands_of_classes(raster: Any) -> set[int]:
@@ -35,8 +37,10 @@ def _is_legend(palette: dict[int, tuple[int, ...]]) -> bool:
         colours = colours[(colours != distinct[counts.argmax()]).any(axis=1)]
     if len(colours) < 2:
         return False
+    is_gradual = len(colours) >= MIN_RAMP and np.median(np.abs(np.diff(colours, 2, axis=0)).max(axis=1)) <= MAX_BEND
     if len(colours) <= FEW_COLOURS:
-        return True
+        # A short ramp takes large steps, but steady ones.
+        return not is_gradual
     return bool(np.median(np.abs(np.diff(colours, axis=0)).max(axis=1)) > MAX_RAMP_STEP)
 
 

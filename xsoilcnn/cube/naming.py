@@ -47,6 +47,9 @@ def predictor_names(layers: Sequence[Sequence[str]], stems: Sequence[str | None]
 
 def as_dataset(array: xr.DataArray) -> xr.Dataset:
     name = array.name
+    # stackstac names its arrays by their Dask token.
+    if str(name).startswith("stackstac-") and "band" in array.coords and not array["band"].ndim:
+        name = str(array["band"].item())
     if name is None and (source := array.encoding.get("source")):
         name = PurePath(source).stem
     if name is None and (dim := _band_dimension(array)) and _labels(array, dim):
@@ -83,7 +86,6 @@ def _layer_names(array: xr.DataArray, dim: str, stem: str) -> list[str]:
     labels = _labels(array, dim)
     descriptions = [_band(array, dim, position).attrs.get("long_name") for position in range(array.sizes[dim])]
     if array.sizes[dim] == 1:
-        # stackstac names its arrays by their Dask token.
         if labels and stem.startswith("stackstac-"):
             return labels
         is_one_of_several = np.size(array.attrs.get("long_name", "")) > 1 and stem == _file_stem(array)

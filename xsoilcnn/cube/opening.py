@@ -15,15 +15,19 @@ from xsoilcnn.cube.frame import Frame
 from xsoilcnn.cube.grid import Grid
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.naming import predictor_names
-from xsoilcnn.cube.nodata import UNDECLARED_ATTRIBUTE
-from xsoilcnn.cube.packing import STALE_ATTRIBUTES, Packing, without_absurd
+from xsoilcnn.cube.nodata import CLASS_CODES, UNDECLARED_ATTRIBUTE, USUAL_CODES
+from xsoilcnn.cube.packing import NODATA_ATTRIBUTES, STALE_ATTRIBUTES, UNBOUNDED, Packing, without_absurd
 from xsoilcnn.cube.predictors import HISTORY, TYPE_ATTRIBUTE, is_categorical
-from xsoilcnn.cube.rasters import RasterFile
+from xsoilcnn.cube.rasters import LEGEND, RasterFile
 from xsoilcnn.cube.resample import Resampler
 from xsoilcnn.cube.sources import OpenSource, Source, frame_of, open_sources
 from xsoilcnn.cube.tiles import choose_tile
 
 logger = logging.getLogger(__name__)
+
+# A stored value or several; False for none; or None to go by the usual codes.
+Nodata = float | Sequence[float] | None
+FEW_CLASSES = 16
 
 
 def open_predictors(
@@ -31,7 +35,7 @@ def open_predictors(
     *,
     categorical: str | Iterable[str] = (),
     continuous: str | Iterable[str] = (),
-    nodata: float | Mapping[str, float] | None = None,
+    nodata: Nodata | Mapping[str, Nodata] = None,
     like: Source | None = None,
     chunks: Literal["auto"] | int | tuple[int, int] | Mapping[str, int] = "auto",
     storage_options: StorageOptions = None,
@@ -52,8 +56,9 @@ def open_predictors(
     continuous
         Layers that hold measurements, although their files have a legend.
     nodata
-        A stored value that means "missing" but is not declared: one for all layers, or one per name. Usual codes,
-        such as -9999, are masked anyway where they stand apart from a layer's values. False keeps them.
+        A stored value, or several, that means "missing" but is not declared: for all layers, or by name. Usual codes,
+        such as -9999, are masked anyway where they stand apart from a layer's values. False keeps them, and
+        disregards a valid range.
     like
         A file or an xarray object whose grid the cube takes. Layers on another grid are resampled:
         bilinear or nearest, and by average or mode when the new cells are 1.5 times as wide or more.
@@ -102,7 +107,7 @@ def open_predictors(
                     "Check its CRS, or leave it out."
                 )
         for stored_name, name in zip(layers.names, new_names, strict=True):
-            layer = _unpacked(layers, stored_name, name, types.get(name), overrides.get(name))
+            layer = _unpacked(layers, stored_name, name, types.get(name), overrides.get(name), resampler is not None)
             variables[name] = _on_frame(layers, stored_name, *layer, frame, tile, resampler)
             if "time" in variables[name].dims:
                 times[item.label] = layers.times.values
@@ -136,29 +141,62 @@ def _other_grid_error(source: OpenSource, grid: Grid, first: OpenSource, first_g
 
 
 def _unpacked(
-    layers: Layers, stored_name: str, name: str, declared_type: str | None, nodata: float | None
+    layers: Layers, stored_name: str, name: str, declared_type: str | None, nodata: Nodata, is_resampled: bool
 ) -> tuple[Packing, dict[Hashable, Any]]:
     """How to unpack a layer, and its attributes after that, with what the user declares of it."""
     attrs = {key: value for key, value in layers.attrs(stored_name).items() if key not in STALE_ATTRIBUTES}
-    attrs[HISTORY] = dict(attrs[HISTORY])
-    packing = replace(layers.packing(stored_name), name=name)
+    history = attrs[HISTORY] = dict(attrs[HISTORY])
+    if declared_type == "continuous":
+        attrs = {key: value for key, value in attrs.items() if key not in {TYPE_ATTRIBUTE, "flag_values"}}
+    elif declared_type == "categorical":
+        attrs[TYPE_ATTRIBUTE] = "categorical"
+    elif attrs.get(TYPE_ATTRIBUTE) == LEGEND:
+        attrs[TYPE_ATTRIBUTE] = "categorical"
+        logger.warning("%r has a legend, so it is taken as classes. If it is a measurement, pass continuous=.", name)
+
+    packing = layers.packing(stored_name, name)
     if nodata is False:
         attrs[UNDECLARED_ATTRIBUTE] = "none"
-        packing = packing.declared_only()
+        packing = replace(packing, search=None, valid=UNBOUNDED)
     elif nodata is not None:
-        attrs[HISTORY]["nodata"] = float(nodata) * packing.scale + packing.offset
-        packing = replace(packing, nodata=(*packing.nodata, nodata))
-    if declared_type == "categorical":
-        attrs[TYPE_ATTRIBUTE] = "categorical"
-        packing = packing.for_classes()
-    elif declared_type == "continuous":
-        attrs = {key: value for key, value in attrs.items() if key not in {TYPE_ATTRIBUTE, "flag_values"}}
+        codes = np.ravel(nodata).astype(float).tolist()
+        history["nodata"] = codes[0] * packing.scale + packing.offset
+        packing = replace(packing, nodata=(*packing.nodata, *codes))
+    if packing.search and is_categorical(attrs):
+        packing = replace(packing, search=packing.search.for_classes())
+    if is_resampled:
+        history.pop("stored", None)
+    elif packing.search:
+        # What is doubtful waits for `prepare` or `predict`, which know the predictor's type and rules.
+        history.setdefault("stored", _stored_encoding(layers.variable(stored_name), packing))
+        packing = replace(packing, search=packing.search.without_refusals())
     return packing, attrs
 
 
-def _unpack_block(packing: Packing, block: np.ndarray) -> np.ndarray:
+def _stored_encoding(variable: xr.Variable, packing: Packing) -> dict[str, Any]:
+    scale, offset = packing.stored_scaling
+    fills = [*packing.nodata, *(variable.encoding.get(key) for key in NODATA_ATTRIBUTES)]
+    return {
+        "dtype": np.dtype(variable.encoding.get("dtype", variable.dtype)).name,
+        "scale_factor": scale,
+        "add_offset": offset,
+        "_FillValue": next((float(fill) for fill in fills if fill is not None and not np.ndim(fill)), None),
+    }
+
+
+def _unpack_block(packing: Packing, block: np.ndarray, is_resampled: bool) -> np.ndarray:
+    if packing.search and not is_resampled and _may_be_classes(block):
+        packing = replace(packing, search=packing.search.for_classes())
     values = packing.unpack(block)
     return without_absurd(values) if block.dtype.kind == "f" else values
+
+
+def _may_be_classes(block: np.ndarray) -> bool:
+    """Whether a chunk has a 9999 or the like among a few whole numbers. `prepare` may yet be told they are classes."""
+    if not block.size or np.fmax.reduce(block, axis=None) not in set(USUAL_CODES) - set(CLASS_CODES):
+        return False
+    distinct = np.unique(block[np.isfinite(block)])
+    return len(distinct) <= FEW_CLASSES and not (distinct % 1).any()
 
 
 def _on_frame(
@@ -176,7 +214,9 @@ def _on_frame(
     # A single step is a date stamp, which differs from file to file.
     stored = stored.isel({layers.time: 0}) if layers.steps([name]) == 1 else stored
     meta = np.empty((0,) * stored.ndim, np.float32)
-    values = stored.data.map_blocks(partial(_unpack_block, packing), token="unpack", meta=meta)
+    values = stored.data.map_blocks(
+        partial(_unpack_block, packing, is_resampled=resampler is not None), token="unpack", meta=meta
+    )
     if stored.ndim > 1 and resampler:
         history["resampling"] = method = resampler.method(is_categorical(attrs))
         values = frame.flip(resampler(layers.frame.flip(values), method))

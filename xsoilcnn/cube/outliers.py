@@ -7,8 +7,10 @@ import numpy as np
 
 from xsoilcnn.cube.predictors import Predictor
 
-# Up to this share of the values at either end may be stray, and one always may.
-MAX_STRAY_SHARE = 0.02
+# At either end, up to this share of the distinct values may be stray, and two always may.
+MAX_STRAY_SHARE, MIN_SUSPECTS = 0.02, 2
+# Values that more of the rows have are part of the layer.
+MAX_STRAY_ROWS = 0.1
 # Stray values lie beyond a gap of at least this many times the range of the others.
 MIN_GAP = 10
 # Where no value is stray, the limit lies this many ranges beyond the training values.
@@ -35,11 +37,12 @@ def _limits(values: np.ndarray) -> tuple[float, float] | None:
     (-50.0, 150.0)
     """
     ordered = np.sort(values).astype(np.float64)
-    count = max(1, int(MAX_STRAY_SHARE * len(ordered)))
     if len(ordered) < MIN_ROWS:
         return None
-    highest = _last_before_gap(ordered[count:], count)
-    lowest = -_last_before_gap(-ordered[::-1][count:], count)
+    below = _count_suspects(ordered)
+    above = _count_suspects(-ordered[::-1])
+    highest = _last_before_gap(ordered[below:], above)
+    lowest = -_last_before_gap(-ordered[::-1][above:], below)
     if lowest == highest:
         return None
     margin = REACH * (highest - lowest)
@@ -47,6 +50,14 @@ def _limits(values: np.ndarray) -> tuple[float, float] | None:
         lowest if lowest > ordered[0] else lowest - margin,
         highest if highest < ordered[-1] else highest + margin,
     )
+
+
+def _count_suspects(ordered: np.ndarray) -> int:
+    """How many of the first rows may be stray. Rows that share a cell share its value, and count as one."""
+    distinct, counts = np.unique(ordered, return_counts=True)
+    by_value = counts[: max(MIN_SUSPECTS, int(MAX_STRAY_SHARE * len(distinct)))].sum()
+    by_row = int(MAX_STRAY_SHARE * len(ordered))
+    return max(1, min(max(by_value, by_row), int(MAX_STRAY_ROWS * len(ordered))))
 
 
 def _last_before_gap(ordered: np.ndarray, count: int) -> float:

@@ -1,23 +1,23 @@
 """From stored numbers to values: nodata, valid ranges, scale and offset, as the CF conventions define them."""
 
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from xsoilcnn.cube.nodata import (
-    CLASS_CODES,
-    DOUBTFUL_BY_TYPE,
-    DOUBTFUL_CODES,
+    BYTE_CODES,
     TYPE_LIMITS,
     UNDECLARED_ATTRIBUTE,
     USUAL_CODES,
-    find_undeclared,
+    NodataSearch,
     holds,
+    unreached,
 )
-from xsoilcnn.cube.predictors import ABSURD, is_categorical
+from xsoilcnn.cube.predictors import ABSURD, Predictor, is_categorical
 
 Attributes = Mapping[Hashable, Any]
 
@@ -43,7 +43,10 @@ STALE_ATTRIBUTES = {
     "spec",
     "transform",
 }
-NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+MAX_FLAGS = 32
+MEASUREMENT_UNITS = {"%", "percent", "K", "m", "cm", "mm"}
+# A minus right after a digit joins the ends of a range.
+NUMBER = r"(?:(?<!\d)-)?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 UNSCALED = (1.0, 0.0)
 UNBOUNDED = (-np.inf, np.inf)
 
@@ -65,8 +68,8 @@ class Packing:
         The scale and offset that were applied to the stored whole numbers already.
     gaps
         Stored numbers that flag a gap, such as cloud or sea.
-    codes, doubtful_codes
-        Undeclared nodata to mask, and to refuse.
+    search
+        How to look for undeclared nodata among the stored numbers, if at all.
     """
 
     name: str
@@ -78,37 +81,34 @@ class Packing:
     valid_is_sure: bool = True
     applied: tuple[float, float] = UNSCALED
     gaps: tuple[float, ...] = ()
-    codes: tuple[float, ...] = ()
-    doubtful_codes: tuple[float, ...] = ()
+    search: NodataSearch | None = None
 
     @classmethod
     def from_attrs(cls, name: str, attrs: Attributes, encoding: Attributes, dtype: np.dtype) -> "Packing":
         scaling = scaling_of(attrs)
         stored_type = np.dtype(encoding.get("rasterio_dtype", encoding.get("dtype", dtype)))
-        is_whole = stored_type.kind in "iu"
         unsigned = stored_type.kind == "i" and str({**encoding, **attrs}.get("_Unsigned")).lower() == "true"
         if unsigned:
             stored_type = np.dtype(f"u{stored_type.itemsize}")
-        applied = scaling_of(encoding) if scaling == UNSCALED and is_whole else UNSCALED
+        applied = scaling_of(encoding) if scaling == UNSCALED and stored_type.kind in "iu" else UNSCALED
         any_scaling = applied if scaling == UNSCALED else scaling
-        declared = [attrs[key] for key in NODATA_ATTRIBUTES if attrs.get(key) is not None]
-        nodata = [float(value) for values in declared for value in np.ravel(values) if not np.isnan(float(value))]
+        declared = [numbers_in(attrs[key]) for key in NODATA_ATTRIBUTES if attrs.get(key) is not None]
+        nodata = [float(value) for values in declared for value in values if not np.isnan(float(value))]
         gaps = _flags(attrs).tolist() if marks_gaps(attrs, encoding) else []
         if unsigned:
             nodata = [value % 2 ** (8 * stored_type.itemsize) for value in nodata]
             gaps = [value % 2 ** (8 * stored_type.itemsize) for value in gaps]
 
-        codes: tuple[float, ...] = USUAL_CODES
-        doubtful: tuple[float, ...] = DOUBTFUL_CODES
+        search = NodataSearch(f"Layer {name!r}", f"xs.open_predictors(..., nodata={{{name!r}: {{}}}})")
         if not nodata and all(encoding.get(key) is None for key in NODATA_ATTRIBUTES):
-            doubtful += DOUBTFUL_BY_TYPE.get(stored_type.name, ())
+            search = replace(search, doubtful=BYTE_CODES.get(stored_type.name, ()))
         elif any_scaling != UNSCALED:
             # Packing spreads the values over their whole type.
-            codes = tuple(code for code in codes if code not in TYPE_LIMITS)
-        if attrs.get(UNDECLARED_ATTRIBUTE) == "none":
-            codes = doubtful = ()
-
-        packing = cls(
+            codes = tuple(code for code in USUAL_CODES if code not in TYPE_LIMITS)
+            search = replace(search, masked=codes, refused=codes, doubtful=None)
+        if is_categorical(attrs) and not gaps:
+            search = search.for_classes()
+        return cls(
             name,
             tuple(nodata),
             *scaling,
@@ -117,16 +117,31 @@ class Packing:
             valid_is_sure=dtype.kind != "f" or is_as_read(encoding),
             applied=applied,
             gaps=tuple(gaps),
-            codes=codes,
-            doubtful_codes=doubtful,
+            search=None if attrs.get(UNDECLARED_ATTRIBUTE) == "none" or dtype.kind == "b" else search,
         )
-        return packing.for_classes() if is_categorical(attrs) and not gaps else packing
 
-    def for_classes(self) -> "Packing":
-        return replace(self, codes=tuple(code for code in self.codes if code in CLASS_CODES), doubtful_codes=())
+    @property
+    def stored_scaling(self) -> tuple[float, float]:
+        """The scale and offset from stored numbers to values, whether or not they were applied."""
+        return (self.scale, self.offset) if self.applied == UNSCALED else self.applied
 
-    def declared_only(self) -> "Packing":
-        return replace(self, codes=(), doubtful_codes=())
+    def for_predictor(self, predictor: Predictor, training: np.ndarray | None) -> "Packing":
+        """Follow a predictor's rules, and judge codes by any `training` values, so that every tile is judged alike."""
+        if (search := self.search) is None:
+            return self
+        scale, offset = self.stored_scaling
+        if predictor.type == "categorical":
+            search = search.for_classes()
+        if predictor.nodata is not None:
+            search = replace(search, settled=((predictor.nodata - offset) / scale,))
+        if predictor.na_below is not None:
+            # Whatever lies below is masked anyway, and it is there that codes are to be expected.
+            search = search.without_refusals()
+        if training is not None:
+            stored = (training.astype(np.float64) - offset) / scale
+            lone = [code for code in unreached(stored, search.masked) if not np.isclose(stored, code, 1e-4, 0).any()]
+            search = replace(search, masked=(), always_masked=tuple(lone))
+        return replace(self, search=search)
 
     def unpack(self, block: np.ndarray) -> np.ndarray:
         """Return float32 values, with NaN for nodata."""
@@ -141,39 +156,45 @@ class Packing:
         return values if missing is None else np.where(missing, np.float32("nan"), values)
 
     def _find_missing(self, block: np.ndarray) -> np.ndarray | None:
-        masks = [holds(block, tag) for tag in self.nodata]
         stored = block
         if self.applied != UNSCALED:
             scale, offset = self.applied
             stored = np.rint((block.astype(np.float64) - offset) / scale)
-        masks += [holds(stored, flag) for flag in self.gaps]
+        masks = [*(holds(block, tag) for tag in self.nodata), *(holds(stored, flag) for flag in self.gaps)]
+        missing = _union(masks)
         if self.valid != UNBOUNDED:
-            masks.append(self._find_invalid(stored))
-        missing = np.any(masks, axis=0) if masks else None
-        if missing is not None and not missing.any():
-            missing = None
-        if not self.codes or block.dtype.kind == "b":
-            return missing
-        known = stored if missing is None else np.where(missing, np.nan, stored)
-        remedy = f"xs.open_predictors(..., nodata={{{self.name!r}: {{}}}})"
-        undeclared = find_undeclared(known, f"Layer {self.name!r}", remedy, self.codes, self.doubtful_codes)
-        if undeclared is None:
-            return missing
-        return undeclared if missing is None else undeclared | missing
+            missing = _union([missing, self._find_invalid(_without(stored, missing))])
+        if self.search is not None:
+            missing = _union([missing, self.search.find(_without(stored, missing))])
+        return missing
 
-    def _find_invalid(self, stored: np.ndarray) -> np.ndarray:
+    def _find_invalid(self, stored: np.ndarray) -> np.ndarray | None:
         lowest, highest = self.valid
         invalid = (stored < lowest) | (stored > highest)
-        if self.valid_is_sure:
+        valid_count = np.count_nonzero((stored >= lowest) & (stored <= highest))
+        if not invalid.any():
+            return None
+        # Flags take a few values. A range that rules out most of a varied layer is that of its source.
+        rules_out_most = invalid.sum() > valid_count and len(np.unique(stored[invalid])) > MAX_FLAGS
+        if self.valid_is_sure and not rules_out_most:
             return invalid
-        # With every value outside, the range is plainly that of other units.
-        if invalid.any() and ((stored >= lowest) & (stored <= highest)).any():
-            raise ValueError(
-                f"Layer {self.name!r} holds values outside its valid range, {lowest:g} to {highest:g}. It is not as "
-                "it was read from a file, so that range may be out of date. Open the file with xs.open_predictors, "
-                "or mask those values with .where(...). If they are real, remove the range with .drop_attrs()."
-            )
-        return np.zeros_like(invalid)
+        # With every value of a derived layer outside, the range is plainly that of other units.
+        if not self.valid_is_sure and not valid_count:
+            return None
+        raise ValueError(
+            f"Layer {self.name!r} holds values outside its valid range, {lowest:g} to {highest:g}, which may be out of "
+            "date: a layer inherits it from the one that it was derived from. If the values are real, keep them with "
+            f"xs.open_predictors(..., nodata={{{self.name!r}: False}}). If not, mask them with .where(...)."
+        )
+
+
+def _union(masks: Iterable[np.ndarray | None]) -> np.ndarray | None:
+    marking = [mask for mask in masks if mask is not None and mask.any()]
+    return reduce(np.logical_or, marking) if marking else None
+
+
+def _without(values: np.ndarray, missing: np.ndarray | None) -> np.ndarray:
+    return values if missing is None else np.where(missing, np.nan, values)
 
 
 def scaling_of(attrs: Attributes) -> tuple[float, float]:
@@ -191,7 +212,8 @@ def marks_gaps(attrs: Attributes, encoding: Attributes) -> bool:
         return False
     lowest, highest = _declared_range(attrs)
     is_scaled = scaling_of(attrs) != UNSCALED or scaling_of(encoding) != UNSCALED
-    return is_scaled or bool(((flags < lowest) | (flags > highest)).all())
+    is_measurement = is_scaled or str(attrs.get("units")) in MEASUREMENT_UNITS
+    return is_measurement or bool(((flags < lowest) | (flags > highest)).all())
 
 
 def without_absurd(values: np.ndarray) -> np.ndarray:
@@ -207,7 +229,9 @@ def _flags(attrs: Attributes) -> np.ndarray:
 def numbers_in(attribute: Any) -> np.ndarray:
     """An attribute's numbers. Files of some producers, and all GeoTIFFs, hold them as text."""
     if isinstance(attribute, str):
-        return np.array([float(word) if "." in word else int(float(word)) for word in re.findall(NUMBER, attribute)])
+        return np.array(
+            [int(word) if re.fullmatch(r"-?\d{1,18}", word) else float(word) for word in re.findall(NUMBER, attribute)]
+        )
     return np.ravel(attribute)
 
 
@@ -216,7 +240,7 @@ def _declared_range(attrs: Attributes) -> tuple[Any, Any]:
         return both[0], both[1]
     lowest = numbers_in(attrs.get("valid_min", ()))
     highest = numbers_in(attrs.get("valid_max", ()))
-    return lowest[0] if lowest.size else -np.inf, highest[0] if highest.size else np.inf
+    return lowest[0] if lowest.size == 1 else -np.inf, highest[0] if highest.size == 1 else np.inf
 
 
 def _stored_range(

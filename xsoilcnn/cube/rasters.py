@@ -31,7 +31,9 @@ logger = logging.getLogger(__name__)
 
 # A raster that was converted from NetCDF or HDF, or written by `to_cog`, has these in its metadata.
 NUMERIC_TAGS = (*RANGE_ATTRIBUTES, "_FillValue", "missing_value", "flag_values")
-TEXT_TAGS = ("flag_meanings", "summable", TYPE_ATTRIBUTE, UNDECLARED_ATTRIBUTE, MODEL_ATTRIBUTE)
+TEXT_TAGS = ("flag_meanings", "summable", "units", TYPE_ATTRIBUTE, UNDECLARED_ATTRIBUTE, MODEL_ATTRIBUTE)
+# As a type of predictor: classes, unless the user says otherwise.
+LEGEND = "legend"
 MASK_NAMES = {"alpha", "datamask"}
 CELLS_TO_JUDGE_ALPHA = (32, 32)
 
@@ -96,6 +98,7 @@ class RasterFile:
         self._file = file or location
         self._options = storage_options
         self.stem = stem
+        self.folder = path_of(self._file).parent
         self.label = path_of(self._file).name
         _require_north_up(raster, self.label)
         self._crs = _read_crs(raster, Path(self._file))
@@ -126,7 +129,7 @@ class RasterFile:
             column, row = ~self._transform * (tile._transform.c, tile._transform.f)
             aligned = self._transform * self._transform.translation(round(column), round(row))
             is_aligned = aligned.almost_equals(tile._transform, abs(self._transform.a) / 1e4)
-            if not is_aligned or tile._crs != self._crs or tile._stored_types != self._stored_types:
+            if not is_aligned or tile._layout() != self._layout():
                 raise ValueError(
                     f"{self.label} and {tile.label} are named as tiles of one image, but their grids or bands differ. "
                     "Keep the tiles of one export, or rename the files."
@@ -144,6 +147,15 @@ class RasterFile:
             logger.warning(
                 "The tiles of %r cover %.0f%% of their extent. Check that none is lost.", stem, 100 * covered
             )
+
+    def overlaps(self, other: "RasterFile") -> bool:
+        column, row = ~self._transform * (other._transform.c, other._transform.f)
+        return Span(round(row), round(column), *other.shape[1:]).overlap(Span(0, 0, *self.shape[1:])) is not None
+
+    def _layout(self) -> str:
+        """All that the tiles of one image share. As text, since NaN equals nothing."""
+        names = [name.removeprefix(self.stem) for name in self.names]
+        return repr([self._crs, self._stored_types, names, self._attrs])
 
     def __getitem__(self, key: tuple[slice | int, ...]) -> np.ndarray:
         # Dask folds a user's indexing into the read, so the key may hold integers and steps.
@@ -248,6 +260,9 @@ def _is_alpha(raster: Any, band: int) -> bool:
         return False
     sample = raster.read(band, out_shape=tuple(np.minimum(raster.shape, CELLS_TO_JUDGE_ALPHA)))
     opaque = np.isin(sample, (255, 32767, 65535, *([1] if name else [])))
+    if not sample.any():
+        # Where the others vary, it is a layer that is mostly 0.
+        return len(np.unique(raster.read(1, out_shape=sample.shape))) == 1
     return bool(opaque.sum() >= 0.8 * np.count_nonzero(sample))
 
 
@@ -261,7 +276,9 @@ def _band_names(raster: Any, bands: Sequence[int], stem: str) -> list[str]:
 
 
 def _band_attributes(raster: Any, band: int, holds_classes: bool) -> dict[str, Any]:
-    tags = raster.tags() | raster.tags(band)
+    # A stack inherits the file's tags from its first layer, and they say nothing of the others.
+    shared = {key: value for key, value in raster.tags().items() if raster.count == 1 or key in TEXT_TAGS}
+    tags = shared | raster.tags(band)
     attrs: dict[str, Any] = {key: numbers_in(tags[key]).tolist() for key in NUMERIC_TAGS if key in tags}
     attrs |= {key: tags[key] for key in TEXT_TAGS if key in tags}
     stored_type = np.dtype(raster.dtypes[band - 1])
@@ -274,10 +291,12 @@ def _band_attributes(raster: Any, band: int, holds_classes: bool) -> dict[str, A
     if scaling == UNSCALED and stored_type.kind in "iu":
         scale = numbers_in(tags.get("scale_factor", ""))
         offset = numbers_in(tags.get("add_offset", ""))
-        scaling = scale[0] if scale.size == 1 and scale[0] else 1.0, offset[0] if offset.size == 1 else 0.0
+        # Some MODIS products give a divisor there.
+        if scale.size == 1 and 0 < scale[0] < 1:
+            scaling = scale[0], offset[0] if offset.size == 1 else 0.0
     attrs["scale_factor"], attrs["add_offset"] = scaling
     if units := raster.units[band - 1]:
         attrs["units"] = units
     if holds_classes and scaling == UNSCALED:
-        attrs[TYPE_ATTRIBUTE] = "categorical"
+        attrs.setdefault(TYPE_ATTRIBUTE, LEGEND)
     return attrs

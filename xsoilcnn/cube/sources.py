@@ -4,7 +4,8 @@ import fnmatch
 import glob
 import os
 import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from xsoilcnn._filenames import with_original_names
 from xsoilcnn._storage import Location, StorageOptions
 from xsoilcnn.cube.axes import with_regular_axes
 from xsoilcnn.cube.folders import NETCDF_SUFFIXES, is_raster_name, is_zarr, locations_of, log_left_out, rasters_among
-from xsoilcnn.cube.frame import CRS_ATTRIBUTES, Frame
+from xsoilcnn.cube.frame import CRS_ATTRIBUTES, Frame, axis_names
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.naming import as_dataset, distinct_band_names, with_bands_apart
 from xsoilcnn.cube.rasters import RasterFile, open_rasters, path_of
@@ -109,7 +110,7 @@ def _open(item: str | xr.Dataset, options: StorageOptions) -> list[OpenSource]:
     path = path_of(item)
     if path.suffix.lower() == ".zarr" or is_zarr(Path(item)):
         datasets = [open_zarr(Location(item, options), **AS_STORED)]
-    elif path.suffix.lower() in NETCDF_SUFFIXES and not item.startswith("/vsi"):
+    elif path.suffix.lower() in {*NETCDF_SUFFIXES, ".h5"} or path.name.lower().endswith(".nc.gz"):
         datasets = _open_netcdf(item)
     else:
         rasters = open_rasters(item, options)
@@ -132,33 +133,32 @@ def _open_netcdf(location: str) -> list[xr.Dataset]:
         raise ValueError(
             f"{path_of(location).name}: NetCDF cannot be read in parts from a URL. Download it, or convert it to Zarr."
         )
+    if location.startswith("/vsi"):
+        raise ValueError(f"{path_of(location).name}: NetCDF cannot be read in parts from an archive. Unpack it.")
     groups = xr.open_groups(location, engine="netcdf4", cache=False, **AS_STORED)
     datasets = []
     for name, group in groups.items():
         for parent in (groups[str(path)] for path in path_of(name).parents):
             shared = [key for key, v in parent.variables.items() if key in group.dims or CRS_ATTRIBUTES & set(v.attrs)]
             group = group.assign_coords({key: parent[key].variable for key in shared if key not in group.variables})
-        bounds = {variable.attrs.get("bounds") for variable in group.variables.values()}
-        if any(array.ndim > 1 and key not in bounds for key, array in group.data_vars.items()):
-            datasets.append(group)
+        with suppress(ValueError):
+            axes = set(axis_names(group))
+            if any(axes <= set(array.dims) for array in group.data_vars.values()):
+                datasets.append(group)
     return datasets or [groups["/"]]
 
 
 def _with_tiles_joined(sources: list[OpenSource]) -> list[OpenSource]:
     """Put each image that Earth Engine exported as several files together again."""
-    images: dict[str, list[RasterFile]] = {}
-    entries: list[OpenSource | str] = []
-    for source in sources:
-        match = re.fullmatch(EARTH_ENGINE_TILE, source.stem or "")
-        if not (match and isinstance(source.content, RasterFile)):
-            entries.append(source)
-            continue
-        if match[1] not in images:
-            entries.append(match[1])
-        images.setdefault(match[1], []).append(source.content)
-    joined = {}
-    for stem, (first, *others) in images.items():
-        if others:
+    images: dict[tuple[object, str], list[RasterFile]] = {}
+    for raster in (source.content for source in sources if isinstance(source.content, RasterFile)):
+        if match := re.fullmatch(EARTH_ENGINE_TILE, raster.stem):
+            images.setdefault((raster.folder, match[1]), []).append(raster)
+    absorbed: list[RasterFile] = []
+    for (_, stem), (first, *others) in images.items():
+        # A pair of dates in a name looks like a row and a column.
+        if others and not any(map(first.overlaps, others)):
             first.join(others, stem)
-        joined[stem] = OpenSource(first, first.label, first.stem)
-    return [joined[entry] if isinstance(entry, str) else entry for entry in entries]
+            absorbed += others
+    kept = [source for source in sources if source.content not in absorbed]
+    return [replace(item, stem=item.content.stem) if isinstance(item.content, RasterFile) else item for item in kept]

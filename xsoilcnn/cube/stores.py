@@ -1,9 +1,13 @@
 """A Zarr store that is filled tile by tile, and knows which tiles are whole."""
 
 import json
-from collections.abc import Mapping, Sequence
+import os
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -101,17 +105,26 @@ class TileStore:
         return self.frame.flip(_finished(self._marks))
 
     def checksum(self, index: TileIndex) -> int | None:
-        """That of the cells which a finished tile was made from; or None if its mark or a chunk is lost or damaged."""
+        """That of the cells which a finished tile was made from, or None if its mark is damaged."""
+        from xsoilcnn._chunks import UNREADABLE
+
+        try:
+            return int(self._marks[self._stored(index)]) // 2
+        except UNREADABLE:
+            return None
+
+    def is_whole(self, index: TileIndex) -> bool:
+        """Whether all the chunks of a finished tile can be read."""
         from xsoilcnn._chunks import UNREADABLE
 
         place = (index[0],) * bool(self.steps) + self.frame.slices(self.span(index))
+        is_blank = self._marks[self._stored(index)] % 2
         try:
-            checksum, is_blank = divmod(int(self._marks[self._stored(index)]), 2)
             for array in () if is_blank else self._guarded_arrays:
                 array[..., *place]
         except UNREADABLE:
-            return None
-        return checksum
+            return False
+        return True
 
     def checksums(self, tiles: Sequence[TileIndex]) -> np.ndarray:
         """Those in the marks of `tiles`, and −1 where there is no mark."""
@@ -164,6 +177,34 @@ class TileStore:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
 
+@contextmanager
+def locked(location: Location) -> Iterator[None]:
+    """Keep other calls out of a local store, by a lock on its folder that the system frees if this process dies."""
+    if location.is_remote or not isinstance(location.place, str) or os.name != "posix":
+        yield
+        return
+    import fcntl
+
+    folder = Path(location.place)
+    is_new = not folder.exists()
+    if is_new:
+        folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise ValueError(f"Another call is writing the store {location}. Wait for it, or choose a new store.") from None
+    except OSError:
+        pass  # Some network file systems have no locks, which leaves the checks that object stores have.
+    try:
+        yield
+    finally:
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+        os.close(descriptor)
+
+
 def claim(location: Location, record: dict[str, Any], settled: dict[str, Any]) -> tuple[dict[str, Any], str]:
     """Check that `location` is empty or holds the job that `record` describes. Nothing is written.
 
@@ -173,7 +214,8 @@ def claim(location: Location, record: dict[str, Any], settled: dict[str, Any]) -
     record = json.loads(json.dumps(record))
     attributes = location.attributes()
     if attributes is None:
-        return settled | record, "absent"
+        # The token tells this call's record from that of another call of the same job.
+        return settled | record | {"token": uuid.uuid4().hex}, "absent"
     if RECORD not in attributes or (attributes.get(STATE) != "new" and location.subgroup(PROGRESS) is None):
         raise ValueError(
             f"{location} holds something that xsoilcnn did not write there, or is damaged. Choose a new store."
@@ -197,7 +239,7 @@ def begin(record: dict[str, Any], template: xr.Dataset, stores: list[TileStore],
     attrs = {RECORD: seal("store", record | layout), STATE: "new"}
     # In one step, since another call may have found the same place empty.
     if state == "absent" and not location.create_group(attrs):
-        raise OtherJobError(f"Another call began the store {location} at the same moment. Choose a new store.")
+        raise ValueError(f"Another call began the store {location} at the same moment. Choose a new store.")
     location.group().attrs.update(attrs)
     at_once = template.drop_vars(marks).drop_encoding().reset_coords()
     if state != "absent":

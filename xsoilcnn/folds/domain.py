@@ -101,6 +101,12 @@ def _prediction_points(samples: Samples, domain: Any, crs: CRS, size: int, with_
         return Points(named_columns(table, names), np.zeros(len(table)), np.zeros(len(table)), crs)
     points = read_points(table, None, None, own_crs, names)
     require_on_earth(points)
+    has_latitudes = points.columns is not None and "lat" in points.columns[1].lower()
+    if has_latitudes and not crs.is_geographic and not (np.abs(points.y) > 90).any():
+        raise ValueError(
+            f"The domain has longitudes and latitudes, and the samples are in {crs.name}. "
+            "Give it as a GeoDataFrame with its own CRS."
+        )
     # The samples' box, widened by its own size on every side.
     low, high = np.min([samples.x, samples.y], axis=1), np.max([samples.x, samples.y], axis=1)
     warn_if_swapped(points, (*(2 * low - high), *(2 * high - low)), crs, "the samples' surroundings")

@@ -26,7 +26,8 @@ from xsoilcnn._storage import Location, StorageOptions
 from xsoilcnn.cube.axes import with_regular_axes
 from xsoilcnn.cube.grid import Grid, Span
 from xsoilcnn.cube.layers import Layers
-from xsoilcnn.cube.packing import STALE_ATTRIBUTES
+from xsoilcnn.cube.nodata import UNDECLARED_ATTRIBUTE
+from xsoilcnn.cube.packing import STALE_ATTRIBUTES, UNSCALED
 from xsoilcnn.cube.predictors import HISTORY, is_categorical
 from xsoilcnn.cube.stores import require_complete
 from xsoilcnn.mapping.scratch import scratch_folder
@@ -165,20 +166,25 @@ def _window(span: Span) -> Window:
 
 def _planes_of(maps: xr.Dataset) -> tuple[Layers, list[_File]]:
     """Every (y, x) slice of every variable as a layer."""
-    whole, files = Layers(maps, declared_only=True), []
+    whole, files = Layers(maps), []
     planes: dict[str, xr.Variable] = {}
     for name in whole.on_grid:
         attrs = {key: value for key, value in whole.attrs(name).items() if key != HISTORY}
+        # Floats are written as they are. The codes of packed numbers would be lost in unpacking.
+        is_packed = maps[name].dtype.kind in "iu" or whole.packing(name).stored_scaling != UNSCALED
+        as_it_is = {} if is_packed else {UNDECLARED_ATTRIBUTE: "none"}
         for stem, band in _by_target_and_depth(maps[name], name):
             own, units, others = {}, [], [dim for dim in band.dims if dim not in whole.frame.dims]
             for position in np.ndindex(*(band.sizes[dim] for dim in others)):
                 at = dict(zip(others, position, strict=True))
                 plane, labels = band.variable[at], [str(band[dim].to_index()[i]) for dim, i in at.items()]
-                planes[f"plane{len(planes)}"] = xr.Variable(plane.dims, plane._data, attrs, band.encoding)
-                own[f"plane{len(planes) - 1}"] = " ".join([stem, *(text.removesuffix(" 00:00:00") for text in labels)])
+                # Messages call a layer by its key.
+                key = f"{stem} ({len(planes)})" if stem in planes else stem
+                planes[key] = xr.Variable(plane.dims, plane._data, attrs | as_it_is, band.encoding)
+                own[key] = " ".join([stem, *(text.removesuffix(" 00:00:00") for text in labels)])
                 units.append(str((_target_units(band[at]) | attrs).get("units", "")))
             files.append(_File(f"{file_stem(stem)}.tif", own, units, _target_units(band) | attrs))
-    return Layers(whole.frame.dataset(planes), declared_only=True), files
+    return Layers(whole.frame.dataset(planes)), files
 
 
 def _by_target_and_depth(band: xr.DataArray, name: str) -> Iterator[tuple[str, xr.DataArray]]:
@@ -249,7 +255,7 @@ def _create(path: Path, file: _File, grid: Grid) -> Any:
     layout = {"tiled": True, "blockxsize": BLOCK, "blockysize": BLOCK, "interleave": "band", "bigtiff": "yes"}
     raster = rasterio.open(
         path, "w", "GTiff", grid.columns, grid.rows, len(file.planes), grid.crs.to_wkt(), grid.transform, dtype, nodata,
-        compress="zstd", zstd_level=1, sparse_ok=True, **layout,
+        photometric="minisblack", compress="zstd", zstd_level=1, sparse_ok=True, **layout,
     )  # fmt: skip
     raster.descriptions = tuple(file.planes.values())
     raster.units = file.units

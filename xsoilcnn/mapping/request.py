@@ -58,7 +58,7 @@ class Request:
         tile = None if tile_size is None else (whole_number("tile_size", rows), whole_number("tile_size", columns))
         span, area = resolve_extent(layers.grid, extent)
         to_model = way_to_model(ensemble, layers.grid.crs) if ensemble else None
-        layers = layers.with_classes([predictor.name for predictor in predictors if predictor.type == "categorical"])
+        layers = layers.as_predictors(predictors, bands.dissimilarity.training_values)
         return cls(layers, replace(bands, area=area, to_model=to_model), span, tile, edge)
 
     @property

@@ -26,6 +26,14 @@ from xsoilcnn.uncertainty.dissimilarity import Dissimilarity
 def map_to_store(
     request: Request, ensemble: Ensemble | None, location: Location, probe: bool, verify: bool, progress: bool | None
 ) -> xr.Dataset:
+    with stores.locked(location):
+        _fill_store(request, ensemble, location, probe, verify, progress)
+    return stores.open_store(location)
+
+
+def _fill_store(
+    request: Request, ensemble: Ensemble | None, location: Location, probe: bool, verify: bool, progress: bool | None
+) -> None:
     layers, names, bands = request.layers, request.names, request.bands
     record: dict[str, Any] = {
         "kind": "map",
@@ -45,7 +53,7 @@ def map_to_store(
     is_laid_out = stores.is_laid_out([filling.store], state)
     done = sound_tiles(filling, workers, _itself, verify) if is_laid_out else np.zeros(filling.store.shape, bool)
     if state == "complete" and done.all():
-        return stores.open_store(location)
+        return
     planned = plan_probe(ensemble, layers, request.span) if ensemble and probe else "switched off"
     if ensemble and isinstance(planned, Probe):
         reads = [partial(_read_window, cell, ensemble.final.window) for cell in planned.cells.tolist()]
@@ -61,7 +69,6 @@ def map_to_store(
         stores.reopen(location)
     fill(filling, workers, done, "Mapping", _itself)
     stores.complete(location)
-    return stores.open_store(location)
 
 
 def default_tile(request: Request) -> tuple[int, int]:

@@ -41,7 +41,9 @@ class Averaging:
     min_coverage: float
 
     @classmethod
-    def checked(cls, depths: Sequence[float], method: Method, lam: float, min_coverage: float) -> "Averaging":
+    def checked(
+        cls, depths: Sequence[float], method: Method, lam: float, min_coverage: float, table_units: str | None
+    ) -> "Averaging":
         require_choice("method", method, get_args(Method))
         edges = np.array(depths)
         usable = edges.ndim == 1 and len(edges) > 1 and edges.dtype.kind in "iuf" and np.isfinite(edges).all()
@@ -49,7 +51,7 @@ class Averaging:
             raise ValueError(
                 f"depths must be two or more edges that rise from 0 or more, as (0, 30, 100), not {depths}."
             )
-        if edges[-1] <= SHALLOWEST_PROFILE and np.diff(edges).min() < 1:
+        if edges[-1] <= SHALLOWEST_PROFILE and table_units != "cm":
             raise ValueError(f"depths={depths} looks like metres. Give the edges in cm, whatever the table's units.")
         if number("min_coverage", min_coverage) > 1:
             raise ValueError(f"min_coverage is a share of the layer, up to 1, not {min_coverage}.")
@@ -81,10 +83,12 @@ class Averaging:
                 inside = plain_means.clip(*ranges[name])
                 means[rows] = np.where(np.isclose(inside, plain_means), inside, plain_means)[rows]
                 covered[rows] = plain_covered[rows]
+        # The least that any value speaks for, so that their product with it is no more than was measured.
+        thickness = np.fmin.reduce([np.where(np.isnan(means), np.nan, covered) for means, covered in results.values()])
         return LayerMeans(
             self.edges,
             {name: means for name, (means, _) in results.items()},
-            np.max([covered for _, covered in results.values()], axis=0),
+            np.where(np.isnan(thickness), np.max([covered for _, covered in results.values()], axis=0), thickness),
             soil,
             np.isfinite(list(measured.values())).sum(axis=0) > 0,
             overlapping,

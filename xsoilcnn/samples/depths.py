@@ -13,7 +13,7 @@ from xsoilcnn._checks import listing, require_unique
 from xsoilcnn.samples.depth_columns import DepthUnits, centimetres_per_unit, read_depths
 from xsoilcnn.samples.groups import number_groups
 from xsoilcnn.samples.points import Points
-from xsoilcnn.samples.pooling import MAX_POOLED_SHARE
+from xsoilcnn.samples.pooling import MAX_POOLED_SHARE, share_at_one_depth
 from xsoilcnn.tables.cells import row_name
 
 logger = logging.getLogger(__name__)
@@ -70,6 +70,8 @@ def find_layers(
         return None
     subject = f"The columns {listing(names)}"
     if _are_layers(layers):
+        # The layers of `harmonize_depths` are in cm, however thick.
+        units = units or ("cm" if "faults" in table.attrs else None)
         return np.round(bounds * centimetres_per_unit(names, upper, lower, units), 9), names
     common = counts > STRAY_SHARE * len(bounds)
     if common.sum() > 1 and _are_layers(layers[common]) and (stray := ~common[member]).mean() <= STRAY_SHARE:
@@ -79,7 +81,7 @@ def find_layers(
             "those rows, or put the table through xs.harmonize_depths. depth=None pools all depths."
         )
     finding = f"{subject} hold horizons that overlap or lack a depth, not standard layers"
-    if not automatic or _share_at_one_depth(upper, lower) < 1 - MAX_POOLED_SHARE:
+    if not automatic or share_at_one_depth(upper, lower) < 1 - MAX_POOLED_SHARE:
         raise ValueError(f"{finding}. Put the table through xs.harmonize_depths first. depth=None pools all depths.")
     logger.warning("%s. Most share a depth, so they are pooled. depth=None confirms that.", finding)
     return None
@@ -117,14 +119,6 @@ def constant_within(table: pd.DataFrame, groups: np.ndarray) -> list[str]:
     _, first, members = np.unique(groups, return_index=True, return_inverse=True)
     codes = {name: pd.factorize(column)[0] for name, column in table.items()}
     return [str(name) for name, own in codes.items() if (own == own[first][members]).all()]
-
-
-def _share_at_one_depth(upper: np.ndarray, lower: np.ndarray) -> float:
-    """The largest share of the rows that hold one depth, as topsoils of uneven thickness all do."""
-    known = np.isfinite(upper + lower)
-    tops = np.sort(upper[known])
-    holding = tops.searchsorted(tops, "right") - np.sort(lower[known]).searchsorted(tops, "right")
-    return holding.max() / len(tops) if len(tops) else 1.0
 
 
 def _are_layers(layers: np.ndarray) -> bool:

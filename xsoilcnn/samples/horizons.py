@@ -14,7 +14,7 @@ from xsoilcnn.samples.depth_columns import DepthUnits
 from xsoilcnn.samples.layer_table import LAYER_COLUMNS, layer_table
 from xsoilcnn.samples.profiles import Profiles
 from xsoilcnn.samples.ranges import natural_range
-from xsoilcnn.samples.stocks import stock_per_centimetre
+from xsoilcnn.samples.stocks import are_stones, stock_per_centimetre
 from xsoilcnn.samples.targets import TableNodata, target_values
 from xsoilcnn.tables.cells import row_name
 from xsoilcnn.tables.files import TableSource
@@ -71,14 +71,14 @@ def harmonize_depths(
         Those of the table's depths: "cm", "m", "dm", "mm", "in" or "ft". By default cm, and depths whose names or
         sizes suggest another unit are refused.
     nodata
-        A code, or several, for "not measured" in `values`. By default, a value that looks like one is refused.
-        False takes every value as measured.
+        The code, or all the codes, for "not measured" in `values`; False if there are none. By default, a value that
+        looks like one is refused.
 
     Returns
     -------
     pandas.DataFrame
-        A row per profile and layer that has a value: `profile`, ``top``, ``bottom``, the ``thickness`` in cm that the
-        profile covers there, the `values`, and every other column that is the same throughout each profile, such as
+        A row per profile and layer that has a value: `profile`, ``top``, ``bottom``, the ``thickness`` in cm that all
+        its values cover, the `values`, and every other column that is the same throughout each profile, such as
         coordinates. ``pd.DataFrame(result.attrs["dropped"])`` lists each horizon, layer and profile that was left
         out, and why. ``attrs["faults"]`` gives the reasons by id, for profiles that are faulty or left out.
 
@@ -98,7 +98,7 @@ def harmonize_depths(
     """
     names = as_names(values)
     require_unique([profile, *LAYER_COLUMNS, *names], "column", "The result needs each name once, so rename one.")
-    averaging = Averaging.checked(depths, method, lam, min_coverage)
+    averaging = Averaging.checked(depths, method, lam, min_coverage, depth_units)
     profiles = Profiles.read(horizons, profile, top, bottom, names, bedrock, depth_units)
     measured = dict(zip(names, target_values(profiles.table, names, nodata=nodata, keyword="nodata").T, strict=True))
     ranges = _as_ranges(limits, measured, profiles)
@@ -168,7 +168,7 @@ def profile_stocks(
     ({'deep': 72.0, 'rock': 36.0}, ['stopped'])
     """
     require_unique([profile, *LAYER_COLUMNS, "stock"], "column", "The result needs each name once, so rename one.")
-    averaging = Averaging.checked(depths, method, 0.0, min_coverage)
+    averaging = Averaging.checked(depths, method, 0.0, min_coverage, depth_units)
     names = [concentration, bulk_density, *([coarse_fragments] if isinstance(coarse_fragments, str) else [])]
     profiles = Profiles.read(horizons, profile, top, bottom, names, bedrock, depth_units)
     measured = target_values(profiles.table, names, nodata=nodata, keyword="nodata")
@@ -179,6 +179,7 @@ def profile_stocks(
         "density_units": density_units,
         "coarse_units": coarse_units,
     }
+    profiles = profiles.ending_on(are_stones(measured[:, 2], coarse_units))
     per_cm, is_impossible = stock_per_centimetre(measured, profiles.faults == "", input_units, units)
     profiles = replace(profiles, faults=np.where(is_impossible, "impossible value", profiles.faults))
 

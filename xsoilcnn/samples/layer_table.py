@@ -13,6 +13,7 @@ from xsoilcnn.samples.profiles import Profiles
 
 logger = logging.getLogger(__name__)
 
+NOT_COVERED = "not covered"
 LAYER_COLUMNS = ("top", "bottom", "thickness")
 
 
@@ -52,8 +53,9 @@ def layer_table(profiles: Profiles, layers: LayerMeans, id_column: str, inputs: 
     }
     for place, (name, column) in enumerate(leading.items()):
         result.insert(place, name, column)
-    if len(dropped):
-        logger.warning("Of %d profiles, left out %s. See attrs['dropped'].", len(profiles.ids), _counts(dropped))
+    # Few profiles reach every layer, so that is no news.
+    if len(notable := dropped[~dropped.reason.isin([NOT_COVERED, "below bedrock"])]):
+        logger.warning("Of %d profiles, left out %s. See attrs['dropped'].", len(profiles.ids), _counts(notable))
     result.attrs = _as_attributes(dropped, profiles.ids, id_column)
     return result
 
@@ -61,11 +63,14 @@ def layer_table(profiles: Profiles, layers: LayerMeans, id_column: str, inputs: 
 def _list_dropped(profiles: Profiles, layers: LayerMeans, has_value: np.ndarray) -> pd.DataFrame:
     """Each horizon that was not used, each layer that is covered too little, and each profile that gives no layer."""
     reasons = np.where(layers.overlapping, "overlapping horizons", profiles.faults)
-    reasons = np.where(layers.has_value | (reasons == "impossible value"), reasons, "no value")
+    reasons = np.where(layers.has_value | np.isin(reasons, ["impossible value", "below bedrock"]), reasons, "no value")
     rows = (reasons != "") & ~profiles.is_unusable[profiles.profile]
     horizons = {"profile": profiles.profile[rows], "top": profiles.top[rows], "bottom": profiles.bottom[rows]}
 
-    position, layer = np.nonzero(~has_value & (layers.covered > 0))
+    is_reached = layers.covered > 0
+    position, layer = np.nonzero(
+        ~has_value & (is_reached | (np.any(has_value, axis=1, keepdims=True) & (layers.soil > 0)))
+    )
     thin = {"profile": position, "top": layers.edges[layer], "bottom": layers.edges[layer + 1]}
 
     lost = np.flatnonzero(~has_value.any(axis=1))
@@ -79,7 +84,9 @@ def _list_dropped(profiles: Profiles, layers: LayerMeans, has_value: np.ndarray)
     )
     parts = [
         pd.DataFrame(horizons).assign(what="horizon", reason=reasons[rows]),
-        pd.DataFrame(thin).assign(what="layer", reason="too little covered"),
+        pd.DataFrame(thin).assign(
+            what="layer", reason=np.where(is_reached[position, layer], "too little covered", NOT_COVERED)
+        ),
         pd.DataFrame({"profile": lost, "top": np.nan, "bottom": np.nan, "what": "profile", "reason": causes}),
     ]
     return pd.concat([part for part in parts if len(part)] or parts[:1]).sort_values("profile", kind="stable")
@@ -89,7 +96,9 @@ def _as_attributes(dropped: pd.DataFrame, ids: pd.Index, id_column: str) -> dict
     """In JSON's types, which Parquet needs of a table's attributes."""
     labels = np.array(ids.astype(object).fillna("").tolist(), object)[dropped.profile.to_numpy()]
     columns = {id_column: labels.tolist()} | {name: dropped[name].tolist() for name in dropped.columns[1:]}
-    is_fault = (dropped.what == "profile") | ~dropped.reason.isin(["no value", "too little covered", "below bedrock"])
+    is_fault = (dropped.what == "profile") | ~dropped.reason.isin(
+        ["no value", "too little covered", NOT_COVERED, "below bedrock"]
+    )
     # The horizons' own reasons say why none is sound.
     is_fault = (is_fault & (dropped.reason != "no sound horizon")).to_numpy()
     reasons: dict[object, dict[str, None]] = {}

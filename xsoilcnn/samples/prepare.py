@@ -106,8 +106,8 @@ def prepare(
     target_min
         Targets at or below it count as not measured. It may be a mapping by target. A composition keeps its zeros.
     target_nodata
-        A code, or several, for "not measured". By default, a target that looks like one, such as -9999, is refused.
-        False takes every value as measured.
+        The code, or all the codes, for "not measured"; False if there are none. By default, a target that looks like
+        one, such as -9999, is refused.
     units
         The target's units, or a mapping for several targets. They label the map.
     edge
@@ -148,7 +148,7 @@ def prepare(
         percentage_limits=percentage_limits,
         na_below=na_below,
     )
-    layers = layers.with_classes([predictor.name for predictor in predictors if predictor.type == "categorical"])
+    layers = layers.as_predictors(predictors)
     stack = layers.stack(layers.names, layers.frame.chunks(layers.tile(len(predictors))))
 
     given = read_points(points, x, y, crs, [*targets.properties, time, *depth_names(depth)], profile)

@@ -2,16 +2,24 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from xsoilcnn.samples.depth_columns import DepthUnits, centimetres_per_unit, read_depth, read_depths
+from xsoilcnn.samples.depth_columns import (
+    SHALLOWEST_PROFILE,
+    DepthUnits,
+    centimetres_per_unit,
+    read_depth,
+    read_depths,
+    unit_in_name,
+)
 from xsoilcnn.tables.cells import as_text, row_name
+from xsoilcnn.tables.coordinates import place_columns
 from xsoilcnn.tables.files import TableSource, read_table
-from xsoilcnn.tables.names import coordinate_pairs, named_columns, require_column
+from xsoilcnn.tables.names import named_columns, require_column, words_of
 from xsoilcnn.tables.summaries import SUMMARY_LABEL
 
 # In cm: depths that were converted from other units meet only up to rounding.
@@ -68,7 +76,9 @@ class Profiles:
         codes, ids = _number_profiles(table, profile, has_depth=np.isfinite(upper))
         rock = np.full(len(ids), np.inf)
         if bedrock is not None:
-            np.fmin.at(rock, codes, np.round(_read_bedrock(table, bedrock) * factor, 9))
+            np.fmin.at(rock, codes, np.round(_read_bedrock(table, bedrock, depth_units or "cm") * factor, 9))
+            is_measured = table.reindex(columns=values).notna().any(axis=1).to_numpy()
+            _require_soil_above_rock(table, bedrock, rock[codes], np.where(is_measured, lower, np.nan))
         table, moved = _one_place_each(table, codes, inputs)
 
         is_summary = np.bincount(codes) == 1
@@ -77,6 +87,7 @@ class Profiles:
             "missing profile id": np.asarray(ids.isna())[codes],
             "summary row": is_summary[codes],
             "several places": np.isin(codes, codes[moved]),
+            "several dates": np.isin(codes, codes[_are_revisits(table, codes, upper)]),
         }
         of_horizons = {
             "below bedrock": upper >= rock[codes],
@@ -89,6 +100,16 @@ class Profiles:
         faults = np.select(list(rules.values()), list(rules), "").astype(object)
         is_unusable = np.bincount(codes, np.any(list(of_profiles.values()), axis=0)) > 0
         return cls(table, ids, codes, upper, lower, rock, faults, is_unusable)
+
+    def ending_on(self, is_rock: np.ndarray) -> "Profiles":
+        """The same profiles, with bedrock at the top of each one's last horizon if that `is_rock`."""
+        last_top = np.full(len(self.ids), -np.inf)
+        np.fmax.at(last_top, self.profile, self.top)
+        is_last = is_rock & (self.top == last_top[self.profile]) & (self.top >= 0)
+        bedrock = self.bedrock.copy()
+        np.fmin.at(bedrock, self.profile[is_last], self.top[is_last])
+        faults = np.where(is_last & ~self.is_unusable[self.profile], "below bedrock", self.faults)
+        return replace(self, bedrock=bedrock, faults=faults)
 
     def measured(self, values: np.ndarray) -> tuple[pd.DataFrame, np.ndarray]:
         """Return the sound horizons that have one of `values`, and a mask of the rows that overlap those.
@@ -122,8 +143,12 @@ def _number_profiles(table: pd.DataFrame, profile: str, has_depth: np.ndarray) -
     return pd.factorize(ids, use_na_sentinel=False)
 
 
-def _read_bedrock(table: pd.DataFrame, name: str) -> np.ndarray:
+def _read_bedrock(table: pd.DataFrame, name: str, units: str) -> np.ndarray:
     require_column(table, name, "bedrock column")
+    if unit_in_name(name) not in {None, units}:
+        raise ValueError(
+            f"{name!r} seems by its name not to be in {units}, as the horizons are. Convert and rename it."
+        )
     remedy = "Give the depth to rock, and leave it empty where the pit did not reach any."
     if table[name].dtype.kind == "b" or set(table[name].dropna()) == {0, 1}:
         raise ValueError(f"The bedrock column {name!r} says only yes or no. {remedy}")
@@ -135,18 +160,38 @@ def _read_bedrock(table: pd.DataFrame, name: str) -> np.ndarray:
     return np.where(as_text(table[name]).str.contains("[>+]"), np.nan, depths)
 
 
+def _require_soil_above_rock(table: pd.DataFrame, name: str, rock: np.ndarray, measured_to: np.ndarray) -> None:
+    """Rock at the surface of a measured soil is a flag, a code or another unit."""
+    if (wrong := (rock <= SHALLOWEST_PROFILE) & (measured_to > rock + SHALLOWEST_PROFILE)).any():
+        row = row_name(table, table.index[wrong][0])
+        raise ValueError(
+            f"The bedrock column {name!r} puts rock at {rock[wrong][0]:g} cm in {row}, where soil was measured to "
+            f"{measured_to[wrong][0]:g} cm. Give the depth to rock in the horizons' units, and leave it empty where "
+            "the pit did not reach any."
+        )
+
+
+def _are_revisits(table: pd.DataFrame, codes: np.ndarray, upper: np.ndarray) -> np.ndarray:
+    """Mark the rows whose profile has their depth on another date too."""
+    repeated = pd.DataFrame({"profile": codes, "top": upper}).duplicated(keep=False).to_numpy()
+    revisits = np.zeros(len(table), bool)
+    for name in table.columns if repeated.any() else ():
+        if {"date", "year"} & set(words_of(name)):
+            dates = table[name][repeated].groupby([codes[repeated], upper[repeated]], dropna=False)
+            revisits[repeated] |= dates.transform("nunique").to_numpy() > 1
+    return revisits
+
+
 def _one_place_each(table: pd.DataFrame, codes: np.ndarray, inputs: Sequence[str]) -> tuple[pd.DataFrame, np.ndarray]:
     """Give each horizon its profile's first coordinates, which one row may hold for all. Mark those that had others."""
-    pairs = coordinate_pairs(table.columns)
     table = table.copy(deep=False)
     moved = np.zeros(len(table), bool)
-    for name in table.columns.difference(inputs):
-        if table[name].dtype == "geometry" or any(name in pair for pair in pairs):
-            known = pd.factorize(table[name])[0]
-            rows = pd.Series(np.arange(len(table))).where(known >= 0)
-            first = rows.groupby(codes).transform("min").fillna(rows.index.to_series()).to_numpy(np.int64)
-            moved |= (known >= 0) & (known != known[first])
-            table[name] = table[name].array[first]
+    for name in [name for name in place_columns(table) if name not in inputs]:
+        known = pd.factorize(table[name])[0]
+        rows = pd.Series(np.arange(len(table))).where(known >= 0)
+        first = rows.groupby(codes).transform("min").fillna(rows.index.to_series()).to_numpy(np.int64)
+        moved |= (known >= 0) & (known != known[first])
+        table[name] = table[name].array[first]
     return table, moved
 
 

@@ -6,17 +6,23 @@ import re
 import numpy as np
 
 from xsoilcnn.samples.units import unit_spelling
-from xsoilcnn.tables.names import plain
+from xsoilcnn.tables.names import words_of
 
 # Sand, silt, clay and coarse fragments, in the languages and codes of the large surveys.
-SHARE_NAMES = (
-    r"(?<![a-z])(sand|silt|clay|snd|slt|cly|crf|cfvo|gravel|coarse|stones?\b|sable|limon|argile|arena|limo|arcilla"
-    r"|areia|argila|sabbia|ton\b|schluff|zand|klei\b|lutum)"
+SHARE_NAME = (
+    r"\b((sand|silt|clay|snd|slt|cly|schluff)(total|tot|content|gehalt|mht|ppt|pct)?|tongehalt|crf(vol)?|cfvo|gravel"
+    r"|coarse frag\w*|stones|sable|limon|argile|arena|limo|arcilla|areia|silte|argila|sabbia|zand|klei|lutum)\b|^ton$"
 )
-PERCENT = r"%|percent|pct|per cent"
-# A share of the values may lie above the whole, up to a multiple of it.
-MAX_SLIPS, MAX_EXCESS = 0.01, 1.1
-WHOLES = {"fraction": 1.0, "kg/kg": 1.0, "m3/m3": 1.0, "cm3/cm3": 1.0, "g/kg": 1000.0, "cm3/dm3": 1000.0}
+# With one of these, as in depth_to_clay, a name is that of something else.
+OTHER_QUANTITY = r"\b(stock|depth|thickness|ratio|mass|size|ha)\b"
+PERCENT = r"%|percent|\bpct|per cent"
+WHOLES = {
+    **dict.fromkeys(["fraction", "kg/kg", "g/g", "m3/m3", "cm3/cm3"], 1.0),
+    **dict.fromkeys(["g/100g", "g/100 g", "dag/kg", "cg/g"], 100.0),
+    **dict.fromkeys(["g/kg", "cm3/dm3"], 1000.0),
+}
+# Surveys do hold the odd 104%: up to this share of the values, or one, and up to this multiple of the whole.
+MAX_SLIPS, MAX_EXCESS = 0.05, 1.1
 
 
 def natural_range(name: str, units: str, values: np.ndarray) -> tuple[float, float]:
@@ -26,15 +32,12 @@ def natural_range(name: str, units: str, values: np.ndarray) -> tuple[float, flo
     ((0.0, 100.0), (0.0, inf))
     """
     known = values[~np.isnan(values)]
-    if (known < 0).any():
-        return -math.inf, math.inf
-    whole = _whole(plain(name), units, known)
-    return 0.0, whole if _fit_within(known, whole) else math.inf
+    whole = _whole(" ".join(words_of(name)), units, known)
+    return -math.inf if (known < 0).any() else 0.0, whole if _fit_within(known, whole) else math.inf
 
 
 def _fit_within(values: np.ndarray, whole: float) -> bool:
-    """Surveys do hold the odd 104%."""
-    return bool((values > whole).sum() <= MAX_SLIPS * len(values) and (values <= MAX_EXCESS * whole).all())
+    return bool((values > whole).sum() <= max(1, MAX_SLIPS * len(values)) and (values <= MAX_EXCESS * whole).all())
 
 
 def _whole(name: str, units: str, values: np.ndarray) -> float:
@@ -43,8 +46,9 @@ def _whole(name: str, units: str, values: np.ndarray) -> float:
     if units != "unknown":
         return WHOLES.get(unit_spelling(units), math.inf)
     highest = values.max(initial=0)
-    # A stock of clay is no share.
-    if re.search(SHARE_NAMES, name) and "stock" not in name:
-        return 1.0 if highest <= 1 else 100.0 if _fit_within(values, 100) else 1000.0 if highest > 150 else math.inf
+    if re.search(SHARE_NAME, name) and not re.search(OTHER_QUANTITY, name):
+        if highest <= 1:
+            return 1.0
+        return 100.0 if highest <= 100 * MAX_EXCESS else 1000.0
     piles_up_at_100 = (values == 100).sum() > 1 and highest == 100
     return 100.0 if re.search(PERCENT, name) or piles_up_at_100 else math.inf

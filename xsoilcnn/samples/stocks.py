@@ -83,6 +83,11 @@ def carbon_stock(
     return stock.rename("carbon_stock") if isinstance(stock, xr.DataArray | pd.Series) else stock
 
 
+def are_stones(coarse_fragments: np.ndarray, units: str) -> np.ndarray:
+    """Mark the horizons of stones or rock alone, which have no fine earth to measure."""
+    return np.isclose(coarse_fragments * _factor("coarse_units", units), 1)
+
+
 def stock_per_centimetre(
     measured: np.ndarray, wanted: np.ndarray, input_units: Mapping[str, str], units: str
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -93,8 +98,7 @@ def stock_per_centimetre(
     measured = np.where(wanted[:, None], measured, np.nan)
     in_si = measured * [_factor(argument, name) for argument, name in input_units.items()]
     lowest, highest = np.transpose(list(POSSIBLE.values())[:3])
-    # A horizon of stones alone has no fine earth to measure.
-    is_stone = np.isclose(in_si[:, 2], 1)
+    is_stone = are_stones(measured[:, 2], input_units["coarse_units"])
     is_impossible = ((in_si < lowest) | (in_si > highest)) & ~is_stone[:, None]
     are_slips = is_impossible.sum(axis=0) <= MAX_SLIPS * np.isfinite(in_si).sum(axis=0)
     measured[is_impossible & are_slips] = np.nan

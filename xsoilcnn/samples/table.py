@@ -10,7 +10,7 @@ import xarray as xr
 
 from xsoilcnn._checks import as_names, listing, require_known, require_unique
 from xsoilcnn._warn import warn_user
-from xsoilcnn.cube.nodata import CLASS_CODES, DOUBTFUL_CODES, USUAL_CODES, find_undeclared, holds
+from xsoilcnn.cube.nodata import NodataSearch, holds
 from xsoilcnn.cube.predictors import Predictor, code_of, find_missing
 from xsoilcnn.samples.dataset import assemble
 from xsoilcnn.samples.dates import time_column
@@ -118,12 +118,11 @@ def _mask_nodata(predictor: Predictor, column: np.ndarray, nodata: float | None)
     """Set a predictor's `nodata` to NaN, in place, and any undeclared nodata unless it is False."""
     if nodata is False or predictor.labels:
         return
-    if nodata is not None:
-        column[holds(column, nodata)] = np.nan
+    for code in () if nodata is None else np.ravel(nodata):
+        column[holds(column, code)] = np.nan
     column[find_missing(column[:, None], [predictor])[:, 0]] = np.nan
-    codes = (CLASS_CODES, ()) if predictor.type == "categorical" else (USUAL_CODES, DOUBTFUL_CODES)
-    remedy = f"nodata={{{predictor.name!r}: {{}}}}"
-    if (undeclared := find_undeclared(column, f"Predictor {predictor.name!r}", remedy, *codes)) is not None:
+    search = NodataSearch(f"Predictor {predictor.name!r}", f"nodata={{{predictor.name!r}: {{}}}}")
+    if (undeclared := (search.for_classes() if predictor.type == "categorical" else search).find(column)) is not None:
         column[undeclared] = np.nan
 
 

@@ -10,8 +10,7 @@ import numpy as np
 import pandas as pd
 
 from xsoilcnn._checks import as_names, listing, require_choice, require_known, require_unique
-from xsoilcnn.cube.nodata import USUAL_CODES, undeclared_codes
-from xsoilcnn.cube.predictors import ABSURD
+from xsoilcnn.cube.nodata import USUAL_CODES, spell, undeclared_codes
 from xsoilcnn.samples.compositions import TEXTURE, from_log_ratios, to_log_ratios
 from xsoilcnn.samples.declarations import Names, target_units
 from xsoilcnn.samples.depth_columns import DepthUnits
@@ -19,7 +18,7 @@ from xsoilcnn.samples.depths import DepthColumns, Layer, find_layers, number_pla
 from xsoilcnn.samples.points import Points
 from xsoilcnn.samples.pooling import refuse_pooled_layers
 from xsoilcnn.samples.transforms import PART, ScaleName, TransformName, Transforms
-from xsoilcnn.tables.cells import numeric_column, row_name
+from xsoilcnn.tables.cells import as_text, numeric_column, row_name
 from xsoilcnn.tables.names import require_column
 
 logger = logging.getLogger(__name__)
@@ -33,6 +32,9 @@ TableNodata = float | Sequence[float] | None
 UNUSUAL_SUM = 0.1
 # Laboratories write -9999, -8888, -999.9 or 9999 for what they did not measure.
 CODE, MOST_CODES = r"(-99+|-888+|-777+|-999+[78]|999+)(\.9+)?", 5
+COMPANION_CODE = r"-(\d)\1+|(\d)\2{2,}|-?99+\d"
+# No soil property is this large. Models and formats fill with 1e20 and more.
+HUGE = 9e19
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,12 @@ class Targets:
         apart = [*filter(None, [time]), *predictors]
         if layers is None:
             placed = np.isfinite(points.x + points.y)
-            refuse_pooled_layers(points.table[placed], number_places(points, apart)[placed], values[placed], inputs)
+            sites = [number_places(points, predictors)[placed]]
+            if profile in points.table.columns and not predictors:
+                # Each layer may have its own GPS fix.
+                sites.append(pd.factorize(as_text(points.table[profile]))[0][placed])
+            others = points.table[placed].drop(columns=inputs)
+            refuse_pooled_layers(others, values[placed], sites, number_places(points, apart)[placed])
             return self, points
         places = number_places(points, [*apart, *filter(None, [profile])])
         points, depths = one_row_per_profile(points, *layers, dict(zip(self.properties, values.T, strict=True)), places)
@@ -152,19 +159,23 @@ def target_values(
             )
     values = np.column_stack([numeric_column(table, name, "target") for name in targets])
     values[~np.isfinite(values)] = np.nan
-    if nodata is False:
-        return values
+    if nodata is not False and nodata is not None and np.asarray(nodata).dtype.kind not in "iuf":
+        raise TypeError(f"{keyword} must be a number, a list of numbers or False, not {nodata!r}.")
     if nodata is not None:
-        values[np.isin(values, nodata)] = np.nan
+        # Closely, since a code that was stored as float32 has other last digits.
+        for code in () if nodata is False else np.ravel(nodata):
+            values[np.isclose(values, code, rtol=1e-6 * (code % 1 != 0 or abs(code) > 1e15), atol=0)] = np.nan
+        return values
     for name, column, minimum in zip(targets, values.T, minima or [-np.inf] * len(targets), strict=True):
         if codes := _codes_among(column[column > minimum]):
             coded = np.isin(column, codes)
-            spelled = [f"{code:.10g}" for code in codes]
+            spelled = list(map(spell, codes))
             raise ValueError(
                 f"The target {name!r} holds {' and '.join(spelled)} in {coded.sum()} rows, from "
                 f"{row_name(table, table.index[coded][0])}, which looks like a code for 'not measured'. If it is, pass "
                 f"{keyword}={spelled[0] if len(codes) == 1 else '[' + ', '.join(spelled) + ']'}, or leave those cells "
-                f"empty. If it is a real measurement, keep it with {keyword}=False."
+                f"empty. If it is a real measurement, keep it with {keyword}=False"
+                + (", or name only the codes." if len(codes) > 1 else ".")
             )
     return values
 
@@ -177,8 +188,11 @@ def _codes_among(values: np.ndarray) -> list[float]:
     """
     distinct = np.unique(values).astype(np.float64)
     ends = np.union1d(distinct[:MOST_CODES], distinct[-MOST_CODES:]).tolist()
-    codes = [end for end in ends if end in USUAL_CODES or abs(end) > ABSURD or re.fullmatch(CODE, f"{end:.7g}")]
-    return undeclared_codes(values, codes)
+    codes = [end for end in ends if end in USUAL_CODES or abs(end) >= HUGE or re.fullmatch(CODE, f"{end:.7g}")]
+    # These count only beside a usual code, which they would otherwise hide.
+    companions = [end for end in ends if end not in codes and re.fullmatch(COMPANION_CODE, f"{end:.7g}")]
+    found = undeclared_codes(values, sorted([*codes, *companions])) if codes else []
+    return found if set(found) & set(codes) else []
 
 
 def _by_name(choice: Any, names: Sequence[str], argument: str) -> dict[str, Any]:

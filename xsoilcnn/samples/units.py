@@ -20,7 +20,8 @@ def unit_spelling(units: str) -> str:
     ('t/ha', 'kg/m2', 'g/cm3')
     """
     spelled = re.sub(r"\s*/\s*", "/", units.strip().translate(str.maketrans("¹²³⁻", "123-", "^")))
-    return re.sub(r"\s+([a-z]+)-(?:1|(\d))$", r"/\1\2", spelled)
+    spelled = re.sub(r"^(k?g|Mg|t)(?=(S?OC|C)\b)", r"\1 ", spelled.replace("**", ""))
+    return re.sub(r"[\s.·]+(100 ?g|[a-z]+)-(?:1|(\d))$", r"/\1\2", spelled)
 
 
 def conversion_factor(source: str, target: str) -> float | None:

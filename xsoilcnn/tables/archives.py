@@ -3,11 +3,13 @@
 import bz2
 import gzip
 import lzma
+import posixpath
 import re
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 # A file may unpack to `MAX_RATIO` times its size, and any to the lower of these bounds. None may pass the upper.
@@ -41,20 +43,33 @@ def require_small_archive(path: Path) -> None:
             raise ValueError(f"its part {damaged} is damaged. Save or download the file again.")
 
 
-def require_compact_sheets(path: Path) -> None:
-    """Refuse an .xlsx or .ods workbook in which a stray cell lies far from a sheet's table."""
+def require_compact_sheets(path: Path, sheet: str | None) -> None:
+    """Refuse an .xlsx or .ods workbook in which a stray cell lies far from the table of `sheet`, or of any."""
     with zipfile.ZipFile(path) as archive:
-        for name in archive.namelist():
-            if re.fullmatch(r"(?i)xl/worksheets/[^/]+\.xml", name):
-                _require_compact_xlsx(archive.read(name))
-            elif name == "content.xml":
-                _require_compact_ods(archive.read(name))
+        if "content.xml" in archive.namelist():
+            # calamine reads all sheets of this format at once.
+            _require_compact_ods(archive.read("content.xml"))
+        if "xl/workbook.xml" in archive.namelist():
+            for name, part in _xlsx_parts(archive).items():
+                if sheet in {None, name}:
+                    _require_compact_xlsx(archive.read(part))
 
 
-def _require_compact(rows: int, columns: int, filled: int) -> None:
+def _xlsx_parts(archive: zipfile.ZipFile) -> dict[str | None, str]:
+    """Each sheet's file in the archive, by the sheet's name."""
+    links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+    targets = {link.get("Id"): posixpath.join("/xl", link.get("Target", "")).lstrip("/") for link in links}
+    sheets = ElementTree.fromstring(archive.read("xl/workbook.xml")).iterfind("{*}sheets/{*}sheet")
+    parts = {
+        sheet.get("name"): targets.get(value) for sheet in sheets for key, value in sheet.items() if key.endswith("}id")
+    }
+    return {name: part for name, part in parts.items() if part and part in archive.namelist()}
+
+
+def require_compact(rows: int, columns: int, filled: int) -> None:
     if rows * columns > MAX_EMPTY_CELLS + MAX_RATIO * filled:
         raise ValueError(
-            f"a sheet reaches to row {rows:,} and column {columns:,}, and is empty but for {filled:,} cells. The limit "
+            f"a sheet reaches to row {rows:,} and column {columns:,}, and is nearly empty. The limit "
             f"is {MAX_EMPTY_CELLS:,} empty cells. Delete the stray cells far from the table, which Ctrl+End leads to, "
             "or save the table as CSV."
         )
@@ -76,7 +91,7 @@ def _require_compact_xlsx(sheet: bytes) -> None:
         return
     letters = max({column for column, _ in cells}, key=lambda column: (len(column), column))
     columns = sum((letter - ord("A") + 1) * 26**power for power, letter in enumerate(reversed(letters)))
-    _require_compact(int(cells[-1][1]), columns, len(cells))
+    require_compact(int(cells[-1][1]), columns, len(cells))
 
 
 def _require_compact_ods(content: bytes) -> None:
@@ -95,4 +110,4 @@ def _require_compact_ods(content: bytes) -> None:
                 last_row = max(last_row, row)
                 last_column = max(last_column, column)
                 filled += 1
-    _require_compact(last_row, last_column, filled)
+    require_compact(last_row, last_column, filled)

@@ -7,25 +7,41 @@ import numpy as np
 import pandas as pd
 
 from xsoilcnn.tables.cells import TEXT, as_text, is_blank, matches, numeric_column, row_name
-from xsoilcnn.tables.names import LATITUDES, LONGITUDES, plain
+from xsoilcnn.tables.names import LATITUDES, LONGITUDES, coordinate_pairs, words_of
 
 DECIMAL = r"\d+(?:[.,]\d+)?"
 # O is east in German and west in Spanish, so it is left out.
-ANGLE = re.compile(
-    rf"(?P<before>[NSEW])?\s*(?P<minus>[-−])?\+?\s*(?P<degrees>{DECIMAL})"
-    rf"(?:\s*[°º˚d:\s]\s*(?P<minutes>{DECIMAL})(?:\s*['′’´m:\s]\s*(?P<seconds>{DECIMAL}))?)?"  # noqa: RUF001
-    r"\s*[°º˚'′’´\"″”s]{0,2}\s*(?P<after>[NSEW])?"  # noqa: RUF001
+ANGLE = (
+    rf"^(?P<before>[NSEW])?\s*(?P<minus>[-−])?\+?\s*(?P<degrees>{DECIMAL})"
+    rf"(?:\s*[°º˚:\s]\s*(?P<minutes>{DECIMAL})(?:\s*['′’´:\s]\s*(?P<seconds>{DECIMAL}))?)?"  # noqa: RUF001
+    r"\s*[°º˚'′’´\"″”]{0,2}\s*(?P<after>[NSEW])?$"  # noqa: RUF001
 )
-# What follows or precedes the axis in a column's name, as in lat_min, LatM or "Minutos (latitud)".
+# The word beside the axis in a column's name, as in lat_min, LatM or "Minutos (latitud)".
 PARTS = {
-    "minutes": r"m|mm|min(ut[a-z]*|s)?|['′]",  # noqa: RUF001
-    "seconds": r"s|ss|se[ckg](o?u?nd[a-z]*|s)?|\"|''|″",
-    "hemisphere": r"h|hemi?[a-z]*|dir[a-z]*|ref|ns|ew|n s|e w",
+    "minutes": r"(dec)?(m|mm|min(ut[a-z]*|s)?)|['′]",  # noqa: RUF001
+    "seconds": r"(dec)?(s|ss|se[ckg](o?u?nd[a-z]*|s)?)|\"|''|′′",  # noqa: RUF001
 }
 AXIS_WORDS = {"x": (*LONGITUDES, "x"), "y": (*LATITUDES, "y")}
+HEMISPHERES = {"x": "EW", "y": "NS"}
+HEMISPHERE_WORDS = {
+    "x": r"(?i)([ewo]|east|west|[eo]ste?|o[eu]este?)\.?",
+    "y": r"(?i)([ns]|north|south|nor[dt]e?|s[uü][dlr])\.?",
+}
+NEGATIVE_WORDS = {"x": {"w", "west"}, "y": {"s", "south"}}
 WKT = r"(?is)(SRID=\d+;)?\s*(MULTI)?(POINT|POLYGON|LINESTRING)\s*(Z|M|ZM)?\s*(\(.*\)|EMPTY)"
 HEX_WKB = r"(?i)0[01][0-9a-f]{40,}"
 GEOJSON = r'(?s)\{.*"coordinates".*\}'
+
+
+def place_columns(table: pd.DataFrame) -> list[str]:
+    """Every column that holds a part of the rows' places."""
+    pairs = coordinate_pairs(table.columns)
+    names = [name for pair in pairs for name in pair]
+    for x, y in pairs[:1]:
+        others = table.drop(columns=[x, y])
+        names += [*_parts_of(others, "x").values(), *_parts_of(others, "y").values()]
+    shapes = [name for name, column in table.items() if column.dtype == "geometry" or _form_of(column)]
+    return list(dict.fromkeys([*names, *shapes]))
 
 
 def read_angles(table: pd.DataFrame, name: str, axis: str, other: str) -> np.ndarray:
@@ -34,50 +50,50 @@ def read_angles(table: pd.DataFrame, name: str, axis: str, other: str) -> np.nda
     Minutes, seconds and the hemisphere may stand in its cells, or in columns that are named for the same axis.
     `other` is the column of the other axis.
     """
+    parts = _parts_of(table.drop(columns=[name, other]), axis)
+    following = table.columns[table.columns.get_loc(name) + 1 :]
+    if len(following) and _holds_hemispheres(table[following[0]], axis):
+        parts.setdefault("hemisphere", following[0])
+    letters = pd.Series("", table.index)
     try:
         degrees = numeric_column(table, name, "coordinate column")
     except ValueError:
-        if (angles := _parse_angles(table, name, axis)) is None:
+        if (parsed := _parse_angles(table, name)) is None:
             raise
-        return angles
-    parts = _parts_of(table.drop(columns=[name, other]), axis)
-    has_hemisphere = "hemisphere" in parts
-    if "minutes" in parts and _are_whole(degrees):
-        degrees = _add_minutes(table, name, degrees, parts, has_hemisphere)
-    elif (
-        _are_whole(degrees)
-        and _is_followed_by_minutes(table, name, other)
-        and _is_followed_by_minutes(table, other, name)
-    ):
-        raise ValueError(
-            f"{name!r} and {other!r} hold whole degrees, and the columns after them may be minutes. If so, call those "
-            "lon_min and lat_min, and any seconds lon_sec and lat_sec. If not, move them."
-        )
-    if has_hemisphere:
-        letters = as_text(table[parts["hemisphere"]]).str.upper().str[:1]
-        degrees = np.where(_is_negative(table, parts["hemisphere"], letters, axis), -np.abs(degrees), degrees)
-    return degrees
+        degrees, letters = parsed
+    if "hemisphere" in parts:
+        letters = letters.where(letters != "", as_text(table[parts["hemisphere"]]).str.upper().str[:1])
+    elif NEGATIVE_WORDS[axis] & set(words_of(name)):
+        letters = letters.where(letters != "", HEMISPHERES[axis][1])
+
+    known = degrees[np.isfinite(degrees)]
+    if (known % 1 == 0).sum() > len(known) / 2:
+        if "minutes" in parts:
+            degrees = _add_minutes(table, name, degrees, parts, is_signed=(letters == "").all())
+        elif _is_followed_by_minutes(table, name, other) and _is_followed_by_minutes(table, other, name):
+            raise ValueError(
+                f"{name!r} and {other!r} hold whole degrees, and the columns after them may be minutes. If so, call "
+                "those lon_min and lat_min, and any seconds lon_sec and lat_sec. If not, move them."
+            )
+    return _with_hemisphere(table, name, degrees, letters, axis)
 
 
 def find_text_geometry(table: pd.DataFrame) -> Any:
-    """Return the only column of WKT, hexadecimal WKB or GeoJSON as a GeoSeries, or None if there is none."""
+    """Return the only column of WKT, WKB or GeoJSON as a GeoSeries, or None if there is none."""
     import geopandas as gpd
     import shapely
 
-    readers = {WKT: shapely.from_wkt, HEX_WKB: shapely.from_wkb, GEOJSON: shapely.from_geojson}
-    found = []
-    for name in table.select_dtypes(["object", "string"]):
-        text = as_text(table[name]).astype(TEXT)
-        text = text.where(~is_blank(text))
-        found += [(name, text, form) for form in readers if matches(text.dropna().iloc[:1], form).any()]
-    if len(found) > 1:
-        raise ValueError(f"The columns {found[0][0]!r} and {found[1][0]!r} both hold geometries. Remove one.")
-    if not found:
+    forms = {name: form for name, column in table.items() if (form := _form_of(column))}
+    if not forms:
         return None
-    name, text, form = found[0]
+    name, *others = forms
+    if others:
+        raise ValueError(f"The columns {name!r} and {others[0]!r} both hold geometries. Remove one.")
+    text = _as_text_or_hex(table[name])
     codes = text.str.extract(r"(?i)^SRID=(\d+);")[0].dropna().astype(int).tolist()
     cells = text.str.replace(r"(?i)^SRID=\d+;", "", regex=True).to_numpy(object, na_value=None)
-    shapes = readers[form](cells, on_invalid="ignore")
+    read = {WKT: shapely.from_wkt, HEX_WKB: shapely.from_wkb, GEOJSON: shapely.from_geojson}[forms[name]]
+    shapes = read(cells, on_invalid="ignore")
     if (unread := shapely.is_missing(shapes) & text.notna().to_numpy()).any():
         raise ValueError(
             f"The column {name!r} holds {text[unread].iloc[0][:60]!r} in {row_name(table, table.index[unread][0])}, "
@@ -89,10 +105,25 @@ def find_text_geometry(table: pd.DataFrame) -> Any:
     return gpd.GeoSeries(shapes, table.index, crs=next(iter(systems), None), name=name)
 
 
-def _parse_angles(table: pd.DataFrame, name: str, axis: str) -> np.ndarray | None:
-    """Read cells such as 52°30'15"N, or return None if any is of another form."""
+def _form_of(column: pd.Series) -> str | None:
+    """The pattern of geometries that a column's first cell has, if any."""
+    if column.dtype.kind != "O" or column.dtype == "geometry":
+        return None
+    first = _as_text_or_hex(column.dropna().iloc[:50]).dropna().iloc[:1]
+    return next((form for form in (WKT, HEX_WKB, GEOJSON) if matches(first, form).any()), None)
+
+
+def _as_text_or_hex(column: pd.Series) -> pd.Series:
+    text = as_text(column.astype(object).map(lambda cell: cell.hex() if isinstance(cell, bytes) else cell))
+    return text.astype(TEXT).where(~is_blank(text))
+
+
+def _parse_angles(table: pd.DataFrame, name: str) -> tuple[np.ndarray, pd.Series] | None:
+    """Read cells such as 52°30'15"N as degrees and their hemispheres, or return None if any is of another form."""
     text = as_text(table[name]).astype(object)
-    fields = text.str.extract(rf"^(?:{ANGLE.pattern})$")
+    with_marks = text.str.replace(r"(\d) ?d ?([\d.,]+) ?m(?: ?([\d.,]+) ?s)?", r"\1°\2'\3", regex=True)
+    with_marks = with_marks.str.replace(r"^(\d+)-(\d+)-([\d.,]+ ?[NSEW])$", r"\1:\2:\3", regex=True)
+    fields = with_marks.str.upper().str.extract(ANGLE)
     if (fields.degrees.isna() & ~is_blank(text)).any() or (fields.before.notna() & fields.after.notna()).any():
         return None
     degrees, minutes, seconds = (
@@ -103,45 +134,61 @@ def _parse_angles(table: pd.DataFrame, name: str, axis: str) -> np.ndarray | Non
     if (np.isfinite(minutes) & (degrees % 1 > 0)).any() or (degrees > 360).any():
         return None
     size = degrees + _fraction(table, name, minutes, seconds)
-    letters = fields.before.fillna(fields.after).fillna("")
-    return np.where(_is_negative(table, name, letters, axis) | fields.minus.notna(), -size, size)
+    return np.where(fields.minus.notna(), -size, size), fields.before.fillna(fields.after).fillna("")
 
 
 def _parts_of(table: pd.DataFrame, axis: str) -> dict[str, str]:
     """The columns of an axis' minutes, seconds and hemisphere, as far as there are any."""
-    word = "|".join(sorted(AXIS_WORDS[axis], key=len, reverse=True))
-    found = {}
-    rests = {}
+    axis_word = "|".join(sorted(AXIS_WORDS[axis], key=len, reverse=True))
+    found: dict[str, str] = {}
+    is_box = False
     for name in table.columns:
-        spelled = re.sub(r"[\s().\[\]/-]+", " ", plain(name)).strip()
-        if match := re.fullmatch(rf"(?:{word}) ?(.+)|(.+?) ?(?:{word})", spelled):
-            rests[name] = match[1] or match[2]
-    for part, pattern in PARTS.items():
-        if names := [name for name, rest in rests.items() if re.fullmatch(pattern, rest)]:
-            found[part] = names[0]
+        words = words_of(name)
+        beside = [rest for word in words for rest in re.findall(rf"^(?:{axis_word})(.*)$", word)]
+        if "".join(words) in {HEMISPHERES[axis].lower(), "hemisphere"} and _holds_hemispheres(table[name], axis):
+            found.setdefault("hemisphere", name)
+        if not beside:
+            continue
+        # The rest of the word that names the axis, as in latmin; or if that is all of it, the other words.
+        candidates = beside if all(beside) else words
+        is_box |= "max" in candidates
+        if _holds_hemispheres(table[name], axis):
+            found.setdefault("hemisphere", name)
+        for part, pattern in PARTS.items():
+            if name not in found.values() and any(re.fullmatch(pattern, word) for word in candidates):
+                found.setdefault(part, name)
     # Beside lat_max, lat_min is the edge of a box.
-    if "max" in rests.values():
-        found.pop("minutes", None)
-    if "hemisphere" in found and not as_text(table[found["hemisphere"]]).str.fullmatch(r"(?i)|[NSEWO][a-zü]*").all():
-        del found["hemisphere"]
-    return found
+    return {part: name for part, name in found.items() if not (is_box and part == "minutes")}
+
+
+def _holds_hemispheres(column: pd.Series, axis: str) -> bool:
+    if column.dtype.kind != "O":
+        return False
+    text = as_text(column)
+    return bool((text != "").any() and text[text != ""].str.fullmatch(HEMISPHERE_WORDS[axis]).mean() > 0.9)
 
 
 def _add_minutes(
-    table: pd.DataFrame, name: str, degrees: np.ndarray, parts: dict[str, str], has_hemisphere: bool
+    table: pd.DataFrame, name: str, degrees: np.ndarray, parts: dict[str, str], is_signed: bool
 ) -> np.ndarray:
     minutes = numeric_column(table, parts["minutes"], "column of minutes")
     seconds = numeric_column(table, parts["seconds"], "column of seconds") if "seconds" in parts else 0 * minutes
+    is_decimal = degrees % 1 > 0
+    if (twice := is_decimal & (np.nan_to_num(minutes) != 0)).any():
+        raise ValueError(
+            f"{name!r} has decimals in {row_name(table, table.index[twice][0])}, and {parts['minutes']!r} has minutes "
+            "there too. Keep one or the other."
+        )
     is_negative = np.signbit(degrees) | (minutes < 0) | (seconds < 0)
     is_zero = degrees == 0
-    if not has_hemisphere and is_zero.any() and (degrees < 0).any() and not is_negative[is_zero].any():
+    if is_signed and is_zero.any() and (degrees < 0).any() and not is_negative[is_zero].any():
         raise ValueError(
             f"{name!r} is 0 in {row_name(table, table.index[is_zero][0])} and negative elsewhere, and a spreadsheet "
             "drops the sign of -0. Give decimal degrees, or a column of hemispheres such as lat_dir or lon_dir."
         )
     size = np.abs(degrees) + _fraction(table, parts["minutes"], np.abs(minutes), np.abs(seconds))
     # Whole degrees alone would put the site up to 100 km off.
-    return np.where(np.isnan(minutes), np.nan, np.where(is_negative, -size, size))
+    return np.where(np.isnan(minutes) & ~is_decimal, np.nan, np.where(is_negative, -size, size))
 
 
 def _fraction(table: pd.DataFrame, name: str, minutes: np.ndarray, seconds: np.ndarray) -> np.ndarray:
@@ -153,19 +200,20 @@ def _fraction(table: pd.DataFrame, name: str, minutes: np.ndarray, seconds: np.n
     return np.nan_to_num(minutes) / 60 + np.nan_to_num(seconds) / 3600
 
 
-def _is_negative(table: pd.DataFrame, name: str, letters: pd.Series, axis: str) -> np.ndarray:
-    positive, negative = "EW" if axis == "x" else "NS"
-    if (wrong := ~letters.isin(["", positive, negative]).to_numpy()).any():
+def _with_hemisphere(table: pd.DataFrame, name: str, degrees: np.ndarray, letters: pd.Series, axis: str) -> np.ndarray:
+    positive, negative = tuple(HEMISPHERES[axis])
+    is_negative = (letters == negative).to_numpy(bool)
+    is_unsaid = (letters == "").to_numpy(bool)
+    wrong = ~(is_negative | is_unsaid | (letters == positive).to_numpy(bool))
+    # Among southern sites, one without a letter is hardly northern.
+    wrong |= is_unsaid & (degrees > 0) & is_negative.any()
+    if wrong.any():
         raise ValueError(
             f"{name!r} is taken for {axis}, but has the hemisphere {letters[wrong].iloc[0]!r} in "
             f"{row_name(table, table.index[wrong][0])}. Write {positive} or {negative}, or check that x and y are not "
             "swapped."
         )
-    return (letters == negative).to_numpy(bool)
-
-
-def _are_whole(degrees: np.ndarray) -> bool:
-    return not (degrees[np.isfinite(degrees)] % 1).any()
+    return np.where(is_negative, -np.abs(degrees), degrees)
 
 
 def _is_followed_by_minutes(table: pd.DataFrame, name: str, other: str) -> bool:

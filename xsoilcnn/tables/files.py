@@ -13,7 +13,7 @@ import pandas as pd
 
 from xsoilcnn._checks import listing
 from xsoilcnn._storage import Location
-from xsoilcnn.tables.archives import OPENERS, decompress, require_compact_sheets, require_small_archive
+from xsoilcnn.tables.archives import OPENERS, decompress, require_compact, require_compact_sheets, require_small_archive
 from xsoilcnn.tables.delimited import read_delimited
 from xsoilcnn.tables.sheets import TOP_ROWS, as_cells, find_header, to_table
 
@@ -22,8 +22,22 @@ TableSource: TypeAlias = pd.DataFrame | str | os.PathLike[str]
 DELIMITED = {".csv", ".tsv", ".txt", ".tab", ".dat", ".psv", ".prn", ".asc", ".xyz"}
 WORKBOOKS = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
 PARQUET = {".parquet", ".geoparquet", ".pq"}
-VECTORS = {".shp", ".gpkg", ".geojson", ".json", ".kml", ".kmz", ".gml", ".gpx", ".fgb", ".sqlite", ".mif"}
-WITH_PART = r"(?i)(.+\.(?:xls[xmb]?|ods|gpkg|zip|gdb|sqlite|km[lz]|gml|gpx|gz|bz2|xz)(?:\?[^#]*)?)#([^\\]+)"
+VECTORS = {
+    ".shp",
+    ".gpkg",
+    ".geojson",
+    ".geojsonl",
+    ".geojsons",
+    ".json",
+    ".kml",
+    ".kmz",
+    ".gml",
+    ".gpx",
+    ".fgb",
+    ".sqlite",
+    ".mif",
+}
+WITH_PART = r"(?i)(.+?\.(?:xls[xmb]?|ods|gpkg|zip|gdb|sqlite|km[lz]|gml|gpx|gz|bz2|xz)(?:\?[^#]*)?)#([^\\]+)"
 # How a zip file, an Excel 97 file and a MapInfo table start.
 ZIP, COMPOUND, MAPINFO = b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"!table"
 
@@ -94,25 +108,39 @@ def _read_archive(path: Path, part: str | None, ids: Collection[str], scratch: P
         archive.extractall(folder)
     members = [file.relative_to(folder) for file in sorted(folder.rglob("*"))]
     members = [file for file in members if not any(name.startswith((".", "__MACOSX")) for name in file.parts)]
-    tables: list[Path] = []
-    # Beside layers or a table, text files are notes.
-    for suffixes in ({".shp"}, {".gdb", ".csv", *VECTORS, *WORKBOOKS, *PARQUET} - {".json"}, {".json", *DELIMITED}):
-        tables = tables or [file for file in members if file.suffix.lower() in suffixes]
+    tables = _tables_among(members)
     by_name = {file.as_posix().removesuffix(".shp"): file for file in tables}
-    if part and (named := [file for file in members if part == file.as_posix() and file.suffix]):
-        return _read(folder / named[0], None, ids, scratch)
+    name, _, inner = (part or "").partition("#")
+    if named := [file for file in members if name == file.as_posix() and file.suffix]:
+        return _read(folder / named[0], inner or None, ids, scratch)
     if len(tables) == 1 and part not in by_name:
         return _read(folder / tables[0], part, ids, scratch)
     return _read(folder / by_name[_chosen(path, part, by_name, "file")], None, ids, scratch)
 
 
+def _tables_among(members: list[Path]) -> list[Path]:
+    """The files of an archive that hold rows. Beside any such, text and JSON files are notes."""
+    sure = {".csv", ".tsv", ".tab", ".gdb", *VECTORS, *WORKBOOKS, *PARQUET} - {".json"}
+    tables = [file for file in members if file.suffix.lower() in sure]
+    shapefiles = {file.with_suffix("") for file in tables if file.suffix.lower() == ".shp"}
+    copies = [file for file in tables if file.with_suffix("") in shapefiles and file.suffix.lower() != ".shp"]
+    tables = [file for file in tables if file not in copies]
+    return tables or [file for file in members if file.suffix.lower() in {".json", *DELIMITED, *OPENERS}]
+
+
 def _read_workbook(path: Path, part: str | None, ids: Collection[str]) -> pd.DataFrame:
     if zipfile.is_zipfile(path):
-        require_compact_sheets(path)
+        require_compact_sheets(path, part)
     # pandas calls calamine in a way that it has deprecated.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning), path.open("rb") as file:
         workbook = pd.ExcelFile(file, engine="calamine")
-        sheets = workbook.parse(sheet_name=None, header=None, dtype=object, na_filter=False)
+        names = [_chosen(path, part, workbook.sheet_names, "sheet")] if part else workbook.sheet_names
+        if path.suffix.lower() in {".xls", ".xlsb"}:
+            for name in names:
+                # Their cells are not counted beforehand, and each takes a byte or more of the file.
+                last_row, last_column = workbook.book.get_sheet_by_name(name).end or (0, 0)
+                require_compact(last_row + 1, last_column + 1, path.stat().st_size)
+        sheets = workbook.parse(sheet_name=names, header=None, dtype=object, na_filter=False)
     filled = {name: sheet != "" for name, sheet in sheets.items()}
     # A sheet of notes has one cell to a row.
     tables = [name for name, own in filled.items() if (own.sum(axis=1) > 1).sum() > 1]

@@ -19,7 +19,7 @@ COORDINATE_NAMES = [("x", "y"), *product(LONGITUDES, LATITUDES), ("easting", "no
 AROUND_COORDINATE = (
     r"[(\[].*|coord(inate)?|point|decimal|deg(rees?)?|gra(d|dos|us)\b|dd|dms|(?<!itu)d$|wgs.?84|gps|utm| m$|\W"
 )
-PART_OF_ANGLE = r"(lon|lat)[a-z]* ?(m|[(\[](m|s|min.*|se[ckg].*|hem.*|dir.*)[)\]])"
+PART_OF_ANGLE = r"(lon|lat)[a-z]* ?(m|[(\[](m|s|min.*|se[ckg].*|hem.*|dir.*|['\"′]+)[)\]])"  # noqa: RUF001
 
 
 def plain(name: object) -> str:
@@ -29,6 +29,16 @@ def plain(name: object) -> str:
     ('soil carbon', 'soil carbon')
     """
     return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().replace("_", " ").split())
+
+
+def words_of(name: object) -> list[str]:
+    """The words of a name, however they are joined, and any marks for a unit.
+
+    >>> words_of("TopDepth_in"), words_of("SNDMHT_A"), words_of("clay0-5 (%)")
+    (['top', 'depth', 'in'], ['sndmht', 'a'], ['clay', '0', '5', '%'])
+    """
+    apart = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", str(name))
+    return re.findall(r"[^\W\d]+|\d+|[%\"'′]+", plain(apart))  # noqa: RUF001
 
 
 def spelling(name: str, columns: Collection[str]) -> str:

@@ -3,9 +3,12 @@
 import os
 from typing import Any
 
+import pandas as pd
 from pyproj import CRS
 
+from xsoilcnn.tables.coordinates import find_text_geometry
 from xsoilcnn.tables.files import read_table
+from xsoilcnn.tables.names import coordinate_pairs
 
 
 def read_shapes(source: Any, crs: CRS, what: str) -> Any:
@@ -18,6 +21,9 @@ def read_shapes(source: Any, crs: CRS, what: str) -> Any:
 
     if isinstance(source, str | os.PathLike):
         source = read_table(source, what=what)
+    if type(source) is pd.DataFrame and not coordinate_pairs(source.columns):
+        if (geometry := find_text_geometry(source)) is not None:
+            source = gpd.GeoDataFrame(source.drop(columns=geometry.name), geometry=geometry)
     elif isinstance(source, shapely.Geometry | list | tuple) and shapely.is_geometry(source).all():
         return gpd.GeoSeries(source, crs=crs)
     if isinstance(source, gpd.GeoDataFrame | gpd.GeoSeries) and len(source) and source.crs is None:

@@ -10,58 +10,83 @@ import pandas as pd
 
 from xsoilcnn.tables.cells import as_text, row_name
 
-SUMMARY_LABEL = r"(?i)((grand|sub)[ -]?)?totals?:?|(sum|mean|average):?"
+SUMMARY_LABEL = r"(?i)((grand|sub)[ -]?)?totals?:?|(sum|mean|average|median|min(imum)?|max(imum)?):?"
 STATISTICS: dict[str, Callable[..., Any]] = {"a total": np.nansum, "the mean": np.nanmean, "the median": np.nanmedian}
 # Mean, standard deviation, minimum, maximum and the like may follow each other.
 MAX_SUMMARY_ROWS = 8
 MIN_ROWS_ABOVE = 4
+# So many of a summary's columns may hold something else, such as a count or the year.
+MAX_DIFFERING = 2
+# A row is a summary if a site would agree so well only by this chance. A word in place of an id counts for the second.
+MAX_CHANCE, CHANCE_WITHOUT_ID = 1e-6, 1e-3
+# That of a site's value being the total of a column, and above all its values.
+CHANCE_OF_TOTAL = 1e-4
 
 
 def refuse_labelled_summary(table: pd.DataFrame) -> None:
-    """Refuse a last row that starts with an English word for a total or a mean."""
-    cells = as_text(table.iloc[-1])
-    position = int((cells != "").to_numpy().argmax())
-    label = cells.iloc[position]
-    if re.fullmatch(SUMMARY_LABEL, label) and (as_text(table.iloc[:, position]) == label).sum() == 1:
-        raise _summary_error(table, len(table) - 1, "a total")
+    """Refuse a first or last row that starts with an English word for a total, a mean or the like."""
+    for row in {0, len(table) - 1}:
+        cells = as_text(table.iloc[row])
+        position = int((cells != "").to_numpy().argmax())
+        label = cells.iloc[position]
+        if re.fullmatch(SUMMARY_LABEL, label) and (as_text(table.iloc[:, position]) == label).sum() == 1:
+            raise _summary_error(table, row, "a total or another summary")
 
 
 def refuse_computed_summary(table: pd.DataFrame) -> None:
     """Refuse a row near the end whose numbers are the sums, means or medians of those above, whatever its label."""
     numbers = table.select_dtypes("number").to_numpy(np.float64, na_value=np.nan)
     first = max(MIN_ROWS_ABOVE, len(table) - MAX_SUMMARY_ROWS)
-    if numbers.shape[1] < 2:
+    if numbers.shape[1] < 2 or first >= len(table):
         return
+    lack_ids = _lack_ids(table, first)
     for end in range(len(table) - 1, first - 1, -1):
         for name in STATISTICS:
-            if (row := _find_summary(numbers[:end], numbers[end:], name)) is not None:
+            if (row := _find_summary(numbers[:end], numbers[end:], name, lack_ids[end - first :])) is not None:
                 raise _summary_error(table, end + row, name)
 
 
-def _find_summary(above: np.ndarray, below: np.ndarray, statistic: str) -> int | None:
+def _find_summary(above: np.ndarray, below: np.ndarray, statistic: str, lack_ids: np.ndarray) -> int | None:
     """The first of the rows `below` that is the `statistic` of the rows `above`, up to its own rounding."""
-    candidates = np.flatnonzero(np.isfinite(below).sum(axis=1) > 1)
     rounding = _rounding(below)
-    evidence = np.zeros(len(below), int)
-    # Column by column, since the first that differs settles it for nearly every table.
-    for column in range(above.shape[1]):
-        if not len(candidates):
+    agreeing = np.zeros(len(below), int)
+    differing = np.zeros(len(below), int)
+    # Roughly, that of a site agreeing so well.
+    chance = np.where(lack_ids, CHANCE_WITHOUT_ID, 1.0)
+    # Column by column, since the first few settle it for nearly every table.
+    for column, values in enumerate(above.T):
+        if (differing > MAX_DIFFERING).all():
             return None
-        values = above[:, column]
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             expected = STATISTICS[statistic](values)
             spread = np.nanstd(values)
         if not spread > 0:
             continue
-        given = below[candidates, column]
-        tolerance = rounding[candidates, column] + 1e-7 * abs(expected)
+        given = below[:, column]
+        tolerance = rounding[:, column] + 1e-7 * abs(expected)
         agrees = np.abs(given - expected) <= tolerance
-        # A site may well equal a mean that is rounded coarsely, or the median of a few distinct values.
-        is_telling = tolerance < spread / 20 if statistic != "a total" else given != 0
-        evidence[candidates] += agrees & is_telling & (expected not in values)
-        candidates = candidates[agrees | np.isnan(given) | (given == 0)]
-    found = candidates[evidence[candidates] > 1]
-    return int(found[0]) if len(found) else None
+        if statistic == "a total":
+            by_chance = np.full(len(below), CHANCE_OF_TOTAL if expected > np.nanmax(values) else 1.0)
+        else:
+            by_chance = np.maximum(tolerance / spread, np.mean(np.abs(values - expected) <= tolerance[:, None], axis=1))
+        chance *= np.where(agrees, np.minimum(by_chance, 1), 1)
+        agreeing += agrees
+        differing += ~(agrees | np.isnan(given) | (given == 0))
+    # The centre of a plot has the mean x and y of its corners, so two columns are not enough by themselves.
+    two_are_enough = (differing == 0) & (lack_ids | (statistic == "a total") | (above.shape[1] > 2))
+    is_summary = (agreeing >= np.where(two_are_enough, 2, 3)) & (differing <= MAX_DIFFERING)
+    is_summary &= chance <= MAX_CHANCE / 30.0**differing
+    return int(is_summary.argmax()) if is_summary.any() else None
+
+
+def _lack_ids(table: pd.DataFrame, first: int) -> np.ndarray:
+    """Mark the rows from `first` on that have a word where the rows before them all have an id with digits."""
+    lacking = np.zeros(len(table) - first, bool)
+    for _, column in table.iloc[max(0, first - 50) :].select_dtypes(["object", "string"]).items():
+        has_digits = column.astype(str).str.contains(r"\d", na=False).to_numpy(bool)
+        if has_digits[: -len(lacking)].all():
+            lacking |= ~has_digits[-len(lacking) :] & column.notna().to_numpy()[-len(lacking) :]
+    return lacking
 
 
 def _rounding(values: np.ndarray) -> np.ndarray:
@@ -79,6 +104,6 @@ def _summary_error(table: pd.DataFrame, position: int, statistic: str) -> ValueE
     if position == len(table) - 1:
         row = f"the last row, {row.removeprefix('row ').removesuffix(' of the file')},"
     return ValueError(
-        f"{row} starts with {label!r} and looks like {statistic} of the rows above. Delete it, and any other row that "
+        f"{row} starts with {label!r} and looks like {statistic} of the other rows. Delete it, and any other row that "
         "sums them up."
     )

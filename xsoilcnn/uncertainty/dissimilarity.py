@@ -59,6 +59,17 @@ class Dissimilarity(Caching):
     def train_lpd(self) -> np.ndarray:
         return self._across_folds(self.threshold)[1]
 
+    @cached_property
+    def training_values(self) -> dict[str, np.ndarray]:
+        """By name, in raw numbers: each categorical predictor's classes, and the ends of any other's range."""
+        predictors = self.encoding.predictors
+        values = {p.name: np.array(codes) for p, codes in zip(predictors, self.encoding.classes, strict=True) if codes}
+        ends = np.array([self.reference.min(axis=0), self.reference.max(axis=0)], np.float64)
+        for channel, encoded in zip(self.encoding.channels, ends.T, strict=True):
+            if channel.code is None:
+                values[predictors[channel.predictor].name] = encoded * channel.scale + channel.mean
+        return values
+
     def compare(self, channels: np.ndarray, with_density: bool, device: str = "cpu") -> Neighbours:
         """For encoded (row, channel) values: the DI, the nearest reference row, and the LPD if asked for."""
         radius = self.threshold if with_density else 0.0

@@ -7,7 +7,7 @@ import numpy as np
 
 from xsoilcnn._checks import listing
 from xsoilcnn._warn import warn_user
-from xsoilcnn.cube.nodata import USUAL_CODES, standing_apart
+from xsoilcnn.cube.nodata import USUAL_CODES, undeclared_codes, unreached
 from xsoilcnn.cube.predictors import ABSURD
 from xsoilcnn.samples.compositions import TEXTURE
 from xsoilcnn.zones.columns import Column, textures
@@ -85,7 +85,8 @@ class Gaps:
 
 def _nodata_codes(column: np.ndarray) -> list[float]:
     # As float32, which a cube's cells were rounded to.
-    return standing_apart(column.clip(-ABSURD, ABSURD).astype(np.float32), USUAL_CODES)
+    values = column.clip(-ABSURD, ABSURD).astype(np.float32)
+    return list(dict.fromkeys([*unreached(values, USUAL_CODES), *undeclared_codes(values, USUAL_CODES)]))
 
 
 def _is_far_from_zero(column: np.ndarray) -> bool:

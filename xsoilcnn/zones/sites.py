@@ -1,6 +1,7 @@
 """A user's table of sites: its ids, places and soil properties."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,7 @@ import pandas as pd
 
 from xsoilcnn._checks import listing
 from xsoilcnn.tables.cells import as_text, numeric_column, without_file_rows
-from xsoilcnn.tables.coordinates import find_text_geometry
+from xsoilcnn.tables.coordinates import find_text_geometry, place_columns, read_angles
 from xsoilcnn.tables.files import TableSource, read_table
 from xsoilcnn.tables.names import COORDINATE_NAMES, coordinate_pairs, named_columns, plain, require_column
 
@@ -35,16 +36,9 @@ class SiteTable:
             id = next((by_spelling[name] for name in map(plain, ID_NAMES) if name in by_spelling), None)
         table = pd.DataFrame(given.loc[:, given.dtypes != "geometry"])
         table.attrs = given.attrs
-        geometry = given.geometry if getattr(given, "active_geometry_name", None) else find_text_geometry(table)
-        table = table.drop(columns=[] if geometry is None else geometry.name, errors="ignore")
         if id is not None:
             _require_ids(table, id)
-        pair = list(next(iter(coordinate_pairs(table.columns)), ()))
-        places = table[pair].apply(pd.to_numeric, errors="coerce").astype(np.float64)
-        if geometry is not None:
-            west, south, east, north = geometry.bounds.to_numpy().T
-            pair = ["lon", "lat"] if geometry.crs and geometry.crs.is_geographic else ["x", "y"]
-            places = pd.DataFrame(np.column_stack([west + east, south + north]) / 2, table.index, pair)
+        places = _read_places(given, table)
         return cls(table, without_file_rows(table[[id] if id else []]), without_file_rows(places))
 
     @property
@@ -53,7 +47,7 @@ class SiteTable:
         if wide := [name for name in self.table.columns if "|" in name]:
             return wide
         reserved = set(map(plain, [*ID_NAMES, *RESULTS, *np.ravel(COORDINATE_NAMES), *self.ids]))
-        reserved |= {plain(name) for pair in coordinate_pairs(self.table.columns) for name in pair}
+        reserved |= set(map(plain, place_columns(self.table)))
         return [name for name, column in self.table.items() if plain(name) not in reserved and not _counts_rows(column)]
 
     def values(self, names: Sequence[str]) -> np.ndarray:
@@ -62,6 +56,23 @@ class SiteTable:
             return np.array([numeric_column(self.table, name, "variable") for name in names])
         except ValueError as error:
             raise ValueError(f"{error} If it is no soil property, name those that are with variables=.") from None
+
+
+def _read_places(given: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
+    """From the geometry of `given`, or else the usual columns of `table`, or one of WKT. Zones need no places."""
+    pair = list(next(iter(coordinate_pairs(table.columns)), ()))
+    geometry = given.geometry if getattr(given, "active_geometry_name", None) else None
+    if geometry is None and not pair:
+        geometry = find_text_geometry(table)
+    if geometry is not None:
+        west, south, east, north = geometry.bounds.to_numpy().T
+        pair = ["lon", "lat"] if geometry.crs and geometry.crs.is_geographic else ["x", "y"]
+        return pd.DataFrame(np.column_stack([west + east, south + north]) / 2, table.index, pair)
+    if pair and "lat" in pair[1].lower():
+        x, y = pair
+        with suppress(ValueError):
+            return pd.DataFrame({x: read_angles(table, x, "x", y), y: read_angles(table, y, "y", x)}, table.index)
+    return table[pair].apply(pd.to_numeric, errors="coerce").astype(np.float64)
 
 
 def _require_ids(table: pd.DataFrame, id: str) -> None:
