@@ -4,6 +4,7 @@ import hashlib
 import json
 import pickle
 import shutil
+import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -285,8 +286,17 @@ def test_the_wrong_kind_of_thing(old):
 
 @pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
 def test_loading_unpickles_nothing(monkeypatch, old):
+    def refused(original):
+        def guard(*arguments, **options):
+            # numba keeps its compiled kernels as pickles, and reads them on their first use.
+            if not sys._getframe(1).f_globals["__name__"].startswith("numba."):
+                pytest.fail("Something was unpickled")
+            return original(*arguments, **options)
+
+        return guard
+
     for name in ("load", "loads", "Unpickler"):
-        monkeypatch.setattr(pickle, name, lambda *arguments, **options: pytest.fail("Something was unpickled"))
+        monkeypatch.setattr(pickle, name, refused(getattr(pickle, name)))
     assert len([xs.load_model(file.parent) for file in old.glob("models/*/manifest.json")]) == 6
     assert xs.load_zones(old / "zones/zones.zip").n_zones == 3
     assert resume(old).chosen == "cfg_001"

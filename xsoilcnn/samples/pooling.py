@@ -118,6 +118,8 @@ def _chained_top_and_bottom(numbers: pd.DataFrame, groups: np.ndarray) -> tuple[
 
 def _holds_depth_labels(column: pd.Series) -> bool:
     """Cells such as 0-20 or "subsoil". Ids such as 12-3 do not start at 0 that often."""
+    if column.dtype.kind in "biufM":
+        return False
     text = as_text(column)
     at_surface = text.str.match(r"(?i)0\D|top")
     return bool(text.str.fullmatch(DEPTH_LABEL).mean() > 0.8 and at_surface.mean() > 1 / MAX_LAYERS)

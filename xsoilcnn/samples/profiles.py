@@ -119,8 +119,8 @@ class Profiles:
         """
         rows = np.flatnonzero((self.faults == "") & ~np.isnan(values))
         rows = rows[np.lexsort((self.bottom[rows], self.top[rows], self.profile[rows]))]
-        keys = np.column_stack([self.profile[rows], self.top[rows], self.bottom[rows]])
-        is_first = np.diff(keys, axis=0, prepend=np.full((1, 3), -1)).any(axis=1)
+        keys = np.stack([self.profile[rows], self.top[rows], self.bottom[rows]])
+        is_first = np.diff(keys, prepend=-1).any(axis=0)
         horizon = np.cumsum(is_first) - 1
         first = rows[is_first]
         means = np.bincount(horizon, values[rows]) / np.bincount(horizon)

@@ -96,11 +96,12 @@ class Targets:
         if layers is None:
             placed = np.isfinite(points.x + points.y)
             sites = [number_places(points, predictors)[placed]]
+            visits = sites[0] if time is None else number_places(points, apart)[placed]
             if profile in points.table.columns and not predictors:
                 # Each layer may have its own GPS fix.
                 sites.append(pd.factorize(as_text(points.table[profile]))[0][placed])
             others = points.table[placed].drop(columns=inputs)
-            refuse_pooled_layers(others, values[placed], sites, number_places(points, apart)[placed])
+            refuse_pooled_layers(others, values[placed], sites, visits)
             return self, points
         places = number_places(points, [*apart, *filter(None, [profile])])
         points, depths = one_row_per_profile(points, *layers, dict(zip(self.properties, values.T, strict=True)), places)

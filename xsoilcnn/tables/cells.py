@@ -20,6 +20,10 @@ BLANK_WORDS = ["NA", "N/A", "n/a", "NULL", "null", "None"]
 
 NUMBER = r"([-+]?((\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|[iI]nf(inity)?))"
 DECIMAL_OR_THOUSANDS = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
+DECIMAL_FORMS = {
+    ".": r"[-+]?(\d*|\d{1,3}([, ]\d{3})+)\.\d+([eE][-+]?\d+)?",
+    ",": r"[-+]?(\d*|\d{1,3}([. ]\d{3})+),\d+([eE][-+]?\d+)?",
+}
 GROUPED = r"[-+]?\d{1,3}([., ']\d{3})+([.,]\d+)?"
 CENSORED = r"(?i)[<>≤≥].+|(.*\b)?(lo[dq]|m?dl|b\.?d\.?l?|n\.?d|traces?|below det.*|not det.*)\.?"
 REMEDIES = {
@@ -42,7 +46,7 @@ def as_text(column: pd.Series) -> pd.Series:
 
 def with_plain_spaces(text: pd.Series) -> pd.Series:
     """Stripped text, without the no-break spaces that spreadsheets and web pages leave."""
-    return text.str.replace("[\xa0\u202f]", " ", regex=True).str.strip()
+    return text.str.replace("\xa0", " ").str.replace("\u202f", " ").str.strip()
 
 
 def numeric_column(table: pd.DataFrame, name: str, what: str) -> np.ndarray:
@@ -81,9 +85,14 @@ def as_numbers(text: pd.Series, other_marks: str = "") -> tuple[np.ndarray, np.n
 
 def decimal_marks(text: pd.Series) -> str:
     """Which of point and comma some cell surely uses as its decimal mark."""
-    sure = text[~matches(text, DECIMAL_OR_THOUSANDS)]
-    forms = {".": r"[-+]?(\d*|\d{1,3}([, ]\d{3})+)\.\d+", ",": r"[-+]?(\d*|\d{1,3}([. ]\d{3})+),\d+"}
-    return "".join(mark for mark, form in forms.items() if matches(sure, form + r"([eE][-+]?\d+)?").any())
+    marks = ""
+    for mark, form in DECIMAL_FORMS.items():
+        holding = text[text.str.contains(mark, regex=False)]
+        # The first cells settle it for nearly every column.
+        parts = (holding.iloc[:100], holding.iloc[100:])
+        if any((matches(part, form) & ~matches(part, DECIMAL_OR_THOUSANDS)).any() for part in parts):
+            marks += mark
+    return marks
 
 
 def is_blank(text: pd.Series) -> np.ndarray:

@@ -120,7 +120,7 @@ def _values(text: pd.Series, name: str, marks: str) -> pd.Series | None:
     values, unread = as_numbers(text, marks)
     if not unread.any():
         numbers = pd.Series(values, text.index)
-        if not matches(text[~is_blank(text)], r"[-+]?\d+").all():
+        if (numbers % 1 > 0).any() or not matches(text[~is_blank(text)], r"[-+]?\d+").all():
             return numbers
         return None if matches(text, CODE).any() else _whole_if_possible(numbers)
     if matches(text[unread], DECIMAL_OR_THOUSANDS).all() and not as_numbers(text)[1].any():
