@@ -83,6 +83,7 @@ def test_models(old, cube, family):
     assert model.targets[0] in repr(model)
 
 
+@pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
 def test_maps_open_and_resume(old, cube):
     bands = ["ensemble_median", "pi90_upper", "aoa"]
     expected, maps = xr.load_dataset(old / "models/stack.nc")[bands], xs.open_map(old / "stores/map.zarr")
