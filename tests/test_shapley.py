@@ -150,10 +150,12 @@ def test_wrong_gradients_are_noticed(monkeypatch, estimator):
 
 @pytest.mark.parametrize("method", ["shap", "sage"])
 def test_a_model_that_depends_on_its_batch_is_noticed(monkeypatch, method):
+    # The model is cached for other tests, so it must be trained before the patch.
+    _, model = formula_model()
     honest = FormulaEngine.predict_patches
     monkeypatch.setattr(FormulaEngine, "predict_patches", lambda self, own: honest(self, own) + (len(own) > 50))
     with pytest.raises(ArithmeticError, match="depends on the rows predicted with it"):
-        formula_model()[1].importance(method)
+        model.importance(method)
 
 
 @pytest.mark.parametrize("estimator", ["exact", "sampled"])
