@@ -378,3 +378,24 @@ def test_backups_and_sparse_fourth_bands(tmp_path):
     for name in ("a.tif.bak", "a.tif~"):
         (tmp_path / name).write_bytes(path.read_bytes())
     np.testing.assert_array_equal(xs.open_predictors(tmp_path).to_dataarray(), [*noise, river])
+
+
+def test_the_bad_bands_of_an_envi_file_are_no_predictors(tmp_path, caplog):
+    write_as(tmp_path / "scan.img", "ENVI", np.stack([CELLS, 0 * CELLS, CELLS + 1]))
+    header = tmp_path / "scan.hdr"
+    plain = header.read_text()
+    header.write_text(plain + "bbl = {1, 0, 1}\n")
+    np.testing.assert_array_equal(xs.open_predictors(tmp_path).to_dataarray(), [CELLS, CELLS + 1])
+    assert "marks the bands 2 as bad" in caplog.text
+    header.write_text(plain + "bbl = {0, 0, 0}\n")
+    with pytest.raises(ValueError, match="every band as bad"):
+        xs.open_predictors(tmp_path)
+
+
+def test_a_saga_header_gives_a_scale_and_a_range_of_nodata(tmp_path):
+    write_as(tmp_path / "ph.sdat", "SAGA", CELLS.astype("int16"))
+    header = tmp_path / "ph.sgrd"
+    kept = [line for line in header.read_text().splitlines() if not line.startswith(("Z_", "NODATA"))]
+    header.write_text("\n".join([*kept, "Z_FACTOR\t= 0.1", "Z_OFFSET\t= 3.0", "NODATA_VALUE\t= -5.0;20.0"]))
+    expected = np.where(CELLS > 20, CELLS / 10 + 3, np.nan)
+    np.testing.assert_allclose(xs.open_predictors(tmp_path).ph, expected, rtol=1e-6)

@@ -18,6 +18,7 @@ from rasterio.enums import ColorInterp, Interleaving, MaskFlags
 from rasterio.errors import NotGeoreferencedWarning, RasterioIOError
 from rasterio.windows import Window
 
+from xsoilcnn._checks import listing
 from xsoilcnn._formats import MODEL_ATTRIBUTE
 from xsoilcnn._storage import StorageOptions
 from xsoilcnn.cube.grid import Span
@@ -104,7 +105,8 @@ class RasterFile:
         self._crs = _read_crs(raster, Path(self._file))
         self._transform = raster.transform
         self._alphas = [band for band in raster.indexes if _is_alpha(raster, band)]
-        self._bands = [band for band in raster.indexes if band not in self._alphas]
+        left_out = [*self._alphas, *_bad_bands(raster, self.label)]
+        self._bands = [band for band in raster.indexes if band not in left_out]
         self._parts = {location: Span(0, 0, *raster.shape)}
         self.shape = (len(self._bands), *raster.shape)
         self.is_striped = raster.block_shapes[0][1] >= raster.width
@@ -117,10 +119,16 @@ class RasterFile:
         self._stored_types = [raster.dtypes[band - 1] for band in self._bands]
         if any("complex" in name for name in self._stored_types):
             raise ValueError(f"{self.label} holds complex numbers. Save their amplitude as a raster of its own.")
-        self.dtype = np.result_type(*self._stored_types, *(["float32"] if self._has_mask or self._alphas else []))
+        saga = _saga_header(raster)
+        self._nodata_range = numbers_in(saga.get("NODATA_VALUE", ""))
+        needs_nan = self._has_mask or self._alphas or len(set(self._nodata_range)) == 2
+        self.dtype = np.result_type(*self._stored_types, *(["float32"] if needs_nan else []))
         self.names = _band_names(raster, self._bands, stem)
         classes = bands_of_classes(raster)
         self._attrs = [_band_attributes(raster, band, band in classes) for band in self._bands]
+        if saga:
+            self._attrs[0]["scale_factor"] = float(saga.get("Z_FACTOR", 1)) or 1.0
+            self._attrs[0]["add_offset"] = float(saga.get("Z_OFFSET", 0))
 
     def join(self, tiles: Sequence["RasterFile"], stem: str) -> None:
         """Take in the other `tiles` of the same image, which is called `stem`."""
@@ -192,6 +200,8 @@ class RasterFile:
                     values[:, raster.read(alpha, window=window) == 0] = np.nan
         except RasterioIOError as error:
             raise OSError(f"Cannot read {label} at {window}. The file may be damaged or gone.") from error
+        if len(set(self._nodata_range)) == 2:
+            values[(values >= self._nodata_range.min()) & (values <= self._nodata_range.max())] = np.nan
         return values
 
     def to_dataset(self, tile: tuple[int, int]) -> xr.Dataset:
@@ -264,6 +274,27 @@ def _is_alpha(raster: Any, band: int) -> bool:
         # Where the others vary, it is a layer that is mostly 0.
         return len(np.unique(raster.read(1, out_shape=sample.shape))) == 1
     return bool(opaque.sum() >= 0.8 * np.count_nonzero(sample))
+
+
+def _bad_bands(raster: Any, label: str) -> list[int]:
+    """The bands that an ENVI header marks as bad, such as those that water vapour absorbs."""
+    is_good = numbers_in(raster.tags(ns="ENVI").get("bbl", ""))
+    if len(is_good) != raster.count or is_good.all():
+        return []
+    if not is_good.any():
+        raise ValueError(f"The header of {label} marks every band as bad. Correct or delete its line 'bbl'.")
+    bad = (np.flatnonzero(is_good == 0) + 1).tolist()
+    logger.warning("The header of %s marks the bands %s as bad, so they are no predictors.", label, listing(bad))
+    return bad
+
+
+def _saga_header(raster: Any) -> dict[str, str]:
+    """The entries of a local SAGA grid's header, since GDAL reads neither its scale nor a range of nodata."""
+    for file in map(Path, raster.files if raster.driver == "SAGA" else ()):
+        if file.suffix.lower() == ".sgrd" and file.is_file():
+            entries = (line.partition("=") for line in file.read_text("latin-1").splitlines())
+            return {key.strip(): value.strip().replace(",", ".") for key, _, value in entries}
+    return {}
 
 
 def _band_names(raster: Any, bands: Sequence[int], stem: str) -> list[str]:
