@@ -258,6 +258,27 @@ def test_undeclared_nodata_is_not_a_zone(code, variables):
     pd.testing.assert_frame_equal(fit(table, variables=variables, nodata=code).classification, zones.classification)
 
 
+@pytest.mark.parametrize("stray", [123456.5, 1e6, 1e10, -5e4])
+def test_a_stray_value_costs_only_its_site(tmp_path, stray):
+    table = TABLE.astype({SOC: float})
+    table.loc[table.index[7], SOC] = stray
+    with pytest.warns(UserWarning, match="1 of 150 rows hold .* wrong entry"):
+        zones = fit(table)
+    expected = np.where(np.arange(150) == 7, np.nan, TRUTH)
+    np.testing.assert_array_equal(zone_of(zones.classification), expected)
+    zones.save(tmp_path / "zones.zip")
+    with pytest.warns(UserWarning, match="wrong entry"):
+        np.testing.assert_array_equal(zone_of(xs.load_zones(tmp_path / "zones.zip").predict(table)), expected)
+    assert fit(table, nodata=None).classification.zone.notna().all()
+
+
+def test_a_small_group_far_from_the_rest_is_a_zone():
+    is_peat = np.arange(600) < 8
+    soc = np.random.default_rng(0).normal(np.where(is_peat, 450, 20), np.where(is_peat, 20, 2))
+    zones = xs.soil_zones(pd.DataFrame({"carbon": soc}), n_components=2)
+    assert np.flatnonzero(zones.classification.zone == zones.classification.zone[0]).tolist() == list(range(8))
+
+
 @pytest.mark.parametrize(("name", "source"), [(SOC, SOC), ("pH", PH)])
 def test_zeros_in_one_column_are_not_a_zone(name, source):
     table = pd.DataFrame({name: TABLE[source] * (np.arange(150) >= 20), "height": TABLE["clay|0_5cm"]})

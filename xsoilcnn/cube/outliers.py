@@ -31,6 +31,12 @@ def without_limits(predictors: Sequence[Predictor]) -> tuple[Predictor, ...]:
     return tuple(replace(p, limits=None) if p.type == "continuous" else p for p in predictors)
 
 
+def stray_values(values: np.ndarray) -> np.ndarray:
+    """Those of the finite `values` that a wide gap sets apart from the others."""
+    lowest, highest = _limits(values) or (-np.inf, np.inf)
+    return values[(values < lowest) | (values > highest)]
+
+
 def _limits(values: np.ndarray) -> tuple[float, float] | None:
     """
     >>> _limits(np.r_[100:151, 1e6])

@@ -21,13 +21,11 @@ from xsoilcnn.zones.mixture import Mixture
 from xsoilcnn.zones.result import SoilZones, zone_means
 from xsoilcnn.zones.sampling import even_sample
 from xsoilcnn.zones.search import search_mixtures
-from xsoilcnn.zones.settings import Settings
+from xsoilcnn.zones.settings import LEAST_SITES, Settings
 from xsoilcnn.zones.sites import SiteTable
 from xsoilcnn.zones.units import Units
 
 ROWS_PER_FEATURE = 10
-# Of a zone with its own covariance. A few sites that happen to lie close would otherwise be one.
-LEAST_SITES = 6
 # Under so many rows, noise often wins a zone by a few units of BIC, so more zones need a strong lead.
 FEW_ROWS, STRONG_LEAD = 30, 6
 # Of a cube's sample. If more turn out to be undeclared nodata, it is drawn again without them.

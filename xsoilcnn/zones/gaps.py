@@ -7,11 +7,12 @@ import numpy as np
 
 from xsoilcnn._checks import listing
 from xsoilcnn._warn import warn_user
-from xsoilcnn.cube.nodata import USUAL_CODES, undeclared_codes, unreached
+from xsoilcnn.cube.nodata import USUAL_CODES, spell, undeclared_codes, unreached
+from xsoilcnn.cube.outliers import stray_values
 from xsoilcnn.cube.predictors import ABSURD
 from xsoilcnn.samples.compositions import TEXTURE
 from xsoilcnn.zones.columns import Column, textures
-from xsoilcnn.zones.settings import Nodata
+from xsoilcnn.zones.settings import LEAST_SITES, Nodata
 
 NEVER_ZERO = {"phh2o", "bdod"}
 OFTEN_ZERO = {*TEXTURE, "cfvo"}
@@ -47,7 +48,8 @@ class Gaps:
             *([i] for i, own in enumerate(columns) if own.code in NEVER_ZERO),
             *(group for group in suspects if any(map(_is_far_from_zero, known[group][:, values[group].any(axis=0)]))),
         ]
-        return cls(names, nodata, codes, blanks)
+        strays = map(_stray_codes, cls(names, nodata, codes, blanks).masked(values))
+        return cls(names, nodata, [usual + stray for usual, stray in zip(codes, strays, strict=True)], blanks)
 
     def masked(self, values: np.ndarray) -> np.ndarray:
         """A copy with NaN for what is missing."""
@@ -70,10 +72,11 @@ class Gaps:
         guessed = np.isnan(masked) & (np.abs(values) < ABSURD)
         if guessed.any():
             names, codes = np.compress(guessed.any(axis=1), self.names).tolist(), np.unique(values[guessed])
-            remedy = f"Pass nodata={codes[0]:.0f}" if len(codes) == 1 else "Make them NaN"
+            remedy = f"Pass nodata={spell(codes[0])}" if len(codes) == 1 else "Make them NaN"
+            found = [int(code) if code % 1 == 0 else float(spell(code)) for code in codes]
             warn_user(
-                f"{guessed.any(axis=0).sum()} of {values.shape[1]} {rows} hold {listing(map(int, codes))} in "
-                f"{listing(names)}, which looks like undeclared nodata. They are left unclassified. "
+                f"{guessed.any(axis=0).sum()} of {values.shape[1]} {rows} hold {listing(found)} in "
+                f"{listing(names)}, which looks like undeclared nodata or a wrong entry. They are left unclassified. "
                 f"{remedy} to confirm that, or pass nodata=None if those are values."
             )
         if (blank := (masked == 0).all(axis=0).sum()) > max(1, 0.01 * values.shape[1]):
@@ -87,6 +90,12 @@ def _nodata_codes(column: np.ndarray) -> list[float]:
     # As float32, which a cube's cells were rounded to.
     values = column.clip(-ABSURD, ABSURD).astype(np.float32)
     return list(dict.fromkeys([*unreached(values, USUAL_CODES), *undeclared_codes(values, USUAL_CODES)]))
+
+
+def _stray_codes(column: np.ndarray) -> list[float]:
+    """Stray values that are too few to be a zone. They would take one all the same, and flatten their variable."""
+    strays = stray_values(column[np.isfinite(column)])
+    return np.unique(strays).tolist() if len(strays) < LEAST_SITES else []
 
 
 def _is_far_from_zero(column: np.ndarray) -> bool:

@@ -12,6 +12,8 @@ Nodata = float | Literal["auto"] | None
 Direction = Literal["high", "low"]
 
 PCA_SHARE = 0.95
+# Of a zone with its own covariance. A few sites that happen to lie close would otherwise be one.
+LEAST_SITES = 6
 
 
 @dataclass(frozen=True)
