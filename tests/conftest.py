@@ -9,9 +9,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import xsoilcnn as xs
+from tests.helpers import make_cube, make_points, quick_fit
 from xsoilcnn.cube import nodata
-
-from .helpers import make_cube, make_points, quick_fit
 
 matplotlib.use("agg")
 os.environ["PROJ_NETWORK"] = "OFF"

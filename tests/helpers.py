@@ -66,6 +66,11 @@ def quick_fit(cube, points, target="soc", **options):
     return cube.dsm.fit(points, target, **defaults | options)
 
 
+def fitted_model(model):
+    """What a `Model` holds. Tests reach it through here alone."""
+    return model._fitted
+
+
 def with_random_weights(model, seed=0):
     """The model with weights and batch statistics far from their initial values, so every term matters."""
     rng = np.random.default_rng(seed)
@@ -78,8 +83,10 @@ def with_random_weights(model, seed=0):
         spread = 1.2 / np.sqrt(values[0].size) if values.ndim > 1 else 0.2
         return rng.normal(0, spread, values.shape).astype("float32")
 
-    members = [replace(m, arrays={k: redraw(k, v) for k, v in m.arrays.items()}) for m in model._ensemble.final.members]
-    return xs.Model(replace(model._ensemble, final=replace(model._ensemble.final, members=tuple(members))))
+    members = [
+        replace(m, arrays={k: redraw(k, v) for k, v in m.arrays.items()}) for m in fitted_model(model).final.members
+    ]
+    return xs.Model(replace(fitted_model(model), final=replace(fitted_model(model).final, members=tuple(members))))
 
 
 def write_tif(path, values, *, west=WEST, north=NORTH, cell=CELL, crs=UTM, names=None, scales=None, **profile):

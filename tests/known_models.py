@@ -8,9 +8,18 @@ import pandas as pd
 from sklearn.linear_model import LinearRegression
 
 import xsoilcnn as xs
+from tests.helpers import (
+    NORTH,
+    UTM,
+    WEST,
+    fitted_model,
+    make_cube,
+    make_points,
+    quick_fit,
+    with_holes,
+    with_random_weights,
+)
 from xsoilcnn.learners.protocol import Engine, Member
-
-from .helpers import NORTH, UTM, WEST, make_cube, make_points, quick_fit, with_holes, with_random_weights
 
 SLOPES = {"a": 3.0, "b": -1.0, "c": 0.5, "noise": 0.0}
 CLASS_EFFECTS = {"chalk": 0.0, "granite": 2.0, "loess": -1.0}
@@ -49,7 +58,7 @@ def coastal_network():
     points = make_points(make_cube(), 150)
     config = xs.CNN(windows=(3, 7), conv_channels=(6, 4), embedding_dim=8, max_epochs=1)
     model = quick_fit(cube, points, model=config, transform="log1p", seeds=2)
-    return cube, model._samples, xs.Model(with_random_weights(model)._ensemble)
+    return cube, model._samples, xs.Model(fitted_model(with_random_weights(model)))
 
 
 @dataclass(frozen=True)
@@ -99,4 +108,4 @@ def formula_model():
 def encoded(model, labels, samples=None):
     """The final model's (row, y, x, channel) cells and coordinates for the samples with these labels."""
     chosen = (model._samples if samples is None else samples).sel(sample=list(labels))
-    return model._ensemble.final.encoding.encode(chosen.patches.values), np.column_stack([chosen.x, chosen.y])
+    return fitted_model(model).final.encoding.encode(chosen.patches.values), np.column_stack([chosen.x, chosen.y])

@@ -10,7 +10,7 @@ from xml.sax.saxutils import escape
 import numpy as np
 from pyproj import Transformer
 
-from .helpers import write_tif
+from tests.helpers import write_tif
 
 HOMOLOSINE = "+proj=igh +datum=WGS84 +units=m"
 TO_HOMOLOSINE = Transformer.from_crs(4326, HOMOLOSINE, always_xy=True)

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from .helpers import on_grid
+from tests.helpers import on_grid
 
 # In SoilGrids' stored units. The zones rise in carbon and fall in pH.
 SOILS = pd.DataFrame(

@@ -4,56 +4,72 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from xsoilcnn import soilgrids
-from xsoilcnn.accessor import DSMAccessor
+from xsoilcnn._core.warnings import XsoilcnnWarning
+from xsoilcnn._documented_paths import register_documented_paths
+from xsoilcnn.api.accessor import DSMAccessor
+from xsoilcnn.api.example import example_landscape, example_run
+from xsoilcnn.api.feature_selection import FeatureSelection
+from xsoilcnn.api.maps import open_map
+from xsoilcnn.api.model import Model, load_model
+from xsoilcnn.api.run import Run
+from xsoilcnn.api.zoning import load_zones, soil_zones
+from xsoilcnn.applicability.error_profile import ErrorProfile
+from xsoilcnn.applicability.estimator import Applicability
 from xsoilcnn.cube.opening import open_predictors
+from xsoilcnn.ensemble.verification import IntervalCheck
 from xsoilcnn.evaluation import metrics
 from xsoilcnn.evaluation.blocks import equal_area_blocks
-from xsoilcnn.evaluation.bootstrap import block_bootstrap, block_bootstrap_by_size
-from xsoilcnn.evaluation.correlogram import correlogram
-from xsoilcnn.example import example_landscape, example_run
-from xsoilcnn.explain.ale import ALE
-from xsoilcnn.explain.comparison import compare_importance
-from xsoilcnn.explain.context import Context, Occlusion
+from xsoilcnn.evaluation.bootstrap import BlockSweep, block_bootstrap, block_bootstrap_by_size
+from xsoilcnn.evaluation.correlogram import Correlogram, correlogram
+from xsoilcnn.explain.ale import ALE, AleImportance
+from xsoilcnn.explain.comparison import ImportanceComparison, compare_importance
+from xsoilcnn.explain.context import Context, ContextImportance, Occlusion
 from xsoilcnn.explain.map_plot import plot_explanation
 from xsoilcnn.explain.permutation import Permutation
 from xsoilcnn.explain.refit import Refit
 from xsoilcnn.explain.results import Importance
+from xsoilcnn.explain.runner import Method
 from xsoilcnn.explain.sage import SAGE
-from xsoilcnn.explain.shap import SHAP
-from xsoilcnn.features import FeatureSelection
+from xsoilcnn.explain.scoring import Scored
+from xsoilcnn.explain.shap import SHAP, ShapImportance
 from xsoilcnn.folds.base import Design
 from xsoilcnn.folds.designs import HoldoutCV, RandomCV, RegionCV, SpatialCV
-from xsoilcnn.folds.geodist import geodist
+from xsoilcnn.folds.geodist import Distances, geodist
 from xsoilcnn.folds.nearest import KNNDM, NNDM
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.folds.spacetime import SpaceTimeCV
-from xsoilcnn.learners.cnn.config import CNN
-from xsoilcnn.learners.families import list_models, register_model
-from xsoilcnn.learners.protocol import Learner
-from xsoilcnn.learners.stack.config import Stack
-from xsoilcnn.learners.tabular.forest import ContextForest, RandomForest
-from xsoilcnn.learners.tabular.mlp import MLP
-from xsoilcnn.learners.tabular.regressor import Regressor
-from xsoilcnn.maps import open_map
-from xsoilcnn.model import Model, load_model
-from xsoilcnn.run import Run
-from xsoilcnn.samples.horizons import harmonize_depths, profile_stocks
-from xsoilcnn.samples.keeping import open_samples
-from xsoilcnn.samples.stocks import carbon_stock
-from xsoilcnn.samples.subsample import Subsample
+from xsoilcnn.learners.cnn import CNN
+from xsoilcnn.learners.forest import ContextForest, RandomForest
+from xsoilcnn.learners.inputs import Patches, Tile
+from xsoilcnn.learners.inspector import Inspector
+from xsoilcnn.learners.mlp import MLP
+from xsoilcnn.learners.neural import NeuralLearner
+from xsoilcnn.learners.protocol import Engine, Learner, Member
+from xsoilcnn.learners.registry import list_models, register_model
+from xsoilcnn.learners.regressor import Regressor
+from xsoilcnn.learners.stack import Stack
+from xsoilcnn.learners.tabular import TabularLearner
+from xsoilcnn.mapping.estimate import Estimate
+from xsoilcnn.samples.patch_cache import open_samples
+from xsoilcnn.samples.recipe import Recipe
+from xsoilcnn.samples.screening import Subsample
 from xsoilcnn.samples.table import from_table
-from xsoilcnn.uncertainty.applicability import Applicability
-from xsoilcnn.uncertainty.conformal import Conformal
+from xsoilcnn.soil.horizons import harmonize_depths, profile_stocks
+from xsoilcnn.soil.stocks import carbon_stock
+from xsoilcnn.training.choice import Choice
+from xsoilcnn.training.optimism import Optimism
+from xsoilcnn.uncertainty.conformal import Conformal, Interval
 from xsoilcnn.uncertainty.coverage import coverage
-from xsoilcnn.uncertainty.error_profile import ErrorProfile
 from xsoilcnn.uncertainty.smearing import Smearing
+from xsoilcnn.uncertainty.variogram import Variogram
 from xsoilcnn.zones.result import SoilZones
-from xsoilcnn.zoning import load_zones, soil_zones
 
 if TYPE_CHECKING:
-    from xsoilcnn.zones.estimator import MixtureSearch
+    from xsoilcnn.mixtures.estimator import MixtureSearch
 
 __version__ = version("xsoilcnn")
+
+register_documented_paths()
 
 __all__ = [
     "ALE",
@@ -63,34 +79,58 @@ __all__ = [
     "NNDM",
     "SAGE",
     "SHAP",
+    "AleImportance",
     "Applicability",
+    "BlockSweep",
+    "Choice",
     "Conformal",
     "Context",
     "ContextForest",
+    "ContextImportance",
+    "Correlogram",
     "DSMAccessor",
     "Design",
+    "Distances",
+    "Engine",
     "ErrorProfile",
+    "Estimate",
     "FeatureSelection",
     "FoldPlan",
     "HoldoutCV",
     "Importance",
+    "ImportanceComparison",
+    "Inspector",
+    "Interval",
+    "IntervalCheck",
     "Learner",
+    "Member",
+    "Method",
     "MixtureSearch",
     "Model",
+    "NeuralLearner",
     "Occlusion",
+    "Optimism",
+    "Patches",
     "Permutation",
     "RandomCV",
     "RandomForest",
+    "Recipe",
     "Refit",
     "RegionCV",
     "Regressor",
     "Run",
+    "Scored",
+    "ShapImportance",
     "Smearing",
     "SoilZones",
     "SpaceTimeCV",
     "SpatialCV",
     "Stack",
     "Subsample",
+    "TabularLearner",
+    "Tile",
+    "Variogram",
+    "XsoilcnnWarning",
     "block_bootstrap",
     "block_bootstrap_by_size",
     "carbon_stock",
@@ -121,7 +161,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Its base class would make every import wait for scikit-learn.
     if name == "MixtureSearch":
-        from xsoilcnn.zones.estimator import MixtureSearch
+        from xsoilcnn.mixtures.estimator import MixtureSearch
 
         return MixtureSearch
     raise AttributeError(f"module 'xsoilcnn' has no attribute {name!r}")

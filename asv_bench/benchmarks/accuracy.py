@@ -12,7 +12,7 @@ import pandas as pd
 from sklearn.ensemble import RandomForestRegressor
 
 import xsoilcnn as xs
-from xsoilcnn.learners.cnn.config import CONTEXT_CNN
+from xsoilcnn.learners.cnn import CONTEXT_CNN
 
 from .common import survey
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 import xsoilcnn as xs
-from xsoilcnn._tensors import torch_task
-from xsoilcnn.learners.cnn.network import Network, as_batch
+from xsoilcnn._core.tensors import torch_task
+from xsoilcnn.learners._torch.network import Network, as_batch
 
 from .common import cpu_seconds, survey, yardstick
 
@@ -33,7 +33,7 @@ class Deployed:
         config = xs.CNN(**vars(yardstick("network").SHAPES["deployed"][0]), max_epochs=1)
         design = xs.RandomCV(k=2, test_ids=samples["sample"].values[:POINTS])
         self.model = samples.dsm.train(config, resampling=design, n_seeds=1).finalize(seeds=1, cv_plus=False)
-        final = self.model._ensemble.final
+        final = self.model._fitted.final
         self.patches = as_batch(final.encoding.encode(samples.patches.sel(predictor=self.model.predictors).values))
         self.network = Network.trained(final.learner, self.patches.shape[1], 1, final.members[0].arrays)
         self.network.requires_grad_(False)

@@ -18,8 +18,8 @@ from sklearn.neighbors import NearestNeighbors
 from threadpoolctl import threadpool_limits
 
 import xsoilcnn as xs
-from xsoilcnn.learners.cnn.dense import work_per_cell
-from xsoilcnn.learners.cnn.network import Network
+from xsoilcnn.learners._torch.dense import work_per_cell
+from xsoilcnn.learners._torch.network import Network
 
 from . import tuning
 from .common import cpu_seconds, survey, yardstick
@@ -54,7 +54,7 @@ def peak_multiply_adds(precision):
 
 def expected(model):
     """The rate that the tuning summary's `map_cost` promises."""
-    return 1e6 / sum(member.info["map_cost"] for member in model._ensemble.final.members)
+    return 1e6 / sum(member.info["map_cost"] for member in model._fitted.final.members)
 
 
 def network(name, side, bands=("ensemble_median",), n_profiles=60, precision="float32"):

@@ -20,8 +20,8 @@ from sklearn.preprocessing import StandardScaler
 from zarr.storage import LocalStore
 
 import xsoilcnn as xs
-from xsoilcnn._formats import VERSIONS
-from xsoilcnn.training.catalogue import STATISTICS
+from xsoilcnn._core.formats import VERSIONS
+from xsoilcnn.bands.catalogue import STATISTICS
 
 SMALL = {"conv_channels": (3, 3), "embedding_dim": 4, "max_epochs": 3}
 PLACE = {"x": "x", "y": "y", "crs": "EPSG:4326"}
@@ -94,7 +94,7 @@ def write(root):
     shutil.rmtree(root / "run/run/cfg_001")  # the report's picture is large, and nothing reads it back
 
     fitted = models(cube, points)
-    assert all(any(member.info["kriging_weight"]) for member in fitted["stack"]._ensemble.final.members)
+    assert all(any(member.info["kriging_weight"]) for member in fitted["stack"]._fitted.final.members)
     for name, model in fitted.items():
         model.save(root / "models" / name)
         extra = {"stack": ["smeared_mean"], "cnn": ["smeared_mean_total", "pi50_split_constant_upper"]}.get(name, [])

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import xarray as xr
 
 import xsoilcnn as xs
-from xsoilcnn._progress import following_dask
+from xsoilcnn._core.display import dask_progress_bar
 from xsoilcnn.cli.output import TIFFS, Output
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def run_demo(options: Namespace) -> None:
     cube, profiles = xs.example_landscape(size=160, n_profiles=800)
     model = cube.dsm.fit(profiles, "soc_stock", transform="log", units="t ha-1", progress=output.progress)
     output.show(model)
-    with following_dask("Mapping", output.progress):
+    with dask_progress_bar("Mapping", output.progress):
         maps = cube.dsm.predict(model).compute()
     output.export(maps)
     output.write(PICTURE, _picture(maps, profiles))

@@ -11,12 +11,12 @@ import pandas as pd
 import xarray as xr
 
 from xsoilcnn import Model, SoilZones
-from xsoilcnn._checks import listing
-from xsoilcnn._formats import MODEL_ATTRIBUTE
-from xsoilcnn._storage import Location
+from xsoilcnn._core.checks import join_names
+from xsoilcnn._core.formats import MODEL_ATTRIBUTE
+from xsoilcnn._core.storage import Location
+from xsoilcnn.applicability.assessment import MEASURES
 from xsoilcnn.cube.rasters import open_header
 from xsoilcnn.mapping.export import SIDE_FILES
-from xsoilcnn.uncertainty.assessment import MEASURES
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Output:
         taken = [name for name in output.folder.names() if any(fnmatch(name.lower(), own) for own in results)]
         if taken and not options.overwrite:
             raise FileExistsError(
-                f"{output.folder} already holds {listing(taken, 3)}. Choose another --out, or pass --overwrite."
+                f"{output.folder} already holds {join_names(taken, 3)}. Choose another --out, or pass --overwrite."
             )
         try:
             (output.folder / ".writable").write(b"")
@@ -88,10 +88,10 @@ class Output:
         return MODEL in self.written and ("summable" in tags or tags.get("long_name") in MEASURES.values())
 
     def finish(self) -> None:
-        logger.info("Wrote %s to %s", listing(self.written), self.folder)
+        logger.info("Wrote %s to %s", join_names(self.written), self.folder)
         results = (name for name in self.folder.names() if fnmatch(name, TIFFS) or name == ZONES_TABLE)
         if others := [name for name in results if name not in self.written]:
-            logger.warning("%s also holds %s, which this command did not write.", self.folder, listing(others))
+            logger.warning("%s also holds %s, which this command did not write.", self.folder, join_names(others))
 
     def show(self, result: object) -> None:
         if not self.quiet:

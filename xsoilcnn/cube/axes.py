@@ -7,8 +7,8 @@ import numpy as np
 import xarray as xr
 from pyproj import CRS
 
-from xsoilcnn.cube.frame import axis_names, read_crs
 from xsoilcnn.cube.packing import UNSCALED, scaling_of
+from xsoilcnn.geo.coordinates import axis_names, read_crs
 
 METRES_PER_UNIT = {
     **dict.fromkeys(["m", "metre", "metres", "meter", "meters"], 1.0),

@@ -6,17 +6,16 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xsoilcnn._checks import whole_number
-from xsoilcnn._filenames import array_names, with_array_names
-from xsoilcnn._storage import Location, StorageOptions
-from xsoilcnn._workers import Workers
+from xsoilcnn._core.checks import as_integer
+from xsoilcnn._core.storage import Location, StorageOptions, array_names, with_array_names
+from xsoilcnn._core.workers import Workers
 from xsoilcnn.cube import stores
-from xsoilcnn.cube.filling import Filling, fill, sound_tiles
-from xsoilcnn.cube.frame import CRS_ATTRIBUTES
-from xsoilcnn.cube.grid import Span
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.packing import STALE_ATTRIBUTES
 from xsoilcnn.cube.predictors import HISTORY
+from xsoilcnn.cube.tile_jobs import TileJob, fill, sound_tiles
+from xsoilcnn.geo.coordinates import CRS_ATTRIBUTES
+from xsoilcnn.geo.grid import GridSlice
 
 # Layers are converted in groups, small enough that a row of tiles across the whole grid stays under this.
 VALUES_PER_ROW = 2**26
@@ -38,7 +37,7 @@ def convert(
     interrupted conversion, and repairs lost chunks. `verify` is as in ``predict``.
     """
     location = Location(store, storage_options)
-    side = whole_number("chunks", chunks)
+    side = as_integer("chunks", chunks)
     with stores.locked(location):
         _fill_store(cube, location, side, verify, progress)
     return stores.open_store(location)
@@ -67,13 +66,13 @@ def _fill_store(cube: xr.Dataset, location: Location, side: int, verify: bool, p
     at_once = record["layers per part"]
     # Format version 1 stored every array under its variable's name.
     renamed = record.get("array names", {})
-    fillings: list[Filling] = []
+    fillings: list[TileJob] = []
     for steps in sorted({layers.steps([name]) for name in layers.on_grid}):
         alike = [name for name in sorted(layers.on_grid) if layers.steps([name]) == steps]
         for names in (alike[start : start + at_once] for start in range(0, len(alike), at_once)):
             planes = {renamed.get(name, name): 0 for name in names}
             tiles = stores.TileStore(location, frame, (side, side), steps, planes, f"part{len(fillings)}")
-            fillings.append(Filling(layers, names, Span(0, 0, *layers.grid.shape), 0, _unchanged, tiles))
+            fillings.append(TileJob(layers, names, GridSlice(0, 0, *layers.grid.shape), 0, _unchanged, tiles))
     workers = Workers(fillings, progress, durable=True)
     parts = [filling.store for filling in fillings]
     if not stores.is_laid_out(parts, state):

@@ -13,15 +13,15 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from xsoilcnn._checks import listing, require_unique
+from xsoilcnn._core.checks import join_names, require_unique
+from xsoilcnn._core.compat import culled
 from xsoilcnn.cube.axes import with_regular_axes
-from xsoilcnn.cube.culling import culled
-from xsoilcnn.cube.frame import Chunks, Frame
-from xsoilcnn.cube.grid import Span
 from xsoilcnn.cube.packing import PACKING_ATTRIBUTES, UNSCALED, Packing, is_as_read, marks_gaps, scaling_of
 from xsoilcnn.cube.predictors import HISTORY, Predictor
 from xsoilcnn.cube.stores import require_complete
 from xsoilcnn.cube.tiles import choose_tile
+from xsoilcnn.geo.coordinates import Chunks, GridCoords
+from xsoilcnn.geo.grid import GridSlice
 
 MANY_CHUNKS = 64
 TIME_NAMES = {"time", "t", "date", "valid_time", "year"}
@@ -53,7 +53,7 @@ class Layers:
         dataset = with_regular_axes(dataset)
         self._declared_only = declared_only
         self._rules: dict[str, tuple[Predictor, np.ndarray | None]] = {}
-        self.frame = Frame.of(dataset)
+        self.frame = GridCoords.of(dataset)
         self.grid = self.frame.grid
         self.time = _time_dimension(dataset)
         stamps = [c for name, c in dataset.coords.items() if str(name).lower() in TIME_NAMES and not c.ndim]
@@ -66,7 +66,7 @@ class Layers:
         data = {str(name): dataset.variables[name] for name in dataset.data_vars}
         self.on_grid = [name for name, variable in data.items() if set(self.frame.dims) <= set(variable.dims)]
         if not self.on_grid:
-            raise ValueError(f"The cube has no data variable on the dimensions {listing(self.frame.dims)}.")
+            raise ValueError(f"The cube has no data variable on the dimensions {join_names(self.frame.dims)}.")
         series = [name for name, v in data.items() if v.dims == (self.time,) and v.dtype.kind in "biuf"]
         varying = [name for name in data if name in self.on_grid or name in series]
         self.ancillary = _ancillary(data, varying)
@@ -103,7 +103,7 @@ class Layers:
         marked._rules = {p.name: (p, (training or {}).get(p.name)) for p in predictors}
         return marked
 
-    def part(self, span: Span, names: Sequence[str], step: int | None = None) -> "Layers":
+    def part(self, span: GridSlice, names: Sequence[str], step: int | None = None) -> "Layers":
         """Some layers on `span`, at one time `step` if given. The work does not grow with the whole cube."""
         part = self.only(names)
         part.frame = self.frame.part(span)

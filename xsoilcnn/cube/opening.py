@@ -9,12 +9,10 @@ from typing import Any, Literal
 import numpy as np
 import xarray as xr
 
-from xsoilcnn._checks import as_names, listing, require_known, require_unique, whole_number
-from xsoilcnn._storage import StorageOptions
-from xsoilcnn.cube.frame import Frame
-from xsoilcnn.cube.grid import Grid
+from xsoilcnn._core.checks import as_integer, as_names, join_names, require_known, require_unique
+from xsoilcnn._core.storage import StorageOptions
+from xsoilcnn.cube.band_metadata import predictor_names
 from xsoilcnn.cube.layers import Layers
-from xsoilcnn.cube.naming import predictor_names
 from xsoilcnn.cube.nodata import CLASS_CODES, UNDECLARED_ATTRIBUTE, USUAL_CODES
 from xsoilcnn.cube.packing import NODATA_ATTRIBUTES, STALE_ATTRIBUTES, UNBOUNDED, Packing, without_absurd
 from xsoilcnn.cube.predictors import HISTORY, TYPE_ATTRIBUTE, is_categorical
@@ -22,6 +20,8 @@ from xsoilcnn.cube.rasters import LEGEND, RasterFile
 from xsoilcnn.cube.resample import Resampler
 from xsoilcnn.cube.sources import OpenSource, Source, frame_of, open_sources
 from xsoilcnn.cube.tiles import choose_tile
+from xsoilcnn.geo.coordinates import GridCoords
+from xsoilcnn.geo.grid import Grid
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ def open_predictors(
     for item, new_names in zip(sources, renamed, strict=True):
         layers = item.content if isinstance(item.content, Layers) else Layers(item.content.to_dataset(tile))
         if layers.ancillary:
-            logger.warning("Left out of the predictors, as describing other layers: %s.", listing(layers.ancillary))
+            logger.warning("Left out of the predictors, as describing other layers: %s.", join_names(layers.ancillary))
         resampler = None
         if not layers.grid.matches(frame.grid):
             if like is None:
@@ -113,7 +113,7 @@ def open_predictors(
                 times[item.label] = layers.times.values
     shared_times = next(iter(times.values()), None)
     if not all(np.array_equal(own, shared_times) for own in times.values()):  # type: ignore[arg-type]
-        raise ValueError(f"The time steps of {listing(times)} differ. Select or resample them to one set of dates.")
+        raise ValueError(f"The time steps of {join_names(times)} differ. Select or resample them to one set of dates.")
     cube = frame.dataset(variables)
     return cube.assign_coords(time=shared_times) if times else cube
 
@@ -122,7 +122,7 @@ def _declared_types(categorical: Sequence[str], continuous: Sequence[str], names
     require_known(categorical, names, "categorical layer")
     require_known(continuous, names, "continuous layer")
     if both := sorted(set(categorical) & set(continuous)):
-        raise ValueError(f"{listing(both)} is declared both categorical and continuous. Choose one.")
+        raise ValueError(f"{join_names(both)} is declared both categorical and continuous. Choose one.")
     return dict.fromkeys(categorical, "categorical") | dict.fromkeys(continuous, "continuous")
 
 
@@ -204,7 +204,7 @@ def _on_frame(
     name: str,
     packing: Packing,
     attrs: dict[Hashable, Any],
-    frame: Frame,
+    frame: GridCoords,
     tile: tuple[int, int],
     resampler: Resampler | None,
 ) -> xr.Variable:
@@ -226,17 +226,17 @@ def _on_frame(
     return xr.Variable(dims, values, attrs, {HISTORY: history})
 
 
-def _automatic_tile(opened: Sequence[RasterFile | Layers], frame: Frame, on_first_grid: bool) -> tuple[int, int]:
+def _automatic_tile(opened: Sequence[RasterFile | Layers], frame: GridCoords, on_first_grid: bool) -> tuple[int, int]:
     grid, first, depth = frame.grid, opened[0], sum(len(item.names) for item in opened)
     tile = first.tile(depth) if on_first_grid and isinstance(first, Layers) else choose_tile(grid.shape, depth)
     striped = any(isinstance(item, RasterFile) and item.is_striped and item.shape[1:] == grid.shape for item in opened)
     return (min(tile[0], 256), grid.columns) if striped and grid.columns > 2 * tile[1] else tile
 
 
-def _explicit_tile(chunks: object, frame: Frame) -> tuple[int, int]:
+def _explicit_tile(chunks: object, frame: GridCoords) -> tuple[int, int]:
     if isinstance(chunks, Mapping):
         require_known(chunks, list(map(str, frame.dims)), "dimension in chunks:")
         chunks = tuple(chunks.get(dim, -1) for dim in frame.dims)
     sides = chunks if isinstance(chunks, tuple | list) and len(chunks) == 2 else (chunks, chunks)
-    rows, columns = (side if side == -1 else whole_number("chunks", side) for side in sides)
+    rows, columns = (side if side == -1 else as_integer("chunks", side) for side in sides)
     return rows, columns

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from xsoilcnn._kernel import kernel
+from xsoilcnn._core.compute import kernel
 
 PredictorType = Literal["continuous", "percentage", "dummy", "categorical"]
 

@@ -18,15 +18,15 @@ from rasterio.enums import ColorInterp, Interleaving, MaskFlags
 from rasterio.errors import NotGeoreferencedWarning, RasterioIOError
 from rasterio.windows import Window
 
-from xsoilcnn._checks import listing
-from xsoilcnn._formats import MODEL_ATTRIBUTE
-from xsoilcnn._storage import StorageOptions
-from xsoilcnn.cube.grid import Span
-from xsoilcnn.cube.legends import bands_of_classes
+from xsoilcnn._core.checks import join_names
+from xsoilcnn._core.formats import MODEL_ATTRIBUTE
+from xsoilcnn._core.storage import StorageOptions
+from xsoilcnn.cube.band_metadata import bands_of_classes
 from xsoilcnn.cube.nodata import UNDECLARED_ATTRIBUTE
 from xsoilcnn.cube.packing import RANGE_ATTRIBUTES, UNSCALED, numbers_in
 from xsoilcnn.cube.predictors import TYPE_ATTRIBUTE
 from xsoilcnn.cube.remote import open_raster
+from xsoilcnn.geo.grid import GridSlice
 
 logger = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ class RasterFile:
         self._alphas = [band for band in raster.indexes if _is_alpha(raster, band)]
         left_out = [*self._alphas, *_bad_bands(raster, self.label)]
         self._bands = [band for band in raster.indexes if band not in left_out]
-        self._parts = {location: Span(0, 0, *raster.shape)}
+        self._parts = {location: GridSlice(0, 0, *raster.shape)}
         self.shape = (len(self._bands), *raster.shape)
         self.is_striped = raster.block_shapes[0][1] >= raster.width
         self._bands_together = raster.interleaving == Interleaving.pixel and len(set(raster.dtypes)) == 1
@@ -143,7 +143,7 @@ class RasterFile:
                     "Keep the tiles of one export, or rename the files."
                 )
             spans |= {location: span.moved(round(row), round(column)) for location, span in tile._parts.items()}
-        whole = Span.around(list(spans.values()))
+        whole = GridSlice.around(list(spans.values()))
         self._parts = {location: span.moved(-whole.top, -whole.left) for location, span in spans.items()}
         self._transform *= self._transform.translation(whole.left, whole.top)
         self.shape = (self.shape[0], whole.rows, whole.columns)
@@ -158,7 +158,9 @@ class RasterFile:
 
     def overlaps(self, other: "RasterFile") -> bool:
         column, row = ~self._transform * (other._transform.c, other._transform.f)
-        return Span(round(row), round(column), *other.shape[1:]).overlap(Span(0, 0, *self.shape[1:])) is not None
+        return (
+            GridSlice(round(row), round(column), *other.shape[1:]).overlap(GridSlice(0, 0, *self.shape[1:])) is not None
+        )
 
     def _layout(self) -> str:
         """All that the tiles of one image share. As text, since NaN equals nothing."""
@@ -173,12 +175,12 @@ class RasterFile:
         positions, rows, columns = map(np.atleast_1d, wanted)
         if 0 in shape:
             return np.empty(shape, self.dtype)
-        span = Span(int(rows.min()), int(columns.min()), int(np.ptp(rows)) + 1, int(np.ptp(columns)) + 1)
+        span = GridSlice(int(rows.min()), int(columns.min()), int(np.ptp(rows)) + 1, int(np.ptp(columns)) + 1)
         values = self._read_span([self._bands[position] for position in positions], span)
         down, across = (getattr(index, "step", None) for index in key[1:])
         return values[:, ::down, ::across].reshape(shape)
 
-    def _read_span(self, bands: list[int], span: Span) -> np.ndarray:
+    def _read_span(self, bands: list[int], span: GridSlice) -> np.ndarray:
         if len(self._parts) == 1:
             return self._read(next(iter(self._parts)), bands, span)
         values = np.full((len(bands), span.rows, span.columns), np.nan, self.dtype)
@@ -188,7 +190,7 @@ class RasterFile:
                 values[:, *common.moved(-span.top, -span.left).slices] = piece
         return values
 
-    def _read(self, location: str, bands: list[int], span: Span) -> np.ndarray:
+    def _read(self, location: str, bands: list[int], span: GridSlice) -> np.ndarray:
         window = Window(span.left, span.top, span.columns, span.rows)
         label = path_of(location).name
         try:
@@ -284,7 +286,7 @@ def _bad_bands(raster: Any, label: str) -> list[int]:
     if not is_good.any():
         raise ValueError(f"The header of {label} marks every band as bad. Correct or delete its line 'bbl'.")
     bad = (np.flatnonzero(is_good == 0) + 1).tolist()
-    logger.warning("The header of %s marks the bands %s as bad, so they are no predictors.", label, listing(bad))
+    logger.warning("The header of %s marks the bands %s as bad, so they are no predictors.", label, join_names(bad))
     return bad
 
 

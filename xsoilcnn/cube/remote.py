@@ -11,7 +11,7 @@ from urllib.parse import urlparse
 import rasterio
 from rasterio.session import Session
 
-from xsoilcnn._storage import StorageOptions
+from xsoilcnn._core.storage import StorageOptions
 
 # GDAL would otherwise list the whole folder, in search of side files, at every read.
 REMOTE = {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR", "GDAL_HTTP_MAX_RETRY": 3, "GDAL_HTTP_RETRY_DELAY": 1}

@@ -15,9 +15,9 @@ from dask.task_spec import Task, TaskRef
 from rasterio.enums import Resampling
 from rasterio.vrt import WarpedVRT
 
-from xsoilcnn._graphs import chunk_edges
-from xsoilcnn.cube.frame import Chunks
-from xsoilcnn.cube.grid import Grid, transformer
+from xsoilcnn._core.workers import chunk_edges
+from xsoilcnn.geo.coordinates import Chunks
+from xsoilcnn.geo.grid import Grid, transformer
 
 # Source cells per target cell, along a side, from which a target cell summarises them instead of picking.
 COARSENING = 1.5

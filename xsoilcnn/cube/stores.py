@@ -13,12 +13,18 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xsoilcnn._filenames import with_original_names
-from xsoilcnn._formats import MODEL_ATTRIBUTE, FormatError, damaged, reading, seal, unseal
-from xsoilcnn._graphs import chunk_edges
-from xsoilcnn._storage import Location
-from xsoilcnn.cube.frame import Frame
-from xsoilcnn.cube.grid import Span
+from xsoilcnn._core.formats import (
+    MODEL_ATTRIBUTE,
+    FormatError,
+    damage_error,
+    dump_record,
+    load_record,
+    reporting_damage,
+)
+from xsoilcnn._core.storage import Location, with_original_names
+from xsoilcnn._core.workers import chunk_edges
+from xsoilcnn.geo.coordinates import GridCoords
+from xsoilcnn.geo.grid import GridSlice
 
 RECORD, STATE, PROGRESS = "xsoilcnn_store", "xsoilcnn_state", "xsoilcnn_progress"
 
@@ -40,7 +46,7 @@ class TileStore:
     """
 
     location: Location
-    frame: Frame
+    frame: GridCoords
     tile: tuple[int, int]
     steps: int
     planes: Mapping[str, int]
@@ -54,13 +60,13 @@ class TileStore:
     def shape(self) -> TileIndex:
         return max(1, self.steps), len(self.edges[0]), len(self.edges[1])
 
-    def span(self, index: TileIndex) -> Span:
+    def span(self, index: TileIndex) -> GridSlice:
         (top, bottom), (left, right) = self.edges[0][index[1]], self.edges[1][index[2]]
-        return Span(top, left, bottom - top, right - left)
+        return GridSlice(top, left, bottom - top, right - left)
 
     def lay_out(self, variables: Mapping[str, xr.Variable], coordinates: str) -> None:
         """Create the arrays that are missing or damaged, taking dimensions and attributes from `variables`."""
-        from xsoilcnn._chunks import COMPRESSORS
+        from xsoilcnn._core.zarr_chunks import COMPRESSORS
 
         root = self.location.group()
         rows, columns = self.frame.grid.shape
@@ -106,7 +112,7 @@ class TileStore:
 
     def checksum(self, index: TileIndex) -> int | None:
         """That of the cells which a finished tile was made from, or None if its mark is damaged."""
-        from xsoilcnn._chunks import UNREADABLE
+        from xsoilcnn._core.zarr_chunks import UNREADABLE
 
         try:
             return int(self._marks[self._stored(index)]) // 2
@@ -115,7 +121,7 @@ class TileStore:
 
     def is_whole(self, index: TileIndex) -> bool:
         """Whether all the chunks of a finished tile can be read."""
-        from xsoilcnn._chunks import UNREADABLE
+        from xsoilcnn._core.zarr_chunks import UNREADABLE
 
         place = (index[0],) * bool(self.steps) + self.frame.slices(self.span(index))
         is_blank = self._marks[self._stored(index)] % 2
@@ -148,7 +154,7 @@ class TileStore:
     def _guarded_arrays(self) -> list[Any]:
         import zarr
 
-        from xsoilcnn._chunks import WholeStore
+        from xsoilcnn._core.zarr_chunks import WholeStore
 
         root = zarr.open_group(WholeStore(self.location, {}, False), mode="r", use_consolidated=False)
         return [root[name] for name in self.planes]
@@ -165,7 +171,7 @@ class TileStore:
         return self._array(f"{PROGRESS}/{self.part}")
 
     def _array(self, path: str) -> Any:
-        with reading(f"The array {path} of {self.location}", ValueError):
+        with reporting_damage(f"The array {path} of {self.location}", ValueError):
             return self._root[path]
 
     @cached_property
@@ -231,12 +237,12 @@ def claim(location: Location, record: dict[str, Any], settled: dict[str, Any]) -
 
 def begin(record: dict[str, Any], template: xr.Dataset, stores: list[TileStore], state: str) -> None:
     """Lay out `template`: its variables that `stores` fill stay as they are, and the rest are written now."""
-    from xsoilcnn._chunks import write_whole
+    from xsoilcnn._core.zarr_chunks import write_whole
 
     location = stores[0].location
     marks = {name: store.mark_key for store in stores for name in store.planes}
     layout = {"order": list(map(str, template)), "coordinates": list(map(str, template.coords)), "marks": marks}
-    attrs = {RECORD: seal("store", record | layout), STATE: "new"}
+    attrs = {RECORD: dump_record("store", record | layout), STATE: "new"}
     # In one step, since another call may have found the same place empty.
     if state == "absent" and not location.create_group(attrs):
         raise ValueError(f"Another call began the store {location} at the same moment. Choose a new store.")
@@ -319,14 +325,14 @@ def _is_own(location: Location) -> bool:
 
 
 def _record(location: Location, attributes: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
-    record = unseal("store", attributes[RECORD], f"The record of the store {location}")
+    record = load_record("store", attributes[RECORD], f"The record of the store {location}")
     if attributes.get(STATE) not in {"new", "unfinished", "complete"}:
-        raise damaged(f"The attribute {STATE} of {location}")
+        raise damage_error(f"The attribute {STATE} of {location}")
     return record, attributes[STATE]
 
 
 def _open(location: Location, partial: bool, **options: Any) -> tuple[xr.Dataset, dict[str, Any]]:
-    from xsoilcnn._chunks import open_whole
+    from xsoilcnn._core.zarr_chunks import open_whole
 
     record, state = _record(location, location.attributes() or {})
     if not partial or state == "new":
@@ -353,9 +359,9 @@ def _finished(marks: Any) -> np.ndarray:
 def _finished_cells(location: Location, dataset: xr.Dataset, record: Mapping[str, Any]) -> xr.Variable:
     import dask.array as da
 
-    frame = Frame.of(dataset)
+    frame = GridCoords.of(dataset)
     root = location.group("r")
-    with reading(f"An array in {location}/{PROGRESS}", ValueError):
+    with reporting_damage(f"An array in {location}/{PROGRESS}", ValueError):
         marks = [root[path] for path in {key.partition("/c/")[0] for key in record["marks"].values()}]
     done = np.all([_finished(array).all(axis=0) for array in marks], axis=0)
     by_tile = da.from_array(done, chunks=1)

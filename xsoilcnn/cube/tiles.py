@@ -1,4 +1,4 @@
-"""Tile sizes, and tiles with their halos."""
+"""Windows around a cell, and tiles with their halos."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,8 +8,32 @@ import dask.array as da
 import numpy as np
 from dask.array.overlap import ensure_minimum_chunksize
 
-from xsoilcnn._graphs import chunk_edges
-from xsoilcnn.cube.grid import Grid
+from xsoilcnn._core.workers import chunk_edges
+from xsoilcnn.geo.grid import Grid
+
+
+def central(side: int, window: int) -> slice:
+    """The `window` cells in the middle of a `side`.
+
+    >>> central(9, 3)
+    slice(3, 6, None)
+    """
+    return slice((side - window) // 2, (side + window) // 2)
+
+
+def centre_cells(raw: np.ndarray) -> np.ndarray:
+    """A view of (n, predictor, y, x) patches as the (n, predictor) values of their centres."""
+    return raw[:, :, raw.shape[2] // 2, raw.shape[3] // 2]
+
+
+def ring_numbers(window: int) -> np.ndarray:
+    """Each cell's distance from the centre, in rings.
+
+    >>> ring_numbers(5)[1].tolist()
+    [2, 1, 1, 1, 2]
+    """
+    return np.abs(np.indices((window, window)) - window // 2).max(axis=0)
+
 
 MIN_SIDE = 32
 MAX_CELLS = 2048**2

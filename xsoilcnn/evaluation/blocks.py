@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pyproj import CRS
 
-from xsoilcnn._checks import number
-from xsoilcnn.cube.grid import EARTH_RADIUS, transformer
-from xsoilcnn.samples.groups import number_groups, square_blocks
+from xsoilcnn._core.checks import as_float
+from xsoilcnn._core.groups import number_groups, square_blocks
+from xsoilcnn.geo.grid import EARTH_RADIUS, transformer
 
 
 def longitude_latitude(x: ArrayLike, y: ArrayLike, crs: Any) -> tuple[np.ndarray, np.ndarray, CRS | None]:
@@ -36,7 +36,7 @@ def equal_area_blocks(x: ArrayLike, y: ArrayLike, size_km: float, *, crs: Any) -
     >>> equal_area_blocks([10.0, 10.1, 12.0], [50.0, 50.0, 50.0], 100, crs="EPSG:4326")
     array([0, 0, 1])
     """
-    size = 1000 * number("size_km", size_km, zero=False)
+    size = 1000 * as_float("size_km", size_km, zero=False)
     x, y, sphere = longitude_latitude(x, y, crs)
     if sphere is None:
         return square_blocks(x, y, size)

@@ -8,10 +8,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from xsoilcnn._display import Summarised, Summary
-from xsoilcnn._figures import axes_or_new
-from xsoilcnn.cube.sphere import Space
+from xsoilcnn._core.display import Summarised, Summary, axes_or_new
 from xsoilcnn.evaluation.blocks import longitude_latitude
+from xsoilcnn.geo.geodesy import Space
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -8,16 +8,104 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._checks import whole_number
-from xsoilcnn._figures import literal
-from xsoilcnn.evaluation.resampling import Bootstrap
-from xsoilcnn.explain.effects import Classes, Range, Shape, shape_of
-from xsoilcnn.explain.inquiry import Inquiry, Method
+from xsoilcnn._core.checks import as_integer
+from xsoilcnn._core.display import escape_mathtext
+from xsoilcnn.cube.predictors import Predictor, code_of
+from xsoilcnn.ensemble.fitted_model import FittedModel
+from xsoilcnn.evaluation.bootstrap import Bootstrap
+from xsoilcnn.explain.data import Batch, ExplainData, with_gaps_of
 from xsoilcnn.explain.results import Importance, ranked
-from xsoilcnn.explain.study import Batch
+from xsoilcnn.explain.runner import ImportanceRunner, Method
 from xsoilcnn.explain.variables import Groups, Variables
-from xsoilcnn.learners.inspection import Change
-from xsoilcnn.training.ensemble import Ensemble
+from xsoilcnn.learners.inspector import Change
+
+# The arithmetic of accumulated local effects, for a continuous range and for classes.
+#
+# An effect is a function of sums over rows, so the bootstrap only has to add up the blocks that it drew.
+
+
+@dataclass(frozen=True, eq=False)
+class Range:
+    """Right-closed bins between the edges in `index`. `level` is each row's bin, and `centres` its raw value."""
+
+    index: pd.Index
+    level: np.ndarray
+    centres: np.ndarray
+
+    n_settings = 2
+
+    def settings(self, batch: Batch, channels: np.ndarray) -> Iterator[np.ndarray]:
+        """The channels, shifted so that each row's centre is on the lower edge of its bin, and then on the upper."""
+        own, scales = batch.cells[..., channels], [batch.inspector.encoding.channels[c].scale for c in channels]
+        for side in (0, 1):
+            shift = self.index.to_numpy()[self.level[batch.rows] + side] - self.centres[batch.rows]
+            yield with_gaps_of(own, own + shift[:, None, None, None] / scales)
+
+    def terms(self, predicted: np.ndarray) -> np.ndarray:
+        """From (setting, row) to (row, 2, bin): each row's place, and its step from edge to edge."""
+        inside = np.eye(len(self.index) - 1)[self.level]
+        return np.stack([inside, inside * (predicted[1] - predicted[0])[:, None]], axis=1)
+
+    def effects(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """From (line, 2, bin) sums of `terms` to the (line, edge) effects and each line's spread."""
+        counts, steps = sums[:, 0], sums[:, 1] / sums[:, 0].clip(1)
+        curve = np.pad(steps.cumsum(axis=1), [(0, 0), (1, 0)])
+        return _centred(curve, (curve[:, 1:] + curve[:, :-1]) / 2, counts)
+
+
+@dataclass(frozen=True, eq=False)
+class Classes:
+    """The classes in `index`. `level` is each row's class, and `examples` holds a row of each."""
+
+    index: pd.Index
+    level: np.ndarray
+    examples: np.ndarray
+
+    @property
+    def n_settings(self) -> int:
+        return len(self.index)
+
+    def settings(self, batch: Batch, channels: np.ndarray) -> Iterator[np.ndarray]:
+        codes = batch.inspector.encoding.encode_table(batch.study.centres[self.examples])[:, channels]
+        return (with_gaps_of(batch.cells[..., channels], code) for code in codes)
+
+    def terms(self, predicted: np.ndarray) -> np.ndarray:
+        return np.stack([np.eye(len(self.index))[self.level], (predicted - predicted[0]).T], axis=1)
+
+    def effects(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        means = sums[:, 1] / sums[:, 0].sum(axis=1, keepdims=True)
+        return _centred(means, means, sums[:, 0])
+
+
+Shape = Range | Classes
+
+
+def shape_of(study: ExplainData, variable: int, bins: int) -> Shape:
+    """A variable's bins or classes at the explained rows. One that is constant there is a single class."""
+    columns = study.variables.predictors_of(variable)
+    predictors = [study.variables.encoding.predictors[column] for column in columns]
+    centres = study.centres[: study.n_rows, columns].astype(np.float64)
+    if predictors[0].type in {"continuous", "percentage"}:
+        values = centres[:, 0].clip(*predictors[0].limits or (-np.inf, np.inf))
+        edges = np.unique(np.quantile(values, np.linspace(0, 1, bins + 1), method="inverted_cdf"))
+        if len(edges) > 1:
+            return Range(pd.Index(edges, name="value"), np.searchsorted(edges[1:], values), values)
+        centres = values[:, None]
+    classes, examples, level = np.unique(centres, axis=0, return_index=True, return_inverse=True)
+    return Classes(pd.Index([_label(predictors, own) for own in classes], name="class"), level.ravel(), examples)
+
+
+def _label(predictors: list[Predictor], values: np.ndarray) -> str:
+    if len(predictors) > 1:
+        return "+".join(predictor.name for predictor, on in zip(predictors, values, strict=True) if on) or "none"
+    return {code_of(label): label for label in predictors[0].labels or ()}.get(values[0], f"{values[0]:.10g}")
+
+
+def _centred(effects: np.ndarray, at_rows: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`effects` less the mean of the values that the rows have, and those values' standard deviation."""
+    mean = np.average(at_rows, axis=1, weights=counts, keepdims=True)
+    return effects - mean, np.sqrt(np.average((at_rows - mean) ** 2, axis=1, weights=counts))
+
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -42,7 +130,7 @@ class AleImportance(Importance):
         """Draw the `top` variables' effects on one scale, and return the panels. Given axes, fill those."""
         import matplotlib.pyplot as plt
 
-        names = [name for name in self.table.index if name in self.curves][: whole_number("top", top)]
+        names = [name for name in self.table.index if name in self.curves][: as_integer("top", top)]
         if ax is None:
             columns = min(len(names), 3 if len(names) <= 9 else 4) or 1
             rows = -(-len(names) // columns) or 1
@@ -51,7 +139,7 @@ class AleImportance(Importance):
             for spare in ax[len(names) :]:
                 spare.remove()
             figure.suptitle(f"{self._title}, with 95% intervals", fontsize="medium")
-            figure.supylabel(literal(self.quantity.replace("RMS effect", "Effect")), fontsize="medium")
+            figure.supylabel(escape_mathtext(self.quantity.replace("RMS effect", "Effect")), fontsize="medium")
         panels = np.ravel(np.array(ax, object))[: len(names)]
         for panel, name in zip(panels, names, strict=False):
             _draw_curve(panel, name, self.curves[name])
@@ -78,13 +166,13 @@ class ALE(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        whole_number("bins", self.bins)
+        as_integer("bins", self.bins)
 
-    def variables(self, ensemble: Ensemble, groups: Groups) -> Variables:
+    def variables(self, ensemble: FittedModel, groups: Groups) -> Variables:
         super().variables(ensemble, groups)
         return super().variables(ensemble, None)
 
-    def measure(self, inquiry: Inquiry) -> AleImportance:
+    def measure(self, inquiry: ImportanceRunner) -> AleImportance:
         study, bootstrap, names = inquiry.study, inquiry.bootstrap, inquiry.study.variables.names
         shapes = [shape_of(study, variable, self.bins) for variable in range(len(names))]
         parts = inquiry.over_rows(partial(_predict, shapes), self.name)
@@ -135,13 +223,13 @@ def _trend(shape: Shape, effects: np.ndarray) -> str:
 
 def _draw_curve(ax: "Axes", name: str, curve: pd.DataFrame) -> None:
     ax.axhline(0, color="black", linewidth=0.6)
-    ax.set_xlabel(literal(name))
+    ax.set_xlabel(escape_mathtext(name))
     if curve.index.name == "class":
         places = range(len(curve))
         ax.bar(places, curve.effect, color="#9ec5e0")
         ax.vlines(places, curve.lower, curve.upper, color="black", linewidth=1)
         crowded = sum(map(len, curve.index)) > 20
-        ax.set_xticks(places, [literal(label) for label in curve.index], rotation=90 * crowded)
+        ax.set_xticks(places, [escape_mathtext(label) for label in curve.index], rotation=90 * crowded)
         return
     ax.fill_between(curve.index, curve.lower, curve.upper, color="#9ec5e0", linewidth=0)
     ax.plot(curve.index, curve.effect, color="#08519c")

@@ -7,11 +7,11 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._checks import number
-from xsoilcnn.folds.blocks import automatic_block_size, blocks_of
+from xsoilcnn._core.checks import as_float
+from xsoilcnn._core.groups import square_blocks
+from xsoilcnn.folds.base import automatic_block_size, blocks_of
 from xsoilcnn.folds.sites import Sites, labels_of
 from xsoilcnn.samples.dataset import Samples
-from xsoilcnn.samples.groups import square_blocks
 
 # The side of square blocks in the CRS's units; a column or predictor of classes; or a label for each sample.
 Strata: TypeAlias = float | str | Sequence[object] | np.ndarray | pd.Series
@@ -24,7 +24,7 @@ ENOUGH_DESIGN_GROUPS = 10
 def strata_of(strata: Strata, samples: Samples, rows: np.ndarray, argument: str) -> np.ndarray:
     """Number the strata of `rows` of the samples, with −1 for rows that have no label."""
     if isinstance(strata, Real):
-        labels = square_blocks(samples.x, samples.y, number(argument, strata, zero=False))
+        labels = square_blocks(samples.x, samples.y, as_float(argument, strata, zero=False))
     elif isinstance(strata, str):
         labels = labels_of(samples, strata)
     elif np.shape(labels := np.asarray(strata)) != (len(samples),):

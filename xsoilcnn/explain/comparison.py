@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from xsoilcnn._checks import require_known, whole_number
-from xsoilcnn._display import Summarised, Summary
-from xsoilcnn._figures import axes_or_new, literal
+from xsoilcnn._core.checks import as_integer, require_known
+from xsoilcnn._core.display import Summarised, Summary, axes_or_new, escape_mathtext
 from xsoilcnn.explain.results import Importance
 from xsoilcnn.explain.shap import ShapImportance
 
@@ -47,14 +46,17 @@ class ImportanceComparison(Summarised):
         ax.axline((0, 0), slope=1, color="0.6", linewidth=0.8)
         ax.scatter(both.iloc[:, 0], both.iloc[:, 1], zorder=2)
         placed: list[pd.Series] = []
-        for name in both.max(axis=1).nlargest(whole_number("top", top)).index:
+        for name in both.max(axis=1).nlargest(as_integer("top", top)).index:
             point = both.loc[name]
             if not any(((point - other).abs() < [0.2, 0.04]).all() for other in placed):
                 placed.append(point)
-                ax.annotate(literal(str(name)), tuple(point), (5, 2), textcoords="offset points", fontsize="small")
+                ax.annotate(
+                    escape_mathtext(str(name)), tuple(point), (5, 2), textcoords="offset points", fontsize="small"
+                )
         ax.margins(0.15)
         ax.set(
-            xlabel=literal(f"{x}, as a fraction of its largest"), ylabel=literal(f"{y}, as a fraction of its largest")
+            xlabel=escape_mathtext(f"{x}, as a fraction of its largest"),
+            ylabel=escape_mathtext(f"{y}, as a fraction of its largest"),
         )
         ax.set_title(f"Rank agreement: Spearman {self.agreement.loc[x, y]:.2f}", fontsize="medium")
         return ax

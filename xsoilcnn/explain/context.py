@@ -4,28 +4,83 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, get_args
 
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._checks import require_choice, whole_number
-from xsoilcnn.cube.windows import ring_numbers
+from xsoilcnn._core.checks import as_integer, require_choice
+from xsoilcnn.cube.tiles import ring_numbers
+from xsoilcnn.ensemble.fitted_model import SeedEnsemble
 from xsoilcnn.evaluation.metrics import score
-from xsoilcnn.explain.context_result import ContextImportance
-from xsoilcnn.explain.continuation import Continuation
-from xsoilcnn.explain.inquiry import Inquiry
-from xsoilcnn.explain.permutation import Permutation, Region, hiding
-from xsoilcnn.explain.results import ranked
-from xsoilcnn.explain.study import Batch, inspector_of
+from xsoilcnn.explain.data import Batch, inspector_of
+from xsoilcnn.explain.permutation import Continuation, Permutation, Region, hiding
+from xsoilcnn.explain.results import Importance, axes_for, draw_bars, labelled, ranked
+from xsoilcnn.explain.runner import ImportanceRunner
 from xsoilcnn.explain.variables import Variables
-from xsoilcnn.training.ensemble import Committee
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ContextImportance(Importance):
+    """The score lost by hiding parts of the patch. Rings and windows are in the table's index, from the centre out.
+
+    The table's `beyond_centre` is the score lost when the donor's cells are first moved to fit the row's centre.
+    The rest of the importance is what the centre implies anyway, and the step between it and a stranger's cells.
+
+    Attributes
+    ----------
+    scores
+        The nine metrics of the unchanged rows and with each part hidden, averaged over the draws.
+    gate
+        By window, for a CNN: each row's gate, which is 1 for the small window and 0 for the large, and the
+        length of each branch's embedding. They are means over the seeds.
+    """
+
+    method: "Context"
+    scores: pd.DataFrame
+    gate: pd.DataFrame | None = None
+
+    def weights(self) -> NoReturn:
+        raise ValueError("Context tells where a model reads, not how much a predictor matters. Use 'permutation'.")
+
+    def plot(self, ax: "Axes | None" = None, *, top: int = 20) -> Any:
+        """Draw the cost of each ring and its pixels, of each window, or of each variable's centre and context."""
+        if self.method.by == "variable":
+            return self._titled(_draw_sides(self.table.head(as_integer("top", top)), self.quantity, ax))
+        table = self.table.drop("baseline", errors="ignore")
+        if self.method.by == "ring":
+            table.index = pd.Index(
+                [f"{band.Index}: {band.pixels} × {band.per_pixel:.2g}" for band in table.itertuples()]
+            )
+        ax = (_draw_sides if "beyond_centre" in table else draw_bars)(table, self.quantity, ax)
+        ax.set_ylabel("Pixels × cost of each" if self.method.by == "ring" else "")
+        return self._titled(ax)
+
+
+def _draw_sides(table: pd.DataFrame, quantity: str, ax: "Axes | None") -> "Axes":
+    ax, lines = axes_for(table.index, ax), np.arange(len(table))
+    sides = {
+        "centre": ("centre cell hidden", "#fdb863"),
+        "importance": ("context hidden" if "centre" in table else "hidden", "#9ec5e0"),
+        "beyond_centre": ("beyond what the centre implies", "#3182bd"),
+    }
+    columns = [column for column in sides if column in table]
+    for place, column in enumerate(columns):
+        (label, colour), height = sides[column], 0.8 / len(columns)
+        prefix, at = "" if column == "importance" else f"{column}_", lines - 0.4 + (place + 0.5) * height
+        ax.barh(at, table[column], 0.95 * height, color=colour, label=label)
+        ax.hlines(at, table[f"{prefix}lower"], table[f"{prefix}upper"], color="black", linewidth=1)
+    return labelled(ax, f"{quantity}, with 95% intervals")
+
 
 By = Literal["ring", "window", "variable"]
 
 BARS = ["importance", "lower", "upper", "seed_sd"]
 # More rings than this, which a model only averages together, make one band: singly, none would seem to matter.
-MOST_SINGLE_RINGS = 7
+MAX_SINGLE_RINGS = 7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,17 +114,17 @@ class Context(Permutation):
         if self.rings is not None and (self.by != "ring" or not isinstance(self.rings, Mapping) or not self.rings):
             raise ValueError("rings goes with by='ring', and names bands of rings, such as {'near': [1, 2]}.")
 
-    def settled(self, committee: Committee, variables: Variables) -> "Context":
+    def settled(self, committee: SeedEnsemble, variables: Variables) -> "Context":
         if committee.window == 1:
             raise ValueError("This model reads only the centre cell, so it has no context. Train with larger windows.")
         self._own_bands(committee.window)
         return self
 
-    def measure(self, inquiry: Inquiry) -> ContextImportance:
+    def measure(self, inquiry: ImportanceRunner) -> ContextImportance:
         measure = {"ring": self._by_ring, "variable": self._by_variable, "window": self._by_window}[self.by]
         return measure(inquiry)
 
-    def _by_ring(self, inquiry: Inquiry) -> ContextImportance:
+    def _by_ring(self, inquiry: ImportanceRunner) -> ContextImportance:
         study = inquiry.study
         bands = self._own_bands(study.window) or _default_bands(study.window, *study.inspectors[0].reads)
         table, scores = self._hidden(inquiry, list(bands), [Region(None, cells) for cells in bands.values()])
@@ -78,7 +133,7 @@ class Context(Permutation):
         verdict = {} if self.rings else {"Verdict": _verdict(table.loc["centre"], table.loc["context"])}
         return self._result(inquiry, table.rename_axis("band"), scores, **verdict)
 
-    def _by_variable(self, inquiry: Inquiry) -> ContextImportance:
+    def _by_variable(self, inquiry: ImportanceRunner) -> ContextImportance:
         names, context = inquiry.study.variables.names, ring_numbers(inquiry.study.window) > 0
         regions = [Region(variable, cells) for cells in (context, ~context) for variable in range(len(names))]
         labels = [f"{name}: {part}" for part in ("context", "centre") for name in names]
@@ -92,7 +147,7 @@ class Context(Permutation):
             inquiry, ranked(table), scores, Hidden="each variable's context; then, as `centre`, its cell"
         )
 
-    def _by_window(self, inquiry: Inquiry) -> ContextImportance:
+    def _by_window(self, inquiry: ImportanceRunner) -> ContextImportance:
         committee = inquiry.study.parts[0].committee
         windows, sides = committee.learner.used_windows, 2 * ring_numbers(committee.window) + 1
         names = [f"window_{window}" for window in windows]
@@ -111,13 +166,15 @@ class Context(Permutation):
     def _own_bands(self, window: int) -> dict[str, np.ndarray]:
         numbers, bands = ring_numbers(window), {}
         for name, given in (self.rings or {}).items():
-            listed = [whole_number("A ring", ring, 0) for ring in (given if isinstance(given, Iterable) else [given])]
+            listed = [as_integer("A ring", ring, 0) for ring in (given if isinstance(given, Iterable) else [given])]
             bands[str(name)] = cells = np.isin(numbers, listed)
             if not cells.any():
                 raise ValueError(f"The band {name!r} has no cell in the model's window. Use rings 0 to {window // 2}.")
         return bands
 
-    def _hidden(self, inquiry: Inquiry, names: list[str], regions: list[Region]) -> tuple[pd.DataFrame, pd.DataFrame]:
+    def _hidden(
+        self, inquiry: ImportanceRunner, names: list[str], regions: list[Region]
+    ) -> tuple[pd.DataFrame, pd.DataFrame]:
         """`_tables`, with `beyond_centre` for the regions that leave the centre cell."""
         study, middle = inquiry.study, inquiry.study.window // 2
         outer = {
@@ -133,7 +190,9 @@ class Context(Permutation):
             table = table.join(_bars_as("beyond_centre", beyond))
         return table, scores
 
-    def _tables(self, inquiry: Inquiry, names: list[str], changed: np.ndarray) -> tuple[pd.DataFrame, pd.DataFrame]:
+    def _tables(
+        self, inquiry: ImportanceRunner, names: list[str], changed: np.ndarray
+    ) -> tuple[pd.DataFrame, pd.DataFrame]:
         scores = [
             pd.DataFrame([score(inquiry.observed, median) for median in draws]).mean()
             for draws in [inquiry.native[:1], *changed[:, :, 0]]
@@ -141,7 +200,7 @@ class Context(Permutation):
         return self.losses(inquiry, names, changed, inquiry.native)[0], pd.DataFrame(scores, ["baseline", *names])
 
     def _result(
-        self, inquiry: Inquiry, table: pd.DataFrame, scores: pd.DataFrame, gate: Any = None, **facts: str
+        self, inquiry: ImportanceRunner, table: pd.DataFrame, scores: pd.DataFrame, gate: Any = None, **facts: str
     ) -> ContextImportance:
         fields = inquiry.described(self.quantity(inquiry), **self.facts(inquiry), **facts)
         return ContextImportance(table, scores=scores, gate=gate, **fields)
@@ -158,7 +217,7 @@ class Occlusion(Context):
         require_choice("by", self.by, ["ring"])
 
     def _result(
-        self, inquiry: Inquiry, table: pd.DataFrame, scores: pd.DataFrame, gate: Any = None, **facts: str
+        self, inquiry: ImportanceRunner, table: pd.DataFrame, scores: pd.DataFrame, gate: Any = None, **facts: str
     ) -> ContextImportance:
         columns = ["pixels", *BARS, "percent", "per_pixel", *table.filter(like="beyond_centre")]
         report = table[columns].reindex(scores.index, fill_value=0).join(scores)
@@ -173,7 +232,7 @@ def _default_bands(window: int, side: int, averaged: Sequence[int]) -> dict[str,
     """
     numbers, bands = ring_numbers(window), {}
     for inner, outer in pairwise(sorted({*range(side // 2 + 1), *(size // 2 for size in (*averaged, window))})):
-        if outer - inner > MOST_SINGLE_RINGS:
+        if outer - inner > MAX_SINGLE_RINGS:
             bands[f"rings_{inner + 1}_to_{outer}"] = (inner < numbers) & (numbers <= outer)
         else:
             bands |= {f"ring_{ring}": numbers == ring for ring in range(inner + 1, outer + 1)}

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from xsoilcnn._checks import listing, require_choice
-from xsoilcnn.explain.study import Part, Study
+from xsoilcnn._core.checks import join_names, require_choice
+from xsoilcnn.ensemble.calibration import rows_of
+from xsoilcnn.ensemble.fitted_model import FittedModel, SeedEnsemble
+from xsoilcnn.explain.data import ExplainData, FoldData
 from xsoilcnn.explain.variables import Variables
 from xsoilcnn.samples.dataset import Samples
-from xsoilcnn.training.calibration import rows_of
-from xsoilcnn.training.ensemble import Committee, Ensemble
 
 Rows = Literal["test", "folds", "training"]
 
@@ -26,18 +26,18 @@ TOLERANCE = 1e-4
 
 
 class Assignment(NamedTuple):
-    """A committee, the stored `lines` that it is explained at, and `train`: positions in `Ensemble.training`."""
+    """A committee, the stored `lines` that it is explained at, and `train`: positions in `FittedModel.training`."""
 
-    committee: Committee
+    committee: SeedEnsemble
     lines: pd.DataFrame
     train: np.ndarray
 
 
-def choose_rows(ensemble: Ensemble, rows: Rows | None, target: str, needs_held_out: bool) -> Rows:
+def choose_rows(ensemble: FittedModel, rows: Rows | None, target: str, needs_held_out: bool) -> Rows:
     """`rows`, if the model has them; by default the first that it has of the test set, the folds and training."""
     has: dict[Rows, bool] = {
         "test": len(rows_of(ensemble.reserved, target, "test")) > 1,
-        "folds": bool(ensemble.own.fold_models),
+        "folds": bool(ensemble.primary_cv.fold_models),
         "training": not needs_held_out,
     }
     if rows is None:
@@ -56,7 +56,7 @@ def choose_rows(ensemble: Ensemble, rows: Rows | None, target: str, needs_held_o
 
 
 def assign(
-    ensemble: Ensemble, rows: Rows, target: str, most_rows: int | None, most_training: int | None, seed: int
+    ensemble: FittedModel, rows: Rows, target: str, most_rows: int | None, most_training: int | None, seed: int
 ) -> list[Assignment]:
     """Draw at most `most_rows` lines in all, and for each committee at most `most_training` of its training rows."""
     rng, training = np.random.default_rng(seed), ensemble.training
@@ -69,7 +69,7 @@ def assign(
     order = np.arange(len(training)) if most_training is None else rng.permutation(len(training))
     if rows != "folds":
         return [Assignment(ensemble.final, lines, order[:most_training])]
-    folds = enumerate(zip(ensemble.own.fold_models, ensemble.own.dissimilarity.folds, strict=True))
+    folds = enumerate(zip(ensemble.primary_cv.fold_models, ensemble.primary_cv.dissimilarity.folds, strict=True))
     return [
         Assignment(committee, lines[lines.fold == fold], order[np.isin(order, train)][:most_training])
         for fold, (committee, (train, _)) in folds
@@ -77,9 +77,13 @@ def assign(
     ]
 
 
-def load_study(
-    ensemble: Ensemble, dataset: xr.Dataset | None, assignments: Sequence[Assignment], variables: Variables, target: str
-) -> tuple[Study, np.ndarray]:
+def load_explain_data(
+    ensemble: FittedModel,
+    dataset: xr.Dataset | None,
+    assignments: Sequence[Assignment],
+    variables: Variables,
+    target: str,
+) -> tuple[ExplainData, np.ndarray]:
     """Read the patches that `assignments` need, and no others. Also return their positions in `dataset`."""
     if dataset is None:
         raise ValueError(
@@ -94,7 +98,7 @@ def load_study(
     if not present.is_unique:
         refuse("their labels repeat")
     if (absent := ~ids.isin(present)).any():
-        refuse(f"they lack the samples {listing(ids[absent].tolist(), 5)}")
+        refuse(f"they lack the samples {join_names(ids[absent].tolist(), 5)}")
     positions = present.get_indexer(ids)
     samples = Samples(dataset.isel(sample=positions))
     observed = np.column_stack([samples.column(name) for name in ensemble.recipe.targets]).astype(np.float64)
@@ -108,19 +112,19 @@ def load_study(
 
     ends = np.cumsum([len(assignment.lines) for assignment in assignments])
     parts = tuple(
-        Part(committee, np.arange(end - len(own), end), ids.get_indexer(training["sample"].iloc[train]))
+        FoldData(committee, np.arange(end - len(own), end), ids.get_indexer(training["sample"].iloc[train]))
         for (committee, own, train), end in zip(assignments, ends, strict=True)
     )
     raw = samples.patches(ensemble.recipe.predictors, ensemble.final.window)
     groups = training.group.to_numpy()[in_training]
-    study = Study(
+    study = ExplainData(
         raw, samples.places, observed, groups, parts, variables, ensemble.transform, t, ensemble.recipe.on_sphere
     )
     _require_same_centres(ensemble, study.centres[in_training >= 0], in_training[in_training >= 0])
     return study, positions
 
 
-def deviation(study: Study, native: np.ndarray, stored: np.ndarray) -> float:
+def deviation(study: ExplainData, native: np.ndarray, stored: np.ndarray) -> float:
     """The largest difference of predictions on the modelled scale, relative to their size or their spread."""
     new, old = study.transform.forward(native), study.transform.forward(stored)
     return float(np.max(np.abs(new - old) / np.maximum(np.abs(old), old.std() or 1.0)))
@@ -133,8 +137,8 @@ def refuse(finding: str) -> NoReturn:
     )
 
 
-def _require_same_centres(ensemble: Ensemble, centres: np.ndarray, rows: np.ndarray) -> None:
-    encoding, reference = ensemble.final.encoding, ensemble.own.dissimilarity.reference
+def _require_same_centres(ensemble: FittedModel, centres: np.ndarray, rows: np.ndarray) -> None:
+    encoding, reference = ensemble.final.encoding, ensemble.primary_cv.dissimilarity.reference
     same = np.isclose(encoding.encode_table(centres), reference[rows], TOLERANCE, TOLERANCE).all(axis=0)
     if not same.all():
-        refuse(f"they have other values of {listing(encoding.predictors_behind(~same))}")
+        refuse(f"they have other values of {join_names(encoding.predictors_behind(~same))}")

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from xsoilcnn._checks import whole_number
-from xsoilcnn._figures import aspect_at, literal
-from xsoilcnn.cube.frame import Frame
+from xsoilcnn._core.checks import as_integer
+from xsoilcnn._core.display import aspect_at, escape_mathtext
+from xsoilcnn.geo.coordinates import GridCoords
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 LAYERS = ["shap", "dominant", "prediction", "reference"]
-MOST_COLOURS = 9
+MAX_COLOURS = 9
 # As a share of the colour scale. Less would be a blank panel.
 FAINTEST_PLACE = 0.02
 
@@ -28,9 +28,9 @@ def plot_explanation(maps: xr.Dataset, *, top: int = 12) -> "Figure":
 
     if not set(LAYERS) <= set(maps) or maps.shap.ndim != 3:
         raise ValueError("This draws the result of cube.dsm.explain(model). If that has times, select one.")
-    whole_number("top", top)
-    frame, maps = Frame.of(maps), maps[LAYERS].compute()
-    shap, names = maps.shap.values, [literal(str(name)) for name in maps["variable"].values]
+    as_integer("top", top)
+    frame, maps = GridCoords.of(maps), maps[LAYERS].compute()
+    shap, names = maps.shap.values, [escape_mathtext(str(name)) for name in maps["variable"].values]
     if np.isnan(shap).all():
         raise ValueError("No cell of this map has a prediction. Choose another extent, or a smaller stride.")
     shown = np.argsort(-np.nanmean(np.abs(shap), axis=(1, 2)), kind="stable")[:top]
@@ -55,18 +55,18 @@ def plot_explanation(maps: xr.Dataset, *, top: int = 12) -> "Figure":
     panels = [upper.add_subplot(rows, columns, n + 1) for n in range(len(layers))]
     for ax, layer in zip(panels, layers, strict=True):
         image = draw(ax, *layer, cmap="RdBu_r", vmin=-limit, vmax=limit)
-    upper.colorbar(image, ax=panels, label=literal(maps.shap.long_name), extend="both", shrink=0.8, aspect=30)
+    upper.colorbar(image, ax=panels, label=escape_mathtext(maps.shap.long_name), extend="both", shrink=0.8, aspect=30)
 
     left, right = lower.subplots(1, 2)
     dominant = maps.dominant.values
     present, counts = np.unique(dominant[~np.isnan(dominant)].astype(int), return_counts=True)
-    named = present[np.argsort(-counts, kind="stable")][:MOST_COLOURS]
+    named = present[np.argsort(-counts, kind="stable")][:MAX_COLOURS]
     labels = [names[layer] for layer in named] + ["others"] * (len(present) > len(named))
     codes = np.select([np.isnan(dominant), *(dominant == layer for layer in named)], [np.nan, *range(len(named))], 9)
     palette = ListedColormap([f"C{n}" for n in (0, 1, 2, 3, 4, 5, 6, 8, 9, 7)][: len(labels)])
     image = draw(left, codes, "Dominant variable", cmap=palette, clim=(-0.5, len(labels) - 0.5), interpolation="none")
     lower.colorbar(image, ax=left, shrink=0.9).set_ticks(range(len(labels)), labels=labels)
-    image = draw(right, maps.prediction.values, literal(maps.prediction.long_name), cmap="YlOrBr")
+    image = draw(right, maps.prediction.values, escape_mathtext(maps.prediction.long_name), cmap="YlOrBr")
     units = maps.prediction.units
-    lower.colorbar(image, ax=right, label="" if units == "unknown" else literal(units), shrink=0.9)
+    lower.colorbar(image, ax=right, label="" if units == "unknown" else escape_mathtext(units), shrink=0.9)
     return figure

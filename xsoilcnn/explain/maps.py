@@ -9,22 +9,23 @@ import numpy as np
 import xarray as xr
 from numpy.lib.stride_tricks import sliding_window_view
 
-from xsoilcnn.cube.frame import Frame
-from xsoilcnn.cube.grid import Grid, Span
+from xsoilcnn.bands.band_set import Band, Cells
+from xsoilcnn.bands.catalogue import model_bands
 from xsoilcnn.cube.predictors import flag_attributes
+from xsoilcnn.ensemble.fitted_model import FittedModel, SeedEnsemble
 from xsoilcnn.explain.attribution import Attribution
-from xsoilcnn.explain.inquiry import Method
-from xsoilcnn.explain.loading import Assignment, load_study
+from xsoilcnn.explain.data import Batch, ExplainData
+from xsoilcnn.explain.loading import Assignment, load_explain_data
+from xsoilcnn.explain.runner import Method
 from xsoilcnn.explain.shap import SHAP
-from xsoilcnn.explain.study import Batch, Study
 from xsoilcnn.explain.variables import Groups, Variables
-from xsoilcnn.learners.protocol import Engine, Patches, Tile
-from xsoilcnn.mapping.at_samples import predict_samples
+from xsoilcnn.geo.coordinates import GridCoords
+from xsoilcnn.geo.grid import Grid, GridSlice
+from xsoilcnn.learners.inputs import Patches, Tile
+from xsoilcnn.learners.protocol import Engine
 from xsoilcnn.mapping.lazy import map_lazily
 from xsoilcnn.mapping.request import Request
-from xsoilcnn.training.bands import Band, Cells
-from xsoilcnn.training.catalogue import model_bands
-from xsoilcnn.training.ensemble import Committee, Ensemble
+from xsoilcnn.mapping.tile import predict_samples
 
 # Explained cells along a tile's side. Each costs a hundred predictions or more, so tiles are small.
 SIDE = 32
@@ -37,7 +38,7 @@ PLAIN_LAYERS = ("dominant", "prediction", "modelled", "reference")
 class _Explaining(Engine):
     """Gives (layer, cell, 1): each variable's value, each one's error, and `PLAIN_LAYERS`; NaN off the stride."""
 
-    study: Study
+    study: ExplainData
     method: SHAP
     grid: Grid | None
     stride: int
@@ -75,7 +76,7 @@ class _Explaining(Engine):
 
 
 @dataclass(frozen=True, eq=False)
-class _Explainer(Committee):
+class _Explainer(SeedEnsemble):
     explaining: _Explaining
 
     @cached_property
@@ -87,7 +88,7 @@ class _Explainer(Committee):
 class Explanation:
     """What is to be explained, at cells or at samples alike."""
 
-    ensemble: Ensemble
+    ensemble: FittedModel
     method: SHAP
     variables: Variables
     samples: xr.Dataset | None
@@ -95,7 +96,7 @@ class Explanation:
 
     @classmethod
     def of(
-        cls, ensemble: Ensemble, method: Method, groups: Groups, samples: xr.Dataset | None, target: str
+        cls, ensemble: FittedModel, method: Method, groups: Groups, samples: xr.Dataset | None, target: str
     ) -> "Explanation":
         if not isinstance(method, SHAP):
             raise TypeError(f"Only SHAP has a value at each cell, so {method.name} has no map. Use model.importance.")
@@ -144,10 +145,10 @@ def shap_at_samples(at: xr.Dataset, explanation: Explanation) -> xr.Dataset:
     return explanation.described(xr.Dataset(layers, coords, found.attrs))
 
 
-def _checked_study(explanation: Explanation) -> Study:
+def _checked_study(explanation: Explanation) -> ExplainData:
     """A part for each seed, with backgrounds of its own, once the estimator has been seen to add up on some."""
     ensemble, method, target = explanation.ensemble, explanation.method, explanation.target
-    final, reference = ensemble.final, ensemble.own.dissimilarity.reference
+    final, reference = ensemble.final, ensemble.primary_cv.dissimilarity.reference
     size = min(method.backgrounds, method.max_draws * len(final.members), len(reference))
     rows = _typical_rows(reference, size, method.random_state)
     shares = np.resize(rows, (len(final.members), min(size, method.max_draws)))
@@ -156,7 +157,7 @@ def _checked_study(explanation: Explanation) -> Study:
         Assignment(replace(final, members=(member,)), lines if member is final.members[0] else lines[:0], share)
         for member, share in zip(final.members, shares, strict=True)
     ]
-    study = load_study(ensemble, explanation.samples, assignments, explanation.variables, target)[0]
+    study = load_explain_data(ensemble, explanation.samples, assignments, explanation.variables, target)[0]
     # Unlike cells, rows draw independently of each other, as the check assumes.
     checked = [study.batch(part, study.parts[0].rows) for part in range(len(study.parts))]
     method.require_adding_up([Attribution.of_members(list(map(method.job(), checked)))])
@@ -178,7 +179,7 @@ def _on_stride(positions: np.ndarray, stride: int) -> np.ndarray:
     return positions % stride == stride // 2
 
 
-def _strided(request: Request, stride: int) -> tuple[Frame, dict[Any, slice]]:
+def _strided(request: Request, stride: int) -> tuple[GridCoords, dict[Any, slice]]:
     """The frame of every `stride`-th cell, and the selection that leads to it from the request's."""
     span, frame, grid = request.span, request.frame, request.frame.grid
     rows, columns = (
@@ -187,18 +188,18 @@ def _strided(request: Request, stride: int) -> tuple[Frame, dict[Any, slice]]:
     )
     if not len(rows) or not len(columns):
         raise ValueError(f"stride={stride} leaves none of the {span.rows} × {span.columns} cells. Use a smaller one.")
-    outer = frame.slices(Span(rows[0], columns[0], rows[-1] - rows[0] + 1, columns[-1] - columns[0] + 1))
+    outer = frame.slices(GridSlice(rows[0], columns[0], rows[-1] - rows[0] + 1, columns[-1] - columns[0] + 1))
     down, across = (slice(own.start, own.stop, stride) for own in outer)
     (x, y), width, height = grid.centres(rows[0], columns[0]), stride * grid.cell_width, stride * grid.cell_height
     coarse = Grid(float(x - width / 2), float(y + height / 2), width, height, len(rows), len(columns), grid.crs)
-    return Frame(coarse, frame.y[down], frame.x[across], frame.steps), {frame.dims[0]: down, frame.dims[1]: across}
+    return GridCoords(coarse, frame.y[down], frame.x[across], frame.steps), {frame.dims[0]: down, frame.dims[1]: across}
 
 
-def _layer(explainer: Committee, layer: int, cells: Cells) -> np.ndarray:
+def _layer(explainer: SeedEnsemble, layer: int, cells: Cells) -> np.ndarray:
     return cells.members(explainer)[layer, :, 0]
 
 
-def _attributes(ensemble: Ensemble, target: str, names: tuple[str, ...]) -> dict[str, dict[str, Any]]:
+def _attributes(ensemble: FittedModel, target: str, names: tuple[str, ...]) -> dict[str, dict[str, Any]]:
     recipe, transform = ensemble.recipe, ensemble.transform[target].name
     modelled, units = f"{transform}({target})", recipe.units[recipe.targets.index(target)]
     modelled, scale = (modelled, {"units": "1"}) if transform else (target, {"units": units})

@@ -6,19 +6,19 @@ from typing import Any
 
 import xarray as xr
 
-from xsoilcnn._checks import require_known
+from xsoilcnn._core.checks import require_known
+from xsoilcnn.ensemble.fitted_model import FittedModel
 from xsoilcnn.explain.ale import ALE
 from xsoilcnn.explain.blocks import Strata
 from xsoilcnn.explain.context import Context, Occlusion
-from xsoilcnn.explain.inquiry import Inquiry, Method
 from xsoilcnn.explain.loading import Rows
 from xsoilcnn.explain.permutation import Permutation
 from xsoilcnn.explain.refit import Refit
 from xsoilcnn.explain.results import Importance
+from xsoilcnn.explain.runner import ImportanceRunner, Method
 from xsoilcnn.explain.sage import SAGE
 from xsoilcnn.explain.shap import SHAP
 from xsoilcnn.explain.variables import Groups
-from xsoilcnn.training.ensemble import Ensemble
 
 METHODS = {kind.name.lower(): kind for kind in (Permutation(), Context(), Occlusion(), SHAP(), SAGE(), Refit(), ALE())}
 
@@ -34,7 +34,7 @@ def as_method(method: str | Method, options: Mapping[str, Any]) -> Method:
 
 
 def importance(
-    ensemble: Ensemble,
+    ensemble: FittedModel,
     method: Method,
     samples: xr.Dataset | None,
     groups: Groups,
@@ -45,4 +45,4 @@ def importance(
 ) -> Importance:
     variables = method.variables(ensemble, groups)
     method = method.settled(ensemble.final, variables)
-    return method.measure(Inquiry(method, ensemble, samples, variables, rows, target, blocks, progress))
+    return method.measure(ImportanceRunner(method, ensemble, samples, variables, rows, target, blocks, progress))

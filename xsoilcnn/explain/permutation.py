@@ -7,20 +7,60 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
-from xsoilcnn._checks import require_choice, whole_number
-from xsoilcnn._warn import warn_user
+from xsoilcnn._core.checks import as_integer, require_choice
+from xsoilcnn._core.warnings import warn_user
+from xsoilcnn.cube.encoding import Encoding
 from xsoilcnn.explain.blocks import Strata, derangement
-from xsoilcnn.explain.inquiry import Inquiry
+from xsoilcnn.explain.data import Batch, ExplainData, with_gaps_of
 from xsoilcnn.explain.results import Importance, ranked
+from xsoilcnn.explain.runner import ImportanceRunner
 from xsoilcnn.explain.scoring import Scored
-from xsoilcnn.explain.study import Batch
-from xsoilcnn.learners.inspection import Change
+from xsoilcnn.learners.inputs import Patches
+from xsoilcnn.learners.inspector import Change
+
+# Another row's neighbourhood, moved to fit a row's own centre cell.
+#
+# Layers are smooth, so a donor's ring round a row's centre makes a step that no landscape has. A model that reads
+# slopes and contrasts fails there, even if the centre alone holds all that it knows.
+
+
+MAX_ROWS = 400
+
+
+class Continuation(NamedTuple):
+    """The (y, x, channel) `slopes` of each cell on the centre, and each channel's range."""
+
+    slopes: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    @classmethod
+    def of(cls, study: ExplainData, encoding: Encoding) -> "Continuation":
+        rows, middle = np.arange(0, study.n_rows, -(-study.n_rows // MAX_ROWS)), study.window // 2
+        patches = Patches(study.raw, study.coordinates, rows, encoding)
+        mean = patches.take(slice(None), 1).mean(axis=0)
+        products, squares = np.zeros((2, study.window, study.window, patches.n_channels))
+        extremes = []
+        for cells in patches.batches(study.window):
+            centres = (cells[:, None, None, middle, middle] - mean) * (cells != 0)
+            products += ((cells - mean) * centres).sum(axis=0)
+            squares += (centres**2).sum(axis=0)
+            extremes += [cells.min(axis=(0, 1, 2)), cells.max(axis=(0, 1, 2))]
+        slopes = (products / np.where(squares > 0, squares, 1)).clip(0, 1).astype(np.float32)
+        return cls(slopes, np.min(extremes, axis=0), np.max(extremes, axis=0))
+
+    def fitted(self, donated: np.ndarray, cells: np.ndarray) -> np.ndarray:
+        """What the centres of `cells` imply, plus whatever of `donated` its own centres do not imply."""
+        middle = cells.shape[1] // 2
+        moved = donated + self.slopes * (cells[:, middle, middle] - donated[:, middle, middle])[:, None, None]
+        return with_gaps_of(cells, moved.clip(self.low, self.high, out=moved))
+
 
 Fill = Literal["donor", "mean"]
 # From a batch and the patches that may replace its own, to the (member, row) predictions of each variant.
 Variants = Callable[[Batch, np.ndarray], Iterable[np.ndarray]]
 
-MOST_UNCHANGED = 0.2
+MAX_UNCHANGED = 0.2
 
 
 class Region(NamedTuple):
@@ -55,22 +95,22 @@ class Permutation(Scored):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        whole_number("draws", self.draws)
+        as_integer("draws", self.draws)
         require_choice("fill", self.fill, get_args(Fill))
         if self.fill == "mean" and self.within is not None:
             raise ValueError("fill='mean' takes no donors, so within= has nothing to choose. Leave one of them out.")
 
-    def measure(self, inquiry: Inquiry) -> Importance:
+    def measure(self, inquiry: ImportanceRunner) -> Importance:
         names = inquiry.study.variables.names
         changed = self.predict(inquiry, hiding([Region(variable) for variable in range(len(names))]))
         table = self.losses(inquiry, names, changed, inquiry.native)[0]
         return Importance(ranked(table), **inquiry.described(self.quantity(inquiry), **self.facts(inquiry)))
 
-    def predict(self, inquiry: Inquiry, variants: Variants) -> np.ndarray:
+    def predict(self, inquiry: ImportanceRunner, variants: Variants) -> np.ndarray:
         """Native (variant, draw, 1 + member, row) predictions."""
         return np.concatenate(inquiry.over_rows(partial(_predict, variants, self._donors(inquiry)), self.name), axis=-1)
 
-    def facts(self, inquiry: Inquiry) -> dict[str, str]:
+    def facts(self, inquiry: ImportanceRunner) -> dict[str, str]:
         strata = f"the same {self.within}" if isinstance(self.within, str) else "the same stratum"
         drawn = f"another row{'' if self.within is None else f' of {strata}'}, in {self.draws} draws"
         return {
@@ -78,7 +118,7 @@ class Permutation(Scored):
             "Unchanged": self.unchanged(inquiry, inquiry.native),
         }
 
-    def _donors(self, inquiry: Inquiry) -> Sequence[np.ndarray | None]:
+    def _donors(self, inquiry: ImportanceRunner) -> Sequence[np.ndarray | None]:
         """They come from all explained rows. A fold's own lie close together, and would understate a regional trend."""
         if self.fill == "mean":
             return [None]
@@ -87,7 +127,7 @@ class Permutation(Scored):
         donors = [derangement(strata, rng) for _ in range(self.draws)]
         if (unchanged := np.mean(donors[0] == rows)) == 1:
             raise ValueError("No two rows share a stratum of within=, so none can be changed. Use larger strata.")
-        if unchanged > MOST_UNCHANGED:
+        if unchanged > MAX_UNCHANGED:
             warn_user(
                 f"{unchanged:.0%} of the rows are alone in their stratum or have no label. They stay unchanged, "
                 "which lowers every importance. Use larger strata."

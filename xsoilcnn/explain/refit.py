@@ -9,15 +9,15 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._checks import listing, require_choice, whole_number
-from xsoilcnn._storage import Location, StorageOptions
+from xsoilcnn._core.checks import as_integer, join_names, require_choice
+from xsoilcnn._core.storage import Location, StorageOptions
 from xsoilcnn.cube.encoding import ALMOST_ZERO, Encoding
-from xsoilcnn.explain.inquiry import Inquiry
+from xsoilcnn.explain.data import ExplainData
 from xsoilcnn.explain.loading import TOLERANCE, deviation
 from xsoilcnn.explain.results import Importance, ranked
+from xsoilcnn.explain.runner import ImportanceRunner
 from xsoilcnn.explain.scoring import Scored, cost
-from xsoilcnn.explain.study import Study
-from xsoilcnn.learners.protocol import Patches
+from xsoilcnn.learners.inputs import Patches
 
 SIGNIFICANCE = 0.05
 
@@ -41,7 +41,7 @@ class _Retraining(NamedTuple):
     seed: int
     part: int
 
-    def __call__(self, study: Study) -> np.ndarray:
+    def __call__(self, study: ExplainData) -> np.ndarray:
         part = study.parts[self.part]
         learner, own = part.committee.learner, part.committee.encoding
         encoding = _Blanked(own.predictors, own.channels, own.classes, self.blank)
@@ -84,17 +84,17 @@ class Refit(Scored):
         super().__post_init__()
         require_choice("baseline", self.baseline, ["stored", "retrained"])
         if not isinstance(self.seeds, Iterable):
-            whole_number("seeds", self.seeds)
+            as_integer("seeds", self.seeds)
 
     @property
     def training_rows(self) -> None:
         return None
 
-    def measure(self, inquiry: Inquiry) -> Importance:
+    def measure(self, inquiry: ImportanceRunner) -> Importance:
         study, known = inquiry.study, [member.seed for member in inquiry.study.parts[0].committee.members]
         seeds = list(dict.fromkeys(self.seeds)) if isinstance(self.seeds, Iterable) else known[: self.seeds]
         if not seeds or not set(seeds) <= set(known):
-            raise ValueError(f"seeds must be among those that scored these rows, {listing(known)}; not {seeds}.")
+            raise ValueError(f"seeds must be among those that scored these rows, {join_names(known)}; not {seeds}.")
         if self.baseline == "stored":
             before = inquiry.modelled[[known.index(seed) for seed in seeds]]
             self._require_reproduced(inquiry, seeds[0], before[:1])
@@ -108,10 +108,10 @@ class Refit(Scored):
         table["noise"] = np.sqrt(2 / len(seeds)) * by_seed.std()
         table["p_adjusted"] = _holm(_p_values(resampled, table.noise.fillna(0).to_numpy(), inquiry.bootstrap.effective))
         table["significant"] = table.p_adjusted < SIGNIFICANCE
-        facts = {"Seeds trained": listing(seeds), "Unchanged": self.unchanged(inquiry, baseline)}
+        facts = {"Seeds trained": join_names(seeds), "Unchanged": self.unchanged(inquiry, baseline)}
         return Importance(ranked(table.drop(columns="se")), **inquiry.described(self.quantity(inquiry), **facts))
 
-    def _require_reproduced(self, inquiry: Inquiry, seed: int, stored: np.ndarray) -> None:
+    def _require_reproduced(self, inquiry: ImportanceRunner, seed: int, stored: np.ndarray) -> None:
         again, study = self._retrain(inquiry, [None], [seed], "Checking a seed")[0], inquiry.study
         if not (found := deviation(study, study.all_native(again)[0], study.all_native(stored)[0])) <= TOLERANCE:
             raise ArithmeticError(
@@ -121,7 +121,7 @@ class Refit(Scored):
             )
 
     def _retrain(
-        self, inquiry: Inquiry, left_out: Iterable[int | None], seeds: Sequence[int], label: str
+        self, inquiry: ImportanceRunner, left_out: Iterable[int | None], seeds: Sequence[int], label: str
     ) -> np.ndarray:
         """(variable, seed, row) predictions."""
         study = inquiry.study
@@ -145,7 +145,7 @@ class Refit(Scored):
         inquiry.workers.run([job.__call__ for job in missing], label, keep)
         return np.concatenate([found[job] for job in jobs]).reshape(-1, len(seeds), study.n_rows)
 
-    def _files(self, study: Study, jobs: Sequence[_Retraining]) -> dict[_Retraining, Location]:
+    def _files(self, study: ExplainData, jobs: Sequence[_Retraining]) -> dict[_Retraining, Location]:
         """Named by all that decides their content, so that one from other inputs is never found."""
         import joblib
 

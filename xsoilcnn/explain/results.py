@@ -6,15 +6,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._checks import whole_number
-from xsoilcnn._display import Summarised, Summary
-from xsoilcnn._figures import axes_or_new, literal
+from xsoilcnn._core.checks import as_integer
+from xsoilcnn._core.display import Summarised, Summary, axes_or_new, escape_mathtext
 from xsoilcnn.explain.variables import Variables
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from xsoilcnn.explain.inquiry import Method
+    from xsoilcnn.explain.runner import Method
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,7 +55,7 @@ class Importance(Summarised):
 
     def plot(self, ax: "Axes | None" = None, *, top: int = 20) -> Any:
         """Draw the `top` variables as bars, with their intervals and their spread between seeds."""
-        return self._titled(draw_bars(self.table.head(whole_number("top", top)), self.quantity, ax))
+        return self._titled(draw_bars(self.table.head(as_integer("top", top)), self.quantity, ax))
 
     def _titled(self, ax: "Axes") -> "Axes":
         ax.set_title(self._title, fontsize="medium")
@@ -64,7 +63,9 @@ class Importance(Summarised):
 
     @property
     def _title(self) -> str:
-        return literal(f"{self.method.name} of {self.facts['Target']}, on {self.facts['Rows'].partition(',')[0]}")
+        return escape_mathtext(
+            f"{self.method.name} of {self.facts['Target']}, on {self.facts['Rows'].partition(',')[0]}"
+        )
 
     def _summary(self) -> Summary:
         return Summary(f"xsoilcnn.Importance: {self.method.name}", self.facts, self.table.head(20))
@@ -77,7 +78,7 @@ def ranked(table: pd.DataFrame) -> pd.DataFrame:
 def axes_for(names: pd.Index, ax: "Axes | None") -> "Axes":
     """Axes with a line for each of `names`, from the top."""
     ax = axes_or_new(ax, (6.4, 1.7 + 0.28 * len(names)))
-    ax.set_yticks(range(len(names)), [literal(str(name)) for name in names])
+    ax.set_yticks(range(len(names)), [escape_mathtext(str(name)) for name in names])
     ax.set_ylim(len(names) - 0.4, -0.6)
     ax.use_sticky_edges = False
     ax.axvline(0, color="black", linewidth=0.8)
@@ -98,7 +99,7 @@ def labelled(ax: "Axes", quantity: str) -> "Axes":
     """Name the x axis, and put the legend under it, where it hides no bar."""
     from matplotlib.transforms import ScaledTranslation
 
-    ax.set_xlabel(literal(quantity))
+    ax.set_xlabel(escape_mathtext(quantity))
     below = ax.transAxes + ScaledTranslation(0, -0.45, ax.figure.dpi_scale_trans)
     ax.legend(loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=below, ncols=2, frameon=False)
     return ax

@@ -7,13 +7,13 @@ from typing import Literal
 
 import numpy as np
 
-from xsoilcnn._checks import number, require_choice, whole_number
-from xsoilcnn.explain.coalitions import CHEAP_EXACT, require_few, shapley_draw
-from xsoilcnn.explain.inquiry import Inquiry, Method
+from xsoilcnn._core.checks import as_float, as_integer, require_choice
+from xsoilcnn.ensemble.fitted_model import SeedEnsemble
+from xsoilcnn.explain.attribution import CHEAP_EXACT, require_few, shapley_draw
+from xsoilcnn.explain.data import Batch
 from xsoilcnn.explain.results import Importance, ranked
-from xsoilcnn.explain.study import Batch
+from xsoilcnn.explain.runner import ImportanceRunner, Method
 from xsoilcnn.explain.variables import Variables
-from xsoilcnn.training.ensemble import Committee
 
 LOSSES = {"mse": np.square, "mae": np.abs}
 # The jackknife leaves no bias in a squared error, but some in an absolute one, which more backgrounds shrink.
@@ -56,23 +56,23 @@ class SAGE(Method):
         super().__post_init__()
         require_choice("estimator", self.estimator, ["auto", "exact", "sampled"])
         require_choice("loss", self.loss, LOSSES)
-        whole_number("backgrounds", self.backgrounds, 2)
-        number("tolerance", self.tolerance)
+        as_integer("backgrounds", self.backgrounds, 2)
+        as_float("tolerance", self.tolerance)
         if self.max_draws is not None:
-            whole_number("max_draws", self.max_draws, 2)
+            as_integer("max_draws", self.max_draws, 2)
 
     @property
     def training_rows(self) -> int:
         return self.backgrounds
 
-    def settled(self, committee: Committee, variables: Variables) -> "SAGE":
+    def settled(self, committee: SeedEnsemble, variables: Variables) -> "SAGE":
         if self.estimator == "auto":
             return replace(self, estimator="exact" if len(variables) <= CHEAP_EXACT else "sampled")
         if self.estimator == "exact":
             require_few(variables)
         return self
 
-    def measure(self, inquiry: Inquiry) -> Importance:
+    def measure(self, inquiry: ImportanceRunner) -> Importance:
         rows = inquiry.study.n_rows
         most = self.max_draws or max(2, BUDGET // (rows * BACKGROUNDS_PER_DRAW[self.loss]))
         sums, done, wanted = np.zeros(()), 0, 2

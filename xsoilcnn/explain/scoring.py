@@ -7,9 +7,9 @@ from typing import Literal, get_args
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._checks import require_choice
-from xsoilcnn.evaluation.resampling import SCORES, moments, scores_from
-from xsoilcnn.explain.inquiry import Inquiry, Method
+from xsoilcnn._core.checks import require_choice
+from xsoilcnn.evaluation.bootstrap import SCORES, moments, scores_from
+from xsoilcnn.explain.runner import ImportanceRunner, Method
 
 Metric = Literal["ccc", "rmse", "mae"]
 Scale = Literal["native", "modelled"]
@@ -40,12 +40,12 @@ class Scored(Method):
         require_choice("metric", self.metric, get_args(Metric))
         require_choice("scale", self.scale, get_args(Scale))
 
-    def quantity(self, inquiry: Inquiry) -> str:
+    def quantity(self, inquiry: ImportanceRunner) -> str:
         subject = inquiry.target if self.scale == "native" else inquiry.modelled_target
         return f"{self.metric.upper()} {'lost' if self.metric == 'ccc' else 'gained'}, of {subject}"
 
     def losses(
-        self, inquiry: Inquiry, names: Sequence[str], changed: np.ndarray, baseline: np.ndarray
+        self, inquiry: ImportanceRunner, names: Sequence[str], changed: np.ndarray, baseline: np.ndarray
     ) -> tuple[pd.DataFrame, np.ndarray]:
         """The table, and its (1 + replicate, variant) importances.
 
@@ -72,17 +72,17 @@ class Scored(Method):
         columns |= {name: lost(changed[:, :, 0], baseline[0], *how).mean(axis=1) for name, how in KEPT.items()}
         return inquiry.table(names, resampled, by_seed, **columns), resampled
 
-    def unchanged(self, inquiry: Inquiry, baseline: np.ndarray) -> str:
+    def unchanged(self, inquiry: ImportanceRunner, baseline: np.ndarray) -> str:
         score = cost(inquiry, baseline[0], self.metric, self.scale)
         return f"{self.metric.upper()} {-score if self.metric == 'ccc' else score:.3g}"
 
 
-def cost(inquiry: Inquiry, predicted: np.ndarray, metric: Metric, scale: Scale) -> np.ndarray:
+def cost(inquiry: ImportanceRunner, predicted: np.ndarray, metric: Metric, scale: Scale) -> np.ndarray:
     """The metric of native (..., row) predictions, signed so that more is worse."""
     return _cost(_moments(inquiry, predicted, scale).sum(axis=0), metric)
 
 
-def _moments(inquiry: Inquiry, predicted: np.ndarray, scale: Scale) -> np.ndarray:
+def _moments(inquiry: ImportanceRunner, predicted: np.ndarray, scale: Scale) -> np.ndarray:
     """(row, ..., moment)."""
     observed = inquiry.observed
     if scale == "modelled":

@@ -9,21 +9,20 @@ from typing import TYPE_CHECKING, Any, Literal, cast, get_args
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._checks import number, require_choice, whole_number
-from xsoilcnn._figures import literal
-from xsoilcnn.cube.windows import ring_numbers
-from xsoilcnn.explain.attribution import Attribution, Estimator, attribute
-from xsoilcnn.explain.coalitions import CHEAP_EXACT, require_few
-from xsoilcnn.explain.inquiry import Inquiry, Method
+from xsoilcnn._core.checks import as_float, as_integer, require_choice
+from xsoilcnn._core.display import escape_mathtext
+from xsoilcnn.cube.tiles import ring_numbers
+from xsoilcnn.ensemble.fitted_model import SeedEnsemble
+from xsoilcnn.explain.attribution import CHEAP_EXACT, Attribution, Estimator, attribute, require_few
+from xsoilcnn.explain.data import Batch, inspector_of
 from xsoilcnn.explain.results import Importance, axes_for, ranked
-from xsoilcnn.explain.study import Batch, inspector_of
+from xsoilcnn.explain.runner import ImportanceRunner, Method
 from xsoilcnn.explain.variables import Variables
-from xsoilcnn.training.ensemble import Committee
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-ROWS_PER_TASK, MOST_POINTS = 128, 2000
+ROWS_PER_TASK, MAX_POINTS = 128, 2000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,8 +54,8 @@ class ShapImportance(Importance):
         """Draw each row's value for the `top` variables, coloured by the predictor's rank."""
         from matplotlib.cm import ScalarMappable
 
-        names, rng = self.table.index[: whole_number("top", top)], np.random.default_rng(0)
-        ax, shown = axes_for(names, ax), rng.permutation(len(self.values))[:MOST_POINTS]
+        names, rng = self.table.index[: as_integer("top", top)], np.random.default_rng(0)
+        ax, shown = axes_for(names, ax), rng.permutation(len(self.values))[:MAX_POINTS]
         colours = ScalarMappable(cmap="viridis")
         colours.set_clim(0, 1)
         for line, name in enumerate(names):
@@ -64,7 +63,7 @@ class ShapImportance(Importance):
             colour = "0.55" if ranks.isna().all() else colours.to_rgba(ranks.to_numpy())
             jitter = rng.uniform(-0.3, 0.3, len(shown))
             ax.scatter(self.values[name].iloc[shown], line + jitter, 9, color=colour, linewidths=0, alpha=0.8)
-        ax.set_xlabel(literal(self.quantity.replace("mean |SHAP|", "SHAP value")))
+        ax.set_xlabel(escape_mathtext(self.quantity.replace("mean |SHAP|", "SHAP value")))
         bar = ax.figure.colorbar(colours, ax=ax, aspect=30, label="Predictor (grey: several channels)")
         bar.set_ticks([0, 1], labels=["low", "high"])
         return self._titled(ax)
@@ -109,15 +108,15 @@ class SHAP(Method):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_choice("estimator", self.estimator, ["auto", *get_args(Estimator)])
-        number("tolerance", self.tolerance)
+        as_float("tolerance", self.tolerance)
         for name, least in {"backgrounds": 1, "max_draws": 2, "steps": 1}.items():
-            whole_number(name, getattr(self, name), least)
+            as_integer(name, getattr(self, name), least)
 
     @property
     def training_rows(self) -> int:
         return 0 if self.estimator == "integrated_gradients" else self.backgrounds
 
-    def settled(self, committee: Committee, variables: Variables) -> "SHAP":
+    def settled(self, committee: SeedEnsemble, variables: Variables) -> "SHAP":
         has_gradients = inspector_of(committee).has_gradients
         if self.estimator == "auto":
             by_coalitions: Estimator = "exact" if len(variables) <= CHEAP_EXACT else "sampled"
@@ -135,7 +134,7 @@ class SHAP(Method):
         most = self.steps if self.estimator == "integrated_gradients" else self.max_draws
         return partial(attribute, cast(Estimator, self.estimator), most, self.tolerance, self.random_state)
 
-    def measure(self, inquiry: Inquiry) -> ShapImportance:
+    def measure(self, inquiry: ImportanceRunner) -> ShapImportance:
         parts = inquiry.over_rows(self.job(), self.name, ROWS_PER_TASK)
         self.require_adding_up(parts)
         by_seed = np.concatenate([part.adding_up() for part in parts], axis=1)
@@ -193,7 +192,7 @@ class SHAP(Method):
         )
 
 
-def _centre_values(inquiry: Inquiry) -> np.ndarray:
+def _centre_values(inquiry: ImportanceRunner) -> np.ndarray:
     """(row, variable): the raw value of each variable that is one channel, and NaN for the others."""
     study, variables = inquiry.study, inquiry.study.variables
     centres, result = study.centres[: study.n_rows], np.full((study.n_rows, len(variables)), np.nan)

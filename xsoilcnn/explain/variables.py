@@ -8,8 +8,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._checks import as_names, listing, require_known, require_unique
-from xsoilcnn._warn import warn_user
+from xsoilcnn._core.checks import as_names, join_names, require_known, require_unique
+from xsoilcnn._core.warnings import warn_user
 from xsoilcnn.cube.encoding import Encoding
 
 Groups: TypeAlias = Mapping[str, str | Iterable[str]] | Literal["channel"] | None
@@ -101,7 +101,7 @@ def _with_themes(encoding: Encoding, defaults: list[str], themes: Mapping[str, s
         for name in members:
             if earlier := {theme_of[c] for c in channels_of[name] if c in theme_of}:
                 raise ValueError(
-                    f"Groups overlap: {name!r} in {theme!r} is already in {listing(sorted(earlier))}. "
+                    f"Groups overlap: {name!r} in {theme!r} is already in {join_names(sorted(earlier))}. "
                     "List each predictor once."
                 )
             theme_of |= dict.fromkeys(channels_of[name], str(theme))
@@ -109,5 +109,7 @@ def _with_themes(encoding: Encoding, defaults: list[str], themes: Mapping[str, s
         raise ValueError(f"The group {clashes[0]!r} has the name of a variable that is not in it. Rename the group.")
     labels = [theme_of.get(c, name) for c, name in enumerate(defaults)]
     if split := [name for name in dict.fromkeys(defaults) if len({labels[c] for c in channels_of[name]}) > 1]:
-        warn_user(f"The groups split the classes of {listing(split)}, so altered cells may have two classes or none.")
+        warn_user(
+            f"The groups split the classes of {join_names(split)}, so altered cells may have two classes or none."
+        )
     return labels

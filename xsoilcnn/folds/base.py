@@ -11,11 +11,38 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from xsoilcnn._checks import listing, number, whole_number
+from xsoilcnn._core.checks import as_float, as_integer, join_names
+from xsoilcnn._core.groups import deal_groups, draw_groups, share_of, square_blocks
 from xsoilcnn.folds.plan import Fold, FoldPlan
-from xsoilcnn.folds.sites import Buffer, Sites
+from xsoilcnn.folds.sites import Buffer, Sites, first_of_group
 from xsoilcnn.samples.dataset import Samples
-from xsoilcnn.samples.groups import deal_groups, draw_groups, share_of
+
+MAX_SHARE = 0.1
+BLOCKS_PER_FOLD = 10
+
+
+def blocks_of(sites: Sites, size: float) -> np.ndarray:
+    """Group rows by block. A site that straddles a border goes with its first row."""
+    return square_blocks(sites.x, sites.y, size)[first_of_group(sites.site)]
+
+
+def automatic_block_size(sites: Sites, k: int) -> float:
+    """The largest size, down from the points' extent, that leaves enough blocks to balance `k` folds.
+
+    That means ten blocks a fold, none with over a tenth of the rows. Both demands yield where sites are
+    few or one site is large, since single-site blocks would make the folds random.
+    """
+    extent = max(np.ptp(sites.x), np.ptp(sites.y)) or 1.0
+    site_sizes = np.bincount(sites.site)
+    enough = min(len(site_sizes), max(2 * k, min(BLOCKS_PER_FOLD * k, len(site_sizes) // 3)))
+    fullest = max(MAX_SHARE * len(sites.x), 2 * len(sites.x) / enough, 3 * site_sizes.max())
+    for step in range(1, 100):
+        size = float(f"{extent * 0.85**step:.2g}")
+        counts = np.bincount(blocks_of(sites, size))
+        if np.count_nonzero(counts) >= enough and counts.max() <= fullest:
+            break
+    return size
+
 
 DEFAULT_TEST_SHARE = 0.15
 
@@ -80,10 +107,10 @@ class Design(ABC):
     random_state: int = 42
 
     def __post_init__(self) -> None:
-        test = number("test_frac", self.test_share, below=1)
-        calibration = number("calibration_frac", self.calibration_frac, below=1)
-        number("test_frac + calibration_frac", test + calibration, below=1)
-        whole_number("random_state", self.random_state, 0)
+        test = as_float("test_frac", self.test_share, below=1)
+        calibration = as_float("calibration_frac", self.calibration_frac, below=1)
+        as_float("test_frac + calibration_frac", test + calibration, below=1)
+        as_integer("random_state", self.random_state, 0)
 
     @property
     def test_share(self) -> float:
@@ -178,7 +205,7 @@ def _positions(samples: Samples, ids: Any, argument: str) -> np.ndarray:
     unknown = wanted[~wanted.isin(samples.ids)]
     if len(unknown) or wanted.dtype.kind == "b":
         raise ValueError(
-            f"{argument} has labels that are not along `sample`: {listing(unknown.tolist() or [True, False], 5)}. "
+            f"{argument} has labels that are not along `sample`: {join_names(unknown.tolist() or [True, False], 5)}. "
             "Give labels of the points' index, leaving out those in samples.dsm.dropped."
         )
     return np.flatnonzero(pd.Index(samples.ids).isin(wanted))

@@ -6,10 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from xsoilcnn._checks import number, whole_number
-from xsoilcnn._warn import warn_user
-from xsoilcnn.folds.base import Design
-from xsoilcnn.folds.blocks import automatic_block_size, blocks_of
+from xsoilcnn._core.checks import as_float, as_integer
+from xsoilcnn._core.warnings import warn_user
+from xsoilcnn.folds.base import Design, automatic_block_size, blocks_of
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.folds.sites import Buffer, Sites, label_groups, link
 from xsoilcnn.samples.dataset import Samples
@@ -47,11 +46,11 @@ class SpatialCV(Design):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        whole_number("k", self.k, 2)
+        as_integer("k", self.k, 2)
         if self.block_size != "auto":
-            number("block_size", self.block_size, zero=False)
+            as_float("block_size", self.block_size, zero=False)
         if self.buffer != "auto":
-            number("buffer", self.buffer)
+            as_float("buffer", self.buffer)
 
     def _plan(self, samples: Samples, sites: Sites) -> FoldPlan:
         sites = sites.across_dates()
@@ -115,7 +114,7 @@ class RandomCV(Design):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        whole_number("k", self.k, 2)
+        as_integer("k", self.k, 2)
 
     def _plan(self, samples: Samples, sites: Sites) -> FoldPlan:
         sites = _grouped(samples, sites, self.group)
@@ -151,7 +150,7 @@ class HoldoutCV(Design):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        number("validation_frac", self.validation_frac, below=1, zero=False)
+        as_float("validation_frac", self.validation_frac, below=1, zero=False)
 
     def _plan(self, samples: Samples, sites: Sites) -> FoldPlan:
         sites = _grouped(samples, sites, self.group)
@@ -195,7 +194,7 @@ class RegionCV(Design):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.k is not None:
-            whole_number("k", self.k, 2)
+            as_integer("k", self.k, 2)
 
     def _plan(self, samples: Samples, sites: Sites) -> FoldPlan:
         groups = label_groups(samples, self.group, "group")

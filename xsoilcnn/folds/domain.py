@@ -10,21 +10,19 @@ import pandas as pd
 import xarray as xr
 from pyproj import CRS
 
-from xsoilcnn._checks import require_choice
-from xsoilcnn.cube.encoding import Encoding
+from xsoilcnn._core.checks import require_choice
+from xsoilcnn.cube.encoding import Encoding, with_limits
 from xsoilcnn.cube.layers import Layers
-from xsoilcnn.cube.outliers import with_limits
 from xsoilcnn.cube.predictors import find_complete
-from xsoilcnn.cube.sphere import Space
+from xsoilcnn.geo.geodesy import Space
 from xsoilcnn.samples.dataset import Samples, require_predictors
 from xsoilcnn.samples.patches import Windows
 from xsoilcnn.samples.placement import require_on_earth, warn_if_swapped
 from xsoilcnn.samples.points import Points, read_points
 from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE
 from xsoilcnn.samples.table import read_predictors
-from xsoilcnn.tables.files import read_table
+from xsoilcnn.tables.files import read_shapes, read_table
 from xsoilcnn.tables.names import named_columns
-from xsoilcnn.tables.polygons import read_shapes
 
 SpaceName = Literal["geographic", "feature"]
 

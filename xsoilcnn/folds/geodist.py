@@ -7,9 +7,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from xsoilcnn._checks import whole_number
-from xsoilcnn._display import Summarised, Summary
-from xsoilcnn._figures import axes_or_new
+from xsoilcnn._core.checks import as_integer
+from xsoilcnn._core.display import Summarised, Summary, axes_or_new
 from xsoilcnn.folds.base import Resampling, plan_for
 from xsoilcnn.folds.domain import SpaceName, lay_out
 from xsoilcnn.folds.matching import wasserstein
@@ -92,7 +91,7 @@ def geodist(
     from scipy.spatial import KDTree
 
     rows = Samples(samples)
-    layout = lay_out(rows, domain, space, whole_number("n_points", n_points))
+    layout = lay_out(rows, domain, space, as_integer("n_points", n_points))
     points, cv, test = layout.samples, np.empty(0), np.empty(0)
     between = layout.space.distance(KDTree(points).query(points, [2])[0][:, 0])
     if resampling is not None:

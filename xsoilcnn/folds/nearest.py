@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from xsoilcnn._checks import number, whole_number
+from xsoilcnn._core.checks import as_float, as_integer
 from xsoilcnn.folds.base import Carving, Design
 from xsoilcnn.folds.domain import Layout, SpaceName, lay_out
 from xsoilcnn.folds.matching import Matcher
@@ -26,7 +26,7 @@ class _Matching(Design):
     def _carve_by_distance(self, samples: Samples, sites: Sites) -> tuple[Carving, Layout]:
         """A reserved set is made of kNNDM folds, so it lies as far from the rest as the map does."""
         sites = sites.across_dates()
-        layout = lay_out(samples, self.domain, self.space, whole_number("n_points", self.n_points))
+        layout = lay_out(samples, self.domain, self.space, as_integer("n_points", self.n_points))
 
         def draw(rows: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:
             matcher, site_of = _matcher(layout, sites, rows)
@@ -76,8 +76,8 @@ class KNNDM(_Matching):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        whole_number("k", self.k, 2)
-        if self.maxp is not None and not 1 / self.k < number("maxp", self.maxp) < 1:
+        as_integer("k", self.k, 2)
+        if self.maxp is not None and not 1 / self.k < as_float("maxp", self.maxp) < 1:
             raise ValueError(f"maxp must lie between 1/k = {1 / self.k:.3g} and 1, not {self.maxp}.")
 
     def _plan(self, samples: Samples, sites: Sites) -> FoldPlan:
@@ -121,9 +121,9 @@ class NNDM(_Matching):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        number("min_train", self.min_train, below=1)
+        as_float("min_train", self.min_train, below=1)
         if self.phi != "max":
-            number("phi", self.phi)
+            as_float("phi", self.phi)
 
     def _plan(self, samples: Samples, sites: Sites) -> FoldPlan:
         if (count := sites.across_dates().site.max() + 1) > MAX_LEAVE_ONE_OUT:

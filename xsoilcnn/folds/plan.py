@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._display import Summarised, Summary
-from xsoilcnn._figures import aspect_at, axes_or_new
+from xsoilcnn._core.display import Summarised, Summary, aspect_at, axes_or_new
 from xsoilcnn.folds.sites import Sites
 
 if TYPE_CHECKING:

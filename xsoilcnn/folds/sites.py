@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from pyproj import CRS
 
+from xsoilcnn._core.groups import number_groups
 from xsoilcnn.samples.dataset import Samples
-from xsoilcnn.samples.groups import number_groups
 
 Buffer = tuple[float, float]
 

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._checks import whole_number
+from xsoilcnn._core.checks import as_integer
+from xsoilcnn._core.groups import number_groups, share_of
 from xsoilcnn.folds.base import Design
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.folds.sites import Sites, label_groups
 from xsoilcnn.samples.dataset import Samples
-from xsoilcnn.samples.groups import number_groups, share_of
 
-MOST_FOLDS_BY_DEFAULT = 10
+MAX_FOLDS_BY_DEFAULT = 10
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class SpaceTimeCV(Design):
         if self.space is None and self.time is None:
             raise ValueError("SpaceTimeCV needs space=, time= or both: the columns that label locations and times.")
         if self.k is not None:
-            whole_number("k", self.k, 2)
+            as_integer("k", self.k, 2)
 
     def _plan(self, samples: Samples, sites: Sites) -> FoldPlan:
         given = {"locations": ("space", self.space), "times": ("time", self.time)}
@@ -93,7 +93,7 @@ class SpaceTimeCV(Design):
         final = carving.final
 
         counts = [len(np.unique(units[final])) for units in axes.values()]
-        k = self.k or max(2, min(MOST_FOLDS_BY_DEFAULT, *counts))
+        k = self.k or max(2, min(MAX_FOLDS_BY_DEFAULT, *counts))
         rng, dealt = self._rng("folds"), []
         for noun, units in axes.items():
             occupied = carving.require_groups(k, units, noun, "Use fewer folds.")

@@ -3,118 +3,29 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from affine import Affine
-from pyproj import Transformer
 
-from xsoilcnn._checks import require_known
-from xsoilcnn._hardware import CPU, Hardware
-from xsoilcnn.cube.encoding import Channel, Encoding
-from xsoilcnn.learners.means import patch_means
+from xsoilcnn._core.checks import require_known
+from xsoilcnn.learners.inputs import Patches, Tile
 
-CELLS_PER_BATCH = 2**15
+# Nanoseconds on one core with AVX-512, which docs/performance.md compares with timed maps.
+MULTIPLY_ADD, ACTIVATION, TREE_STEP = 0.0085, 0.6, 1.5
+
+
+def map_cost(multiply_adds: float = 0, activations: float = 0, tree_steps: float = 0) -> float:
+    """Core seconds for a million cells, from the work for each.
+
+    >>> map_cost(multiply_adds=100_000, activations=250)
+    1.0
+    """
+    return round((MULTIPLY_ADD * multiply_adds + ACTIVATION * activations + TREE_STEP * tree_steps) / 1000, 3)
+
+
 DEFAULT_WINDOWS = (1, 9)
-
-
-@dataclass(frozen=True, eq=False)
-class Patches:
-    """Some `rows` of raw (sample, predictor, y, x) patches, encoded on demand.
-
-    All folds and seeds share one raw array, and none holds an encoded copy of it. A network computes on `device`.
-    Coordinates are in the model's CRS, and `on_sphere` says if those are degrees.
-    """
-
-    raw: np.ndarray
-    all_coordinates: np.ndarray
-    rows: np.ndarray
-    encoding: Encoding
-    device: str = "cpu"
-    on_sphere: bool = False
-    kept: np.ndarray | None = None
-    known_means: tuple[tuple[int, ...], np.ndarray] | None = None
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    @property
-    def channels(self) -> Sequence[Channel]:
-        """The encoding's, or those of them that are `kept`."""
-        every = self.encoding.channels
-        return every if self.kept is None else [every[position] for position in self.kept]
-
-    @property
-    def n_channels(self) -> int:
-        return len(self.channels)
-
-    @property
-    def coordinates(self) -> np.ndarray:
-        """(row, 2): x and y."""
-        return self.all_coordinates[self.rows]
-
-    def take(self, positions: np.ndarray | slice, window: int) -> np.ndarray:
-        """Encode some rows as (row, y, x, channel), cropped to `window`."""
-        cells = self.encoding.encode(self.raw, self.rows[positions], (self.raw.shape[-1] - window) // 2)
-        return cells if self.kept is None else cells.take(self.kept, axis=-1)
-
-    @staticmethod
-    def rows_per_batch(window: int) -> int:
-        return max(1, CELLS_PER_BATCH // window**2)
-
-    def batches(self, window: int) -> Iterator[np.ndarray]:
-        """Encode all rows, a few at a time."""
-        step = self.rows_per_batch(window)
-        return (self.take(slice(start, start + step), window) for start in range(0, len(self), step))
-
-    def means(self, windows: tuple[int, ...]) -> np.ndarray:
-        """(row, feature): every channel's mean over the first window, then over the second, and so on."""
-        if self.known_means and self.known_means[0] == windows:
-            return self.known_means[1]
-        return np.concatenate([patch_means(batch, windows) for batch in self.batches(windows[-1])])
-
-    def with_means(self, windows: tuple[int, ...]) -> Self:
-        """The same patches, which remember their `means`."""
-        return replace(self, known_means=(windows, self.means(windows)))
-
-    def keeping(self, channels: np.ndarray) -> Self:
-        """With only some of the encoding's `channels`."""
-        known = self.known_means and (
-            self.known_means[0],
-            self.known_means[1].reshape(len(self), -1, self.n_channels)[..., channels].reshape(len(self), -1),
-        )
-        return replace(self, kept=channels, known_means=known)
-
-    def subset(self, positions: np.ndarray) -> Self:
-        known = self.known_means and (self.known_means[0], self.known_means[1][positions])
-        return replace(self, rows=self.rows[positions], known_means=known)
-
-
-@dataclass(frozen=True, eq=False)
-class Tile:
-    """Encoded (y, x, channel) cells with their halo. `valid` and `transform` cover the inside only.
-
-    `to_model` leads from the cube's CRS to the model's, if they differ.
-    """
-
-    channels: np.ndarray
-    valid: np.ndarray
-    transform: Affine
-    hardware: Hardware = CPU
-    to_model: Transformer | None = None
-
-    @property
-    def halo(self) -> int:
-        return (len(self.channels) - len(self.valid)) // 2
-
-    @property
-    def coordinates(self) -> np.ndarray:
-        """(cell, 2): the centres of the valid cells, in the model's CRS."""
-        (rows, columns), place = np.nonzero(self.valid), self.transform
-        centres = np.column_stack([place.c + (columns + 0.5) * place.a, place.f + (rows + 0.5) * place.e])
-        return centres if self.to_model is None else np.column_stack(self.to_model.transform(*centres.T))
 
 
 @dataclass(frozen=True, eq=False)

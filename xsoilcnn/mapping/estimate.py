@@ -7,14 +7,14 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._display import Summarised, Summary
-from xsoilcnn._storage import Location
-from xsoilcnn._workers import Workers
-from xsoilcnn.cube.filling import Filling
-from xsoilcnn.cube.reading import read_block
+from xsoilcnn._core.display import Summarised, Summary
+from xsoilcnn._core.storage import Location
+from xsoilcnn._core.workers import Workers
+from xsoilcnn.cube.blocks import read_block
 from xsoilcnn.cube.stores import TileIndex
+from xsoilcnn.cube.tile_jobs import TileJob
 from xsoilcnn.mapping.request import Request
-from xsoilcnn.mapping.stored import default_tile, filling_for
+from xsoilcnn.mapping.stored import default_tile, tile_job_for
 
 SURVEYED_TILES = 100
 # Python with torch loaded, and a network's features for one piece of a tile.
@@ -57,7 +57,7 @@ class Estimate(Summarised):
 
 
 def estimate_cost(request: Request, timed: int, progress: bool | None) -> Estimate:
-    filling = filling_for(request, Location(None), default_tile(request))
+    filling = tile_job_for(request, Location(None), default_tile(request))
     workers, shape = Workers(filling, progress, durable=True), filling.store.shape
     tiles, cells = int(np.prod(shape)), shape[0] * request.span.rows * request.span.columns
     drawn = np.random.default_rng(0).choice(tiles, min(tiles, SURVEYED_TILES), replace=False)
@@ -76,7 +76,7 @@ def estimate_cost(request: Request, timed: int, progress: bool | None) -> Estima
     )
 
 
-def _count_cells(index: TileIndex, filling: Filling) -> tuple[int, int, int]:
+def _count_cells(index: TileIndex, filling: TileJob) -> tuple[int, int, int]:
     """A tile's cells that would be read, those that have data, and all."""
     span = filling.source_span([index]).grown(-filling.halo)
     cells = span.rows * span.columns
@@ -88,7 +88,7 @@ def _count_cells(index: TileIndex, filling: Filling) -> tuple[int, int, int]:
     return cells, int((np.isfinite(plane) & inside).sum()), cells
 
 
-def _time_tile(index: TileIndex, filling: Filling) -> tuple[float, float, int, int]:
+def _time_tile(index: TileIndex, filling: TileJob) -> tuple[float, float, int, int]:
     from numcodecs import Zstd
 
     start = time.perf_counter()

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -19,25 +19,43 @@ from rasterio._err import CPLE_BaseError
 from rasterio.errors import RasterioError
 from rasterio.windows import Window
 
-from xsoilcnn._checks import listing, require_unique
-from xsoilcnn._filenames import file_stem
-from xsoilcnn._progress import counter
-from xsoilcnn._storage import Location, StorageOptions
+from xsoilcnn._core.checks import join_names, require_unique
+from xsoilcnn._core.display import progress_bar
+from xsoilcnn._core.storage import Location, StorageOptions, file_stem
 from xsoilcnn.cube.axes import with_regular_axes
-from xsoilcnn.cube.grid import Grid, Span
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.nodata import UNDECLARED_ATTRIBUTE
 from xsoilcnn.cube.packing import STALE_ATTRIBUTES, UNSCALED
 from xsoilcnn.cube.predictors import HISTORY, is_categorical
 from xsoilcnn.cube.stores import require_complete
-from xsoilcnn.mapping.scratch import scratch_folder
+from xsoilcnn.geo.grid import Grid, GridSlice
+
+PREFIX, LOCK = ".xsoilcnn-export-", "lock"
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """A new folder in `parent`. Its lock, which the system frees when a process dies, shows that it is in use."""
+    from filelock import FileLock
+
+    for folder in parent.glob(f"{PREFIX}*"):
+        # A folder without any file may be an instant away from its lock. A held lock raises a TimeoutError.
+        with suppress(OSError):
+            if any(folder.iterdir()):
+                with FileLock(folder / LOCK, timeout=0):
+                    is_abandoned = any(file.name != LOCK for file in folder.iterdir())
+                if is_abandoned:
+                    shutil.rmtree(folder)
+    with tempfile.TemporaryDirectory(prefix=PREFIX, dir=parent) as name, FileLock(Path(name, LOCK)):
+        yield Path(name)
+
 
 BLOCK = 512
 NAN = np.float32("nan")
 VALUES_AT_ONCE = 2**25
 GDAL_CACHE_BYTES = 2**27
 # A process may have as few as 256 handles. Further files are reopened for each window, which is slower.
-MOST_OPEN = 64
+MAX_OPEN = 64
 # A GIS leaves statistics and overviews in these, and would show them for the new file too.
 SIDE_FILES = (".aux.xml", ".ovr")
 
@@ -91,13 +109,13 @@ def to_cog(
     target, (layers, files) = Location(folder, storage_options), _planes_of(with_regular_axes(maps))
     require_unique((file.name.lower() for file in files), "file name", "Rename variables that differ only in case.")
     if not overwrite and (taken := sorted({file.name for file in files} & set(target.names()))):
-        raise FileExistsError(f"{target} already holds {listing(taken)}. Pass overwrite=True to replace them.")
+        raise FileExistsError(f"{target} already holds {join_names(taken)}. Pass overwrite=True to replace them.")
     if not target.is_remote:
         Path(target.place).mkdir(parents=True, exist_ok=True)
     parent = Path(tempfile.gettempdir() if target.is_remote else target.place)
     with scratch_folder(parent) as scratch, rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE_BYTES):
         checksums = _write_tiled(layers, files, scratch, progress)
-        with counter("Adding overviews", len(files), "file", progress) as bar:
+        with progress_bar("Adding overviews", len(files), "file", progress) as bar:
             for file in files:
                 with _writing(scratch / file.name):
                     _optimise(scratch / file.name, file)
@@ -129,7 +147,7 @@ def _optimise(path: Path, file: _File) -> None:
     copy.replace(path)
 
 
-def _require_whole(path: Path, checksums: dict[Span, int]) -> None:
+def _require_whole(path: Path, checksums: dict[GridSlice, int]) -> None:
     """GDAL does not report a write that fails as it closes a file, and reads the lost blocks as nodata."""
     with path.open("rb+") as written:
         os.fsync(written.fileno())
@@ -160,7 +178,7 @@ def _checksum(values: np.ndarray) -> int:
     return zlib.crc32(np.ascontiguousarray(values).data)
 
 
-def _window(span: Span) -> Window:
+def _window(span: GridSlice) -> Window:
     return Window(span.left, span.top, span.columns, span.rows)
 
 
@@ -206,17 +224,17 @@ def _target_units(band: xr.DataArray) -> dict[str, Any]:
 
 def _write_tiled(
     layers: Layers, files: list[_File], scratch: Path, progress: bool | None
-) -> dict[str, dict[Span, int]]:
+) -> dict[str, dict[GridSlice, int]]:
     """Write plain tiled GeoTIFFs, and return the checksum of each file's windows."""
     # All variables of a window are computed together, since a lazy map's bands share their tasks.
     spans = list(_spans(layers.grid, len(layers.names)))
-    checksums: dict[str, dict[Span, int]] = {file.name: {} for file in files}
-    with ExitStack() as opened, counter("Writing", len(spans), "window", progress) as bar:
+    checksums: dict[str, dict[GridSlice, int]] = {file.name: {} for file in files}
+    with ExitStack() as opened, progress_bar("Writing", len(spans), "window", progress) as bar:
         kept: dict[str, Any] = {}
         for file in files:
             with _writing(scratch / file.name):
                 raster = _create(scratch / file.name, file, layers.grid)
-                if len(kept) < MOST_OPEN:
+                if len(kept) < MAX_OPEN:
                     kept[file.name] = opened.enter_context(raster)
                 else:
                     raster.close()
@@ -244,10 +262,10 @@ def _as_bytes(values: np.ndarray, file: _File) -> np.ndarray:
     return np.nan_to_num(values, nan=255).astype(np.uint8)
 
 
-def _spans(grid: Grid, depth: int) -> Iterator[Span]:
+def _spans(grid: Grid, depth: int) -> Iterator[GridSlice]:
     side = BLOCK * max(1, int(np.sqrt(VALUES_AT_ONCE / depth)) // BLOCK)
     for top, left in product(range(0, grid.rows, side), range(0, grid.columns, side)):
-        yield Span(top, left, min(side, grid.rows - top), min(side, grid.columns - left))
+        yield GridSlice(top, left, min(side, grid.rows - top), min(side, grid.columns - left))
 
 
 def _create(path: Path, file: _File, grid: Grid) -> Any:

@@ -5,17 +5,17 @@ from functools import partial
 import dask
 import xarray as xr
 
-from xsoilcnn._graphs import as_one_key
+from xsoilcnn._core.workers import as_one_key
+from xsoilcnn.bands.catalogue import describe
 from xsoilcnn.cube.tiles import map_tiles
+from xsoilcnn.ensemble.fitted_model import FittedModel
 from xsoilcnn.mapping.probe import Probe, plan_probe, probe_note
 from xsoilcnn.mapping.request import Request
 from xsoilcnn.mapping.tile import predict_tile
 from xsoilcnn.samples.patches import Windows
-from xsoilcnn.training.catalogue import describe
-from xsoilcnn.training.ensemble import Ensemble
 
 
-def map_lazily(request: Request, ensemble: Ensemble | None = None, probe: bool = False) -> xr.Dataset:
+def map_lazily(request: Request, ensemble: FittedModel | None = None, probe: bool = False) -> xr.Dataset:
     layers, span, bands = request.layers, request.span, request.bands
     # The part that is cut out of the cube has a rim of real neighbours, whose own tiles are never computed.
     rim = ensemble.final.window // 2 if ensemble else 0

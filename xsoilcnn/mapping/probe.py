@@ -8,16 +8,16 @@ import pandas as pd
 from affine import Affine
 from pyproj import CRS
 
-from xsoilcnn._checks import listing
-from xsoilcnn._hardware import Hardware
-from xsoilcnn.cube.grid import Span, transformer
+from xsoilcnn._core.checks import join_names
+from xsoilcnn._core.compute import Hardware
+from xsoilcnn.bands.band_set import Band, BandSet
+from xsoilcnn.bands.catalogue import model_bands
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.predictors import find_missing
-from xsoilcnn.cube.windows import centre_cells
+from xsoilcnn.cube.tiles import centre_cells
+from xsoilcnn.ensemble.fitted_model import FittedModel
+from xsoilcnn.geo.grid import GridSlice, transformer
 from xsoilcnn.mapping.tile import predict_tile
-from xsoilcnn.training.bands import Band, BandSet
-from xsoilcnn.training.catalogue import model_bands
-from xsoilcnn.training.ensemble import Ensemble
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class Probe:
         if not failing.any():
             return bands
         layers = encoding.predictors_behind(moved.any(axis=0))
-        cause = f"other values in {listing(layers)}" if layers else "other predictions from the same centre cells"
+        cause = f"other values in {join_names(layers)}" if layers else "other predictions from the same centre cells"
         finding = f"{failing.sum()} of {seen.sum()} probed training profiles get {cause}"
         if 3 * failing.sum() >= seen.sum():
             raise ValueError(
@@ -76,7 +76,7 @@ class Probe:
         return bands
 
 
-def plan_probe(ensemble: Ensemble, layers: Layers, span: Span) -> Probe | str:
+def plan_probe(ensemble: FittedModel, layers: Layers, span: GridSlice) -> Probe | str:
     """The probe of the profiles within `span`; or the reason why no profile can be probed."""
     known, grid = ensemble.training, layers.grid
     if "cell_x" not in known:
@@ -110,7 +110,7 @@ def plan_probe(ensemble: Ensemble, layers: Layers, span: Span) -> Probe | str:
         np.column_stack([steps, rows, columns])[chosen],
         model_bands(ensemble, "ensemble_median").bands[0],
         [grid.part(row, column, 1, 1).transform for row, column in zip(rows[chosen], columns[chosen], strict=True)],
-        ensemble.own.dissimilarity.reference[chosen],
+        ensemble.primary_cv.dissimilarity.reference[chosen],
         known.gaps.to_numpy()[chosen],
         expected[chosen],
         np.array([np.nanstd(ensemble.transform[t].forward(own)) for t, own in enumerate(observed.T)]),

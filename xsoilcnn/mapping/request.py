@@ -5,19 +5,18 @@ from functools import cached_property
 from typing import Any
 
 import xarray as xr
-from pyproj import CRS, Transformer
 
-from xsoilcnn._checks import listing, require_choice, whole_number
-from xsoilcnn.cube.extent import resolve_extent
-from xsoilcnn.cube.frame import Frame
-from xsoilcnn.cube.grid import Span, transformer
+from xsoilcnn._core.checks import as_integer, join_names, require_choice
+from xsoilcnn.bands.band_set import BandSet
 from xsoilcnn.cube.layers import Layers
-from xsoilcnn.mapping.tile import halo_for
+from xsoilcnn.ensemble.fitted_model import FittedModel
+from xsoilcnn.geo.coordinates import GridCoords
+from xsoilcnn.geo.extent import resolve_extent
+from xsoilcnn.geo.grid import GridSlice
+from xsoilcnn.mapping.tile import halo_for, way_to_model
 from xsoilcnn.samples.dataset import require_predictors
 from xsoilcnn.samples.declarations import require_whole_codes
 from xsoilcnn.samples.recipe import EDGES, Edge
-from xsoilcnn.training.bands import BandSet
-from xsoilcnn.training.ensemble import Ensemble
 
 TileSize = int | tuple[int, int] | None
 
@@ -28,7 +27,7 @@ class Request:
 
     layers: Layers
     bands: BandSet
-    span: Span
+    span: GridSlice
     tile: tuple[int, int] | None
     edge: Edge
 
@@ -39,7 +38,7 @@ class Request:
         bands: BandSet,
         extent: Any,
         tile_size: TileSize,
-        ensemble: Ensemble | None = None,
+        ensemble: FittedModel | None = None,
         edge: Edge | None = None,
     ) -> "Request":
         edge = edge or (ensemble.recipe.edge if ensemble else "fill")
@@ -51,11 +50,11 @@ class Request:
             ensemble.require_resolution(layers.grid.resolution, "The cube has")
         if as_text := [predictor.name for predictor in predictors if predictor.labels]:
             raise ValueError(
-                f"The model learned the classes of {listing(as_text)} as text, and a raster holds codes. "
+                f"The model learned the classes of {join_names(as_text)} as text, and a raster holds codes. "
                 "Put the raster's codes in the table, and train again."
             )
         rows, columns = tile_size if isinstance(tile_size, tuple | list) else (tile_size, tile_size)
-        tile = None if tile_size is None else (whole_number("tile_size", rows), whole_number("tile_size", columns))
+        tile = None if tile_size is None else (as_integer("tile_size", rows), as_integer("tile_size", columns))
         span, area = resolve_extent(layers.grid, extent)
         to_model = way_to_model(ensemble, layers.grid.crs) if ensemble else None
         layers = layers.as_predictors(predictors, bands.dissimilarity.training_values)
@@ -75,7 +74,7 @@ class Request:
         return halo_for(self.bands, self.edge)
 
     @cached_property
-    def frame(self) -> Frame:
+    def frame(self) -> GridCoords:
         """The map's."""
         return self.layers.frame.part(self.span)
 
@@ -87,9 +86,3 @@ class Request:
         return self.frame.dataset(self.bands.variables(planes, (layers.time, *dims))).assign_coords(
             {layers.time: layers.times}
         )
-
-
-def way_to_model(ensemble: Ensemble, crs: CRS) -> Transformer | None:
-    """From `crs` to that of the training points, if the model reads coordinates and the two differ."""
-    own = CRS.from_wkt(ensemble.recipe.crs)
-    return transformer(crs, own) if ensemble.final.learner.reads_coordinates and not own.equals(crs) else None

@@ -7,24 +7,24 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xsoilcnn._formats import digest
-from xsoilcnn._storage import Location
-from xsoilcnn._workers import Workers
+from xsoilcnn._core.formats import digest
+from xsoilcnn._core.storage import Location
+from xsoilcnn._core.workers import Workers
+from xsoilcnn.applicability.dissimilarity import Dissimilarity
+from xsoilcnn.bands.catalogue import describe
 from xsoilcnn.cube import stores
-from xsoilcnn.cube.filling import Filling, fill, sound_tiles, tile_that_fits
-from xsoilcnn.cube.grid import Span
-from xsoilcnn.cube.reading import read_block
+from xsoilcnn.cube.blocks import read_block
+from xsoilcnn.cube.tile_jobs import TileJob, fill, sound_tiles, tile_that_fits
+from xsoilcnn.ensemble.fitted_model import FittedModel
+from xsoilcnn.ensemble.storage import full_digest
+from xsoilcnn.geo.grid import GridSlice
 from xsoilcnn.mapping.probe import Probe, plan_probe, probe_note
 from xsoilcnn.mapping.request import Request
 from xsoilcnn.mapping.tile import predict_tile
-from xsoilcnn.training.catalogue import describe
-from xsoilcnn.training.ensemble import Ensemble
-from xsoilcnn.training.identity import full_digest
-from xsoilcnn.uncertainty.dissimilarity import Dissimilarity
 
 
 def map_to_store(
-    request: Request, ensemble: Ensemble | None, location: Location, probe: bool, verify: bool, progress: bool | None
+    request: Request, ensemble: FittedModel | None, location: Location, probe: bool, verify: bool, progress: bool | None
 ) -> xr.Dataset:
     with stores.locked(location):
         _fill_store(request, ensemble, location, probe, verify, progress)
@@ -32,7 +32,7 @@ def map_to_store(
 
 
 def _fill_store(
-    request: Request, ensemble: Ensemble | None, location: Location, probe: bool, verify: bool, progress: bool | None
+    request: Request, ensemble: FittedModel | None, location: Location, probe: bool, verify: bool, progress: bool | None
 ) -> None:
     layers, names, bands = request.layers, request.names, request.bands
     record: dict[str, Any] = {
@@ -47,7 +47,7 @@ def _fill_store(
         "precision": bands.hardware.precision,
     } | ({"tile": request.tile} if request.tile else {})
     record, state = stores.claim(location, record, {"tile": default_tile(request)})
-    filling = filling_for(request, location, tuple(record["tile"]))
+    filling = tile_job_for(request, location, tuple(record["tile"]))
     workers = Workers(filling, progress, durable=True)
 
     is_laid_out = stores.is_laid_out([filling.store], state)
@@ -76,22 +76,22 @@ def default_tile(request: Request) -> tuple[int, int]:
     return request.tile or (side, side)
 
 
-def filling_for(request: Request, location: Location, tile: Any) -> Filling:
+def tile_job_for(request: Request, location: Location, tile: Any) -> TileJob:
     bands = request.bands
     planes = {band.name: len(band.planes) * (len(band.planes) > 1) for band in bands.bands}
     store = stores.TileStore(location, request.frame, tile, request.layers.steps(request.names), planes)
     function = partial(predict_tile, bands=bands, edge=request.edge)
-    return Filling(
+    return TileJob(
         request.layers.only(request.names), request.names, request.span, request.halo, function, store, bands.area
     )
 
 
-def _itself(filling: Filling) -> Filling:
+def _itself(filling: TileJob) -> TileJob:
     return filling
 
 
-def _read_window(cell: list[int], window: int, filling: Filling) -> np.ndarray:
-    return read_block(filling.layers, filling.names, cell[0], Span(cell[1], cell[2], 1, 1).grown(window // 2))
+def _read_window(cell: list[int], window: int, filling: TileJob) -> np.ndarray:
+    return read_block(filling.layers, filling.names, cell[0], GridSlice(cell[1], cell[2], 1, 1).grown(window // 2))
 
 
 def _applicability_digest(core: Dissimilarity) -> str:

@@ -9,17 +9,17 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from xsoilcnn._checks import listing, number, require_choice, require_known
+from xsoilcnn._core.checks import as_float, join_names, require_choice, require_known
+from xsoilcnn.bands.axes import band_units, targets_in
 from xsoilcnn.cube.axes import with_regular_axes
-from xsoilcnn.cube.frame import Frame
-from xsoilcnn.cube.regions import Regions
 from xsoilcnn.cube.stores import require_complete
+from xsoilcnn.ensemble import calibration
+from xsoilcnn.ensemble.fitted_model import FittedModel
+from xsoilcnn.ensemble.storage import require_made_by
+from xsoilcnn.geo.coordinates import GridCoords
+from xsoilcnn.geo.regions import Regions
 from xsoilcnn.mapping.zonal import sum_by_region
-from xsoilcnn.samples.units import SQUARE_METRES, unit_spelling
-from xsoilcnn.training import calibration
-from xsoilcnn.training.axes import band_units, targets_in
-from xsoilcnn.training.ensemble import Ensemble
-from xsoilcnn.training.identity import require_made_by
+from xsoilcnn.targets.units import SQUARE_METRES, unit_spelling
 from xsoilcnn.uncertainty.aggregation import ErrorField
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ SIDE_IN_MEMORY = 1024
 def region_totals(
     maps: xr.Dataset,
     source: Any,
-    ensemble: Ensemble,
+    ensemble: FittedModel,
     name: str | None,
     level: float,
     area_units: str,
@@ -42,10 +42,10 @@ def region_totals(
     progress: bool | None,
 ) -> pd.DataFrame:
     require_complete(maps.attrs, "The map")
-    number("level", level, below=1, zero=False)
+    as_float("level", level, below=1, zero=False)
     require_choice("area_units", area_units := unit_spelling(str(area_units)), SQUARE_METRES)
     maps = with_regular_axes(maps)
-    frame = Frame.of(maps)
+    frame = GridCoords.of(maps)
     band = _mean_band(maps, ensemble, name)
     # The AOA's own dimensions come last, so that its planes repeat along the band's.
     last = [dim for dim in (maps["aoa"].dims if "aoa" in maps else ()) if dim not in frame.dims]
@@ -81,11 +81,11 @@ def region_totals(
     return table.assign(total_units=units)
 
 
-def error_field(ensemble: Ensemble, target: int) -> ErrorField:
+def error_field(ensemble: FittedModel, target: int) -> ErrorField:
     """From the out-of-fold errors of a target's mean."""
     if (key := (ErrorField, target)) not in ensemble.memo:
         names, mean = ensemble.recipe.targets, calibration.mean_of(ensemble, "global", None, target)
-        rows = {t: calibration.rows_of(ensemble.own.rows, names[t], "cv") for t in mean.needs}
+        rows = {t: calibration.rows_of(ensemble.primary_cv.rows, names[t], "cv") for t in mean.needs}
         means, own = mean.function(*(part.predicted.to_numpy() for part in rows.values())), rows[target]
         points = ensemble.space.embed(own.x.to_numpy(), own.y.to_numpy())
         observed, folds = own.observed.to_numpy(), own.fold.to_numpy()
@@ -112,10 +112,12 @@ def _line(
     return dict(zip(COLUMNS, values, strict=True))
 
 
-def _mean_band(maps: xr.Dataset, ensemble: Ensemble, name: str | None) -> xr.DataArray:
+def _mean_band(maps: xr.Dataset, ensemble: FittedModel, name: str | None) -> xr.DataArray:
     present = list(map(str, maps.data_vars))
     if name is None and not (name := next((mean for mean in MEANS if mean in present), None)):
-        raise ValueError(f"The map has no mean among {listing(present)}. Map it with the default bands, or pass band=.")
+        raise ValueError(
+            f"The map has no mean among {join_names(present)}. Map it with the default bands, or pass band=."
+        )
     require_known([name], present, "band")
     band = maps[name]
     if name.startswith("smeared_mean") or band.attrs.get("summable") == "yes":
@@ -125,13 +127,13 @@ def _mean_band(maps: xr.Dataset, ensemble: Ensemble, name: str | None) -> xr.Dat
     targets = targets_in(band, ensemble.recipe).values.ravel()
     if transformed := [ensemble.recipe.targets[t] for t in targets if ensemble.recipe.scales[t]]:
         raise ValueError(
-            f"{name} of {listing(transformed)} is a back-transformed median, whose sum is biased. Map smeared_mean, "
+            f"{name} of {join_names(transformed)} is a back-transformed median, whose sum is biased. Map smeared_mean, "
             "or add it with maps.assign(smeared_mean=maps.dsm.smear(model))."
         )
     return band
 
 
-def _north_up(band: xr.DataArray, frame: Frame) -> da.Array:
+def _north_up(band: xr.DataArray, frame: GridCoords) -> da.Array:
     chunks = {} if band.chunks else dict.fromkeys(band.dims, -1) | dict.fromkeys(frame.dims, SIDE_IN_MEMORY)
     return frame.flip(band.chunk(chunks).data)
 

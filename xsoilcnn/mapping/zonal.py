@@ -11,14 +11,12 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._graphs import as_one_key, chunk_edges, merged_in_tree
-from xsoilcnn._progress import following_dask
-from xsoilcnn.cube.areas import cell_areas
-from xsoilcnn.cube.grid import Grid, Span, transformer
-from xsoilcnn.cube.regions import covered_cells, within
-from xsoilcnn.cube.sphere import Space
-from xsoilcnn.uncertainty.aggregation import ErrorSize
-from xsoilcnn.uncertainty.lumps import lump
+from xsoilcnn._core.display import dask_progress_bar
+from xsoilcnn._core.workers import as_one_key, chunk_edges, merged_in_tree
+from xsoilcnn.geo.geodesy import Space, cell_areas
+from xsoilcnn.geo.grid import Grid, GridSlice, transformer
+from xsoilcnn.geo.regions import covered_cells, within
+from xsoilcnn.uncertainty.aggregation import ErrorSize, block_sums
 
 # About how many squares a region's cells are lumped into, and the most that its outline may cross.
 LUMPS, LUMPS_ON_OUTLINE = 400, 1500
@@ -62,11 +60,11 @@ def sum_by_region(
     shared, tasks = as_one_key((sizes, space), "errors"), []
     edges = chunk_edges(rows), chunk_edges(columns)
     for ((top, bottom), (left, right)), *own in zip(product(*edges), *blocks, strict=True):
-        span, met = Span(top, left, bottom - top, right - left), tree.query(shapely.box(left, top, right, bottom))
+        span, met = GridSlice(top, left, bottom - top, right - left), tree.query(shapely.box(left, top, right, bottom))
         pieces = {int(i): (piece, sides[i]) for i in met if not (piece := within(shapes[i], span)).is_empty}
         if pieces:
             tasks.append(dask.delayed(_Chunk(grid, span, pieces).sum)(shared, *own))
-    with following_dask("Summing", progress):
+    with dask_progress_bar("Summing", progress):
         return merged_in_tree(_merge, tasks).compute() if tasks else {}
 
 
@@ -75,7 +73,7 @@ class _Chunk:
     """`pieces` holds, by region, its shape within `span` and the side of its squares."""
 
     grid: Grid
-    span: Span
+    span: GridSlice
     pieces: dict[int, tuple[Any, int]]
 
     def sum(
@@ -101,7 +99,7 @@ class _Chunk:
                 beyond = (area * outside[plane % len(outside), cells]).sum(where=mapped)
                 total, gaps = (area * means).sum(where=mapped), area.sum(where=placed & ~mapped)
                 by_plane.append([area.sum(where=mapped), total, beyond, gaps])
-                lumps.append(lump(members, len(squares), np.where(mapped, area * size(means), np.nan), points))
+                lumps.append(block_sums(members, len(squares), np.where(mapped, area * size(means), np.nan), points))
             found[region] = Sums(np.array(by_plane), squares, np.stack(lumps, axis=1))
         return found
 

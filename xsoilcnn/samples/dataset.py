@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from xsoilcnn._checks import listing, require_known
-from xsoilcnn._filenames import with_original_names
-from xsoilcnn._formats import reading
+from xsoilcnn._core.checks import join_names, require_known
+from xsoilcnn._core.formats import reporting_damage
+from xsoilcnn._core.storage import with_original_names
 from xsoilcnn.cube.predictors import Predictor
-from xsoilcnn.cube.windows import central
+from xsoilcnn.cube.tiles import central
 from xsoilcnn.samples.points import Points
 from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE, Recipe
 from xsoilcnn.tables.cells import as_text
@@ -85,12 +85,12 @@ class Samples:
         self._dataset = with_original_names(dataset)
         if not set(PATCH_DIMS) <= set(dataset.dims):
             raise ValueError(
-                f"Samples need the dimensions {listing(PATCH_DIMS)}. Select with a list, as in "
+                f"Samples need the dimensions {join_names(PATCH_DIMS)}. Select with a list, as in "
                 "samples.isel(sample=[0]), to keep one."
             )
         cells = ("grid_row", "grid_column") if self.recipe.resolution else ()
         if lost := [name for name in ("patches", "sample", "predictor", "x", "y", *cells) if name not in dataset]:
-            raise ValueError(f"The samples have lost {listing(lost)}. Restore them, or prepare them again.")
+            raise ValueError(f"The samples have lost {join_names(lost)}. Restore them, or prepare them again.")
         by_name = {predictor.name: predictor for predictor in self.recipe.predictors}
         names = dataset["predictor"].values.tolist()
         require_known(names, by_name, "predictor")
@@ -123,7 +123,7 @@ class Samples:
         return self._table(QUALITY_ATTRIBUTE, "predictor")
 
     def _table(self, attribute: str, index: str) -> pd.DataFrame:
-        with reading(f"The samples' attribute {attribute}", ValueError):
+        with reporting_damage(f"The samples' attribute {attribute}", ValueError):
             return pd.DataFrame(json.loads(self._dataset.attrs[attribute])).set_index(index)
 
     @property
@@ -183,7 +183,7 @@ class Samples:
         selected = selected if names == list(own) else selected.sel(predictor=names)
         if mixed := [wanted.name for wanted in predictors if bool(wanted.labels) != bool(own[wanted.name].labels)]:
             raise ValueError(
-                f"The classes of {listing(mixed)} are text on one side and numbers on the other. "
+                f"The classes of {join_names(mixed)} are text on one side and numbers on the other. "
                 "Give them to the model in the form that it was trained on."
             )
         return np.ascontiguousarray(selected.transpose(*PATCH_DIMS).values, np.float32)
@@ -194,8 +194,8 @@ def require_predictors(needed: Iterable[Predictor], present: Iterable[str], subj
     missing = [predictor.name for predictor in needed if predictor.name not in present]
     if missing:
         raise ValueError(
-            f"{subject} the model's predictors {listing(missing)}. Predictors match by name, so add or "
-            f"rename them. Present are: {listing(present)}."
+            f"{subject} the model's predictors {join_names(missing)}. Predictors match by name, so add or "
+            f"rename them. Present are: {join_names(present)}."
         )
 
 

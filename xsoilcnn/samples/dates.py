@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._checks import listing, require_choice
+from xsoilcnn._core.checks import join_names, require_choice
 from xsoilcnn.tables.cells import as_text, numeric_column, row_name
 from xsoilcnn.tables.names import require_column
 
@@ -32,7 +32,7 @@ def match_steps(table: pd.DataFrame, name: str | None, times: np.ndarray, period
     if name is None:
         raise ValueError(
             f"The cube has {len(times)} time steps, so each point needs a date. Name that column with time=, "
-            f"or select or average the cube along time. The columns are: {listing(table.columns, 30)}."
+            f"or select or average the cube along time. The columns are: {join_names(table.columns, 30)}."
         )
     if times.dtype.kind in "iuf":
         own = _dates(table[name], "Y").year if period == "Y" else pd.Index(numeric_column(table, name, "time column"))

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._checks import as_names, listing, require_known
+from xsoilcnn._core.checks import as_names, join_names, require_known
 from xsoilcnn.cube.predictors import (
     HISTORY,
     MAX_CODE,
@@ -88,7 +88,7 @@ def settle_types(predictors: Sequence[Predictor], centres: np.ndarray, dummy: Du
             _check_classes(predictor.name, values)
         elif predictor.type == "dummy" and not np.isin(values, (0, 1)).all():
             raise ValueError(
-                f"{predictor.name!r} is declared a dummy, but holds {listing(np.setdiff1d(values, (0, 1)), 3)}. "
+                f"{predictor.name!r} is declared a dummy, but holds {join_names(np.setdiff1d(values, (0, 1)), 3)}. "
                 "A dummy is 0 or 1; declare class codes with categorical=."
             )
         elif predictor.type == "continuous" and isinstance(dummy, str) and dummy == "auto":

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._checks import listing, require_choice
+from xsoilcnn._core.checks import join_names, require_choice
 from xsoilcnn.cube.nodata import undeclared_codes
 from xsoilcnn.tables.cells import as_text, is_blank, numeric_column, row_name
 from xsoilcnn.tables.names import require_column, words_of
@@ -49,7 +49,9 @@ def read_depths(table: pd.DataFrame, top: str, bottom: str) -> tuple[np.ndarray,
             "top and the bottom a column each."
         )
     if len(units := set(parts[2].dropna().str.lower()) - {"", "cm"}):
-        raise ValueError(f"The ranges in {top!r} end in {listing(sorted(units))}. Remove that, and pass depth_units=.")
+        raise ValueError(
+            f"The ranges in {top!r} end in {join_names(sorted(units))}. Remove that, and pass depth_units=."
+        )
     parts[0] = parts[0].str.replace("+", "-")
     ends = pd.DataFrame({top: pd.concat([parts[0], parts[1]]).to_numpy()})
     upper, lower = numeric_column(ends, top, "depth column").reshape(2, -1)
@@ -75,7 +77,7 @@ def centimetres_per_unit(names: tuple[str, str], upper: np.ndarray, lower: np.nd
     require_choice("depth_units", units, [*CENTIMETRES, None])
     if units is not None:
         return CENTIMETRES[units]
-    subject = f"The depths in {listing(dict.fromkeys(names))}"
+    subject = f"The depths in {join_names(dict.fromkeys(names))}"
     remedy = "If they are in cm, pass depth_units='cm'. If not, name their unit, as in depth_units={!r}."
     named = {unit for name in names if (unit := unit_in_name(name))}
     if other := sorted(named - {"cm"}):

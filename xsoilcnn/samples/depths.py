@@ -9,11 +9,11 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._checks import listing, require_unique
+from xsoilcnn._core.checks import join_names, require_unique
+from xsoilcnn._core.groups import number_groups
+from xsoilcnn.samples.checks import MAX_POOLED_SHARE, share_at_one_depth
 from xsoilcnn.samples.depth_columns import DepthUnits, centimetres_per_unit, read_depths
-from xsoilcnn.samples.groups import number_groups
 from xsoilcnn.samples.points import Points
-from xsoilcnn.samples.pooling import MAX_POOLED_SHARE, share_at_one_depth
 from xsoilcnn.tables.cells import row_name
 
 logger = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ def find_layers(
     layers, member, counts = np.unique(bounds, axis=0, return_inverse=True, return_counts=True)
     if automatic and len(layers) == 1:
         return None
-    subject = f"The columns {listing(names)}"
+    subject = f"The columns {join_names(names)}"
     if _are_layers(layers):
         # The layers of `harmonize_depths` are in cm, however thick.
         units = units or ("cm" if "faults" in table.attrs else None)

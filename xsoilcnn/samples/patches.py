@@ -15,7 +15,7 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
-from xsoilcnn._kernel import kernel
+from xsoilcnn._core.compute import kernel
 
 VALUES_PER_CHUNK = 2**24
 

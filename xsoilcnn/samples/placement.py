@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from pyproj import CRS
 
-from xsoilcnn.cube.grid import Grid
+from xsoilcnn.geo.grid import Grid
 from xsoilcnn.samples.points import Points
 from xsoilcnn.tables.cells import row_name
 
@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 # Points look swapped if this share of them is lost, and a swap would lose no more than this share of that number.
 SUSPECT_LOSS, LOSS_AFTER_SWAP = 0.1, 0.25
 # Fewer could be rescued by chance.
-LEAST_LOST = 5
+MIN_LOST = 5
 
 
 def require_on_earth(points: Points) -> None:
@@ -106,7 +106,7 @@ def _swapped_cells(points: Points, grid: Grid) -> tuple[np.ndarray, np.ndarray, 
 
 def _is_clearly_better(among: np.ndarray, given: np.ndarray, swapped: np.ndarray) -> bool:
     lost, lost_swapped = np.sum(among & ~given), np.sum(among & ~swapped)
-    return bool(lost >= max(LEAST_LOST, SUSPECT_LOSS * among.sum()) and lost_swapped <= LOSS_AFTER_SWAP * lost)
+    return bool(lost >= max(MIN_LOST, SUSPECT_LOSS * among.sum()) and lost_swapped <= LOSS_AFTER_SWAP * lost)
 
 
 def _swapped_error(points: Points, place: str, among: np.ndarray, given: np.ndarray, swapped: np.ndarray) -> ValueError:

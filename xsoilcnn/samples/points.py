@@ -10,8 +10,8 @@ import pandas as pd
 from pyproj import CRS
 from pyproj.exceptions import CRSError
 
-from xsoilcnn._checks import listing
-from xsoilcnn.cube.grid import transformer
+from xsoilcnn._core.checks import join_names
+from xsoilcnn.geo.grid import transformer
 from xsoilcnn.tables.cells import numeric_column
 from xsoilcnn.tables.coordinates import find_text_geometry, read_angles
 from xsoilcnn.tables.files import TableSource, read_table
@@ -93,7 +93,7 @@ def _point_coordinates(geometry: Any) -> tuple[np.ndarray, np.ndarray]:
         geometry = geometry.get_geometry(0)
     if others := set(geometry.geom_type[~geometry.is_empty].dropna()) - {"Point"}:
         raise ValueError(
-            f"The points include {listing(sorted(others))} geometries. Give one point per row, for example their "
+            f"The points include {join_names(sorted(others))} geometries. Give one point per row, for example their "
             "centroids from a GIS, or points.set_geometry(points.representative_point())."
         )
     return geometry.x.to_numpy(), geometry.y.to_numpy()
@@ -124,9 +124,9 @@ def _stated_crs(crs: Any, hint: str = "") -> CRS:
 def _coordinate_columns(table: pd.DataFrame) -> tuple[str, str]:
     pairs = coordinate_pairs(table.columns)
     if len(pairs) != 1:
-        found = f"several pairs of coordinates: {listing(pairs)}" if pairs else "no x and y, or lon and lat"
+        found = f"several pairs of coordinates: {join_names(pairs)}" if pairs else "no x and y, or lon and lat"
         raise ValueError(
             f"The points have {found}. Name the coordinates with x= and y=. "
-            f"The columns are: {listing(table.columns, 30)}."
+            f"The columns are: {join_names(table.columns, 30)}."
         )
     return pairs[0]

@@ -7,24 +7,22 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xsoilcnn._checks import as_windows, number, require_choice
-from xsoilcnn._storage import Location, StorageOptions
+from xsoilcnn._core.checks import as_float, as_windows, require_choice
+from xsoilcnn._core.storage import Location, StorageOptions
 from xsoilcnn.cube.layers import Layers
-from xsoilcnn.samples import advice
+from xsoilcnn.samples import checks as advice
 from xsoilcnn.samples.dataset import assemble
 from xsoilcnn.samples.dates import NO_DATE, NO_STEP, Period, match_steps, time_column
 from xsoilcnn.samples.declarations import Dummies, Names, declare_predictors, settle_types
 from xsoilcnn.samples.depth_columns import DepthUnits
 from xsoilcnn.samples.depths import DepthColumns, depth_names
-from xsoilcnn.samples.inspection import Inspection, inspect_windows
-from xsoilcnn.samples.keeping import VALUES_IN_MEMORY, InMemory, InStore
+from xsoilcnn.samples.patch_cache import VALUES_IN_MEMORY, InMemory, InStore
 from xsoilcnn.samples.patches import Windows
 from xsoilcnn.samples.placement import misplacement, require_unswapped_on_data, require_unswapped_on_grid
 from xsoilcnn.samples.points import Points, read_points
 from xsoilcnn.samples.recipe import EDGES, Edge, Recipe
-from xsoilcnn.samples.screening import Screening, quality_record
-from xsoilcnn.samples.snapping import snap
-from xsoilcnn.samples.subsample import Subsample
+from xsoilcnn.samples.scan import PatchScan, scan_patches, snap
+from xsoilcnn.samples.screening import Screening, Subsample, quality_record
 from xsoilcnn.samples.targets import Composition, Minimum, TableNodata, Targets, TransformChoice
 from xsoilcnn.tables.files import TableSource
 
@@ -136,7 +134,7 @@ def prepare(
     targets = Targets.declared(target, transform, composition, units, target_min, target_nodata)
     sizes = as_windows(windows)
     require_choice("edge", edge, EDGES)
-    number("snap_metres", snap_metres)
+    as_float("snap_metres", snap_metres)
     subsample = Subsample(**subsample) if isinstance(subsample, Mapping) else subsample
     layers = Layers(cube)
     grid = layers.grid
@@ -178,13 +176,13 @@ def prepare(
     fits = examined.sum() * len(predictors) * sizes[-1] ** 2 <= VALUES_IN_MEMORY
     place = InStore(Location(store, storage_options)) if store is not None else InMemory() if fits else None
 
-    def look() -> Inspection:
+    def look() -> PatchScan:
         windows = Windows(stack, cells[examined], sizes[-1] if place or edge == "strict" else 1, grid.wraps)
-        return inspect_windows(windows, predictors, place.keeper(windows) if place else None)
+        return scan_patches(windows, predictors, place.keeper(windows) if place else None)
 
     def has_data(which: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         centres = Windows(stack, np.column_stack([steps[which], rows, columns]), 1, grid.wraps)
-        return inspect_windows(centres, predictors, None).missing.sum(axis=1) == 0
+        return scan_patches(centres, predictors, None).missing.sum(axis=1) == 0
 
     found = look()
     moved = np.zeros(len(rows))

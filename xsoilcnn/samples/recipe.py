@@ -6,11 +6,11 @@ from typing import Any, Literal
 import xarray as xr
 from pyproj import CRS
 
-from xsoilcnn._formats import reading, seal, unseal
-from xsoilcnn.cube.grid import Resolution
+from xsoilcnn._core.formats import dump_record, load_record, reporting_damage
 from xsoilcnn.cube.predictors import Predictor
+from xsoilcnn.geo.grid import Resolution
 from xsoilcnn.samples.depths import Layer, depth_label
-from xsoilcnn.samples.transforms import ScaleName, Transforms
+from xsoilcnn.targets.transforms import ScaleName, Transforms
 
 Edge = Literal["fill", "strict"]
 EDGES = ("fill", "strict")
@@ -77,7 +77,7 @@ class Recipe:
         return [[p.name, p.type, p.na_below, p.nodata, p.limits, p.labels] for p in self.predictors]
 
     def to_json(self) -> str:
-        return seal("samples", asdict(self))
+        return dump_record("samples", asdict(self))
 
     @classmethod
     def of(cls, samples: xr.Dataset) -> "Recipe":
@@ -90,8 +90,8 @@ class Recipe:
 
     @classmethod
     def from_json(cls, text: str, subject: str = "The samples' recipe") -> "Recipe":
-        fields = unseal("samples", text, subject)
-        with reading(subject):
+        fields = load_record("samples", text, subject)
+        with reporting_damage(subject):
             fields |= {key: tuple(fields[key]) for key in ("targets", "units", "scales", "windows")}
             fields["depths"] = tuple(map(tuple, fields["depths"]))
             fields["predictors"] = tuple(map(Predictor.from_dict, fields["predictors"]))

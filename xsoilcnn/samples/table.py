@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from xsoilcnn._checks import as_names, listing, require_known, require_unique
-from xsoilcnn._warn import warn_user
+from xsoilcnn._core.checks import as_names, join_names, require_known, require_unique
+from xsoilcnn._core.warnings import warn_user
 from xsoilcnn.cube.nodata import NodataSearch, holds
 from xsoilcnn.cube.predictors import Predictor, code_of, find_missing
 from xsoilcnn.samples.dataset import assemble
@@ -75,7 +75,7 @@ def from_table(
     if not names:
         raise ValueError("predictors is empty. Name the columns to predict from.")
     if leaked := [name for name in names if name in targets.properties]:
-        raise ValueError(f"{listing(leaked)} is both a target and a predictor. Take it out of predictors.")
+        raise ValueError(f"{join_names(leaked)} is both a target and a predictor. Take it out of predictors.")
     targets, points = targets.by_depth(points, depth, depth_units, profile, time_column(points.table, time), names)
     screening = Screening(points, targets, profile)
     declared = declare_predictors(
@@ -150,7 +150,7 @@ def _read_predictor(table: pd.DataFrame, predictor: Predictor) -> tuple[Predicto
     letters = pd.Series(labels).str.casefold().str.strip(" .,;")
     if alike := np.array(labels)[letters.duplicated(keep=False)].tolist():
         warn_user(
-            f"The classes {listing(alike)} of {predictor.name!r} differ only in case or punctuation, and count as "
+            f"The classes {join_names(alike)} of {predictor.name!r} differ only in case or punctuation, and count as "
             "separate. If they are the same, spell them alike."
         )
     codes = text.map({label: code_of(label) for label in labels})

@@ -9,17 +9,24 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._checks import as_names, listing, require_choice, require_known, require_unique
+from xsoilcnn._core.checks import as_names, join_names, require_choice, require_known, require_unique
 from xsoilcnn.cube.nodata import USUAL_CODES, spell, undeclared_codes
-from xsoilcnn.samples.compositions import TEXTURE, from_log_ratios, to_log_ratios
+from xsoilcnn.samples.checks import refuse_pooled_layers
 from xsoilcnn.samples.declarations import Names, target_units
 from xsoilcnn.samples.depth_columns import DepthUnits
 from xsoilcnn.samples.depths import DepthColumns, Layer, find_layers, number_places, one_row_per_profile, target_names
 from xsoilcnn.samples.points import Points
-from xsoilcnn.samples.pooling import refuse_pooled_layers
-from xsoilcnn.samples.transforms import PART, ScaleName, TransformName, Transforms
 from xsoilcnn.tables.cells import as_text, numeric_column, row_name
 from xsoilcnn.tables.names import require_column
+from xsoilcnn.targets.transforms import (
+    PART,
+    TEXTURE,
+    ScaleName,
+    TransformName,
+    Transforms,
+    from_log_ratios,
+    to_log_ratios,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +38,7 @@ TableNodata = float | Sequence[float] | None
 
 UNUSUAL_SUM = 0.1
 # Laboratories write -9999, -8888, -999.9 or 9999 for what they did not measure.
-CODE, MOST_CODES = r"(-99+|-888+|-777+|-999+[78]|999+)(\.9+)?", 5
+CODE, MAX_CODES = r"(-99+|-888+|-777+|-999+[78]|999+)(\.9+)?", 5
 COMPANION_CODE = r"-(\d)\1+|(\d)\2{2,}|-?99+\d"
 # No soil property is this large. Models and formats fill with 1e20 and more.
 HUGE = 9e19
@@ -188,7 +195,7 @@ def _codes_among(values: np.ndarray) -> list[float]:
     [-9999.0, -8888.0]
     """
     distinct = np.unique(values).astype(np.float64)
-    ends = np.union1d(distinct[:MOST_CODES], distinct[-MOST_CODES:]).tolist()
+    ends = np.union1d(distinct[:MAX_CODES], distinct[-MAX_CODES:]).tolist()
     codes = [end for end in ends if end in USUAL_CODES or abs(end) >= HUGE or re.fullmatch(CODE, f"{end:.7g}")]
     # These count only beside a usual code, which they would otherwise hide.
     companions = [end for end in ends if end not in codes and re.fullmatch(COMPANION_CODE, f"{end:.7g}")]
@@ -211,7 +218,9 @@ def _parts(composition: Composition, names: Sequence[str], with_transform: Seque
     require_known(parts, names, "target in composition:")
     require_unique(parts, "part", "Name each once.")
     if len(parts) == 1:
-        raise ValueError(f"A composition needs two or more parts, not only {listing(parts)}.")
+        raise ValueError(f"A composition needs two or more parts, not only {join_names(parts)}.")
     if twice := [name for name in parts if name in with_transform]:
-        raise ValueError(f"{listing(twice)} is modelled as a log-ratio of the composition. Take it out of transform.")
+        raise ValueError(
+            f"{join_names(twice)} is modelled as a log-ratio of the composition. Take it out of transform."
+        )
     return parts

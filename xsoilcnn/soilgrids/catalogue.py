@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import product
 from typing import NamedTuple
 
-from xsoilcnn._checks import as_names, require_known
+from xsoilcnn._core.checks import as_names, require_known
 
 
 class Property(NamedTuple):

@@ -9,10 +9,15 @@ from xml.etree import ElementTree
 import numpy as np
 from pyproj import CRS
 
-from xsoilcnn.cube.grid import Grid
+from xsoilcnn.geo.grid import Grid
 from xsoilcnn.soilgrids.catalogue import Layer
 from xsoilcnn.soilgrids.ranges import BAND
 from xsoilcnn.soilgrids.server import PermanentError, Server
+
+# Rows of a GeoTIFF at a URL. We fetch and check their bytes, and GDAL decodes them from memory.
+#
+# GDAL's own client accepts a reply that is cut short, and can then return wrong cells without an error.
+
 
 # The files name it by a private code, which PROJ rejects.
 HOMOLOSINE = "+proj=igh +datum=WGS84 +units=m"

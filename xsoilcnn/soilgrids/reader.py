@@ -16,13 +16,13 @@ import pandas as pd
 import xarray as xr
 from pyproj import CRS
 
-from xsoilcnn._checks import listing, number
-from xsoilcnn.cube.frame import Frame
-from xsoilcnn.cube.grid import Grid, metres_per_unit, transformer
+from xsoilcnn._core.checks import as_float, join_names
+from xsoilcnn._core.groups import square_blocks
 from xsoilcnn.cube.resample import COARSENING
 from xsoilcnn.cube.sources import Source, frame_of
+from xsoilcnn.geo.coordinates import GridCoords
+from xsoilcnn.geo.grid import Grid, metres_per_unit, transformer
 from xsoilcnn.samples.declarations import Names
-from xsoilcnn.samples.groups import square_blocks
 from xsoilcnn.samples.placement import require_on_earth
 from xsoilcnn.samples.points import as_crs, read_points
 from xsoilcnn.soilgrids.catalogue import Layer, choose_layers
@@ -118,7 +118,7 @@ def at_points(
     """
     layers, table = choose_layers(variables, depths, statistics), read_table(points)
     if taken := [layer.name for layer in layers if layer.name in table]:
-        raise ValueError(f"The points already have the columns {listing(taken)}. Drop or rename them first.")
+        raise ValueError(f"The points already have the columns {join_names(taken)}. Drop or rename them first.")
     given = read_points(table, x, y, crs)
     require_on_earth(given)
     projected = given.to_crs(CRS(HOMOLOSINE))
@@ -151,8 +151,8 @@ def _in_parallel(server: Server, jobs: Iterable[Any]) -> tuple[Any, ...]:
     return dask.compute(*(dask.delayed(job)() for job in jobs), scheduler="threads", num_workers=server.connections)
 
 
-def _frame_around(bounds: Any, crs: CRS, resolution: float | None) -> Frame:
-    cell = CELL / metres_per_unit(crs) if resolution is None else number("resolution", resolution, zero=False)
+def _frame_around(bounds: Any, crs: CRS, resolution: float | None) -> GridCoords:
+    cell = CELL / metres_per_unit(crs) if resolution is None else as_float("resolution", resolution, zero=False)
     west, south, east, north = np.asarray(bounds, float) if np.shape(bounds) == (4,) else np.full(4, np.nan)
     on_earth = not crs.is_geographic or (max(abs(south), abs(north)) <= 90 and max(abs(west), abs(east)) <= 360)
     east += 360 * (crs.is_geographic and west > 0 > east)
@@ -161,7 +161,7 @@ def _frame_around(bounds: Any, crs: CRS, resolution: float | None) -> Frame:
     rows, columns = (max(1, math.ceil(side / cell - 1e-6)) for side in (north - south, east - west))
     grid = Grid(west, north, cell, cell, rows, columns, crs)
     x, y = grid.centres(np.arange(rows), np.arange(columns))
-    return Frame(grid, xr.Variable("y", y), xr.Variable("x", x), (1, 1))
+    return GridCoords(grid, xr.Variable("y", y), xr.Variable("x", x), (1, 1))
 
 
 def _project(grid: Grid, places: int, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

@@ -10,8 +10,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from xsoilcnn._checks import number, whole_number
-from xsoilcnn._storage import Location
+from xsoilcnn._core.checks import as_float, as_integer
+from xsoilcnn._core.storage import Location
 from xsoilcnn.soilgrids.ranges import read_bands
 
 Result = TypeVar("Result")
@@ -54,10 +54,10 @@ class Server:
     def __post_init__(self) -> None:
         if not str(self.base_url).startswith(("http://", "https://")):
             raise ValueError(f"base_url must start with http:// or https://, not {self.base_url!r}.")
-        number("timeout", self.timeout, zero=False)
-        number("backoff", self.backoff)
-        whole_number("retries", self.retries, 0)
-        whole_number("connections", self.connections)
+        as_float("timeout", self.timeout, zero=False)
+        as_float("backoff", self.backoff)
+        as_integer("retries", self.retries, 0)
+        as_integer("connections", self.connections)
         # Resolved now, since a lazy cube is read later, perhaps from another working directory.
         object.__setattr__(self, "cache", None if self.cache is None else Location(self.cache).place)
         object.__setattr__(self, "base_url", self.base_url.rstrip("/"))

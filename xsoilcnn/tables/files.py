@@ -1,4 +1,4 @@
-"""The one reader of users' tables and vector files."""
+"""The one reader of users' tables, vector files and polygons."""
 
 import os
 import re
@@ -7,14 +7,17 @@ import warnings
 import zipfile
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import pandas as pd
+from pyproj import CRS
 
-from xsoilcnn._checks import listing
-from xsoilcnn._storage import Location
+from xsoilcnn._core.checks import join_names
+from xsoilcnn._core.storage import Location
 from xsoilcnn.tables.archives import OPENERS, decompress, require_compact, require_compact_sheets, require_small_archive
+from xsoilcnn.tables.coordinates import find_text_geometry
 from xsoilcnn.tables.delimited import read_delimited
+from xsoilcnn.tables.names import coordinate_pairs
 from xsoilcnn.tables.sheets import TOP_ROWS, as_cells, find_header, to_table
 
 TableSource: TypeAlias = pd.DataFrame | str | os.PathLike[str]
@@ -187,4 +190,27 @@ def _chosen(path: Path, part: str | None, names: Collection[str], kind: str) -> 
     if part in names or (part is None and len(names) == 1):
         return part or first
     problem = f"it has no {kind} {part!r}, only" if part else f"several {kind}s hold rows:"
-    raise ValueError(f"{problem} {listing(names)}. Name one after the file, as in '{path.name}#{first}'.")
+    raise ValueError(f"{problem} {join_names(names)}. Name one after the file, as in '{path.name}#{first}'.")
+
+
+def read_shapes(source: Any, crs: CRS, what: str) -> Any:
+    """Read a file, and take bare shapely geometries to be in `crs`. Geometries that come in a table need their own.
+
+    Anything that holds no geometry is returned as it is.
+    """
+    import geopandas as gpd
+    import shapely
+
+    if isinstance(source, str | os.PathLike):
+        source = read_table(source, what=what)
+    if type(source) is pd.DataFrame and not coordinate_pairs(source.columns):
+        if (geometry := find_text_geometry(source)) is not None:
+            source = gpd.GeoDataFrame(source.drop(columns=geometry.name), geometry=geometry)
+    elif isinstance(source, shapely.Geometry | list | tuple) and shapely.is_geometry(source).all():
+        return gpd.GeoSeries(source, crs=crs)
+    if isinstance(source, gpd.GeoDataFrame | gpd.GeoSeries) and len(source) and source.crs is None:
+        raise ValueError(
+            f"The {what} have no CRS. A Shapefile keeps it in a .prj file beside the .shp. Say which one they are in, "
+            "in a GIS or with .set_crs('EPSG:...')."
+        )
+    return source

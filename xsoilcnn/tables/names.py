@@ -8,7 +8,7 @@ from itertools import count, product
 
 import pandas as pd
 
-from xsoilcnn._checks import listing, require_known, require_unique
+from xsoilcnn._core.checks import join_names, require_known, require_unique
 
 logger = logging.getLogger(__name__)
 
@@ -46,8 +46,8 @@ def spelling(name: str, columns: Collection[str]) -> str:
     alike = [column for column in columns if plain(column) == plain(name)]
     if len(alike) > 1:
         if name not in alike:
-            raise ValueError(f"{name!r} could mean any of the columns {listing(alike)}. Spell it as one of them.")
-        logger.warning("The columns %s are named alike. Taking %r, as it was spelled.", listing(alike), name)
+            raise ValueError(f"{name!r} could mean any of the columns {join_names(alike)}. Spell it as one of them.")
+        logger.warning("The columns %s are named alike. Taking %r, as it was spelled.", join_names(alike), name)
     return alike[0] if len(alike) == 1 else name
 
 
@@ -86,7 +86,7 @@ def require_column(table: pd.DataFrame, name: str, what: str) -> None:
         raise ValueError(
             f"Unknown {what} {name!r}. A Shapefile cuts names to {SHAPEFILE_NAME_LENGTH} characters, so it may be "
             f"{short[0]!r}. Give that name, or save the points as a GeoPackage. The columns are: "
-            f"{listing(table.columns, 30)}."
+            f"{join_names(table.columns, 30)}."
         )
     require_known([name], list(table.columns), what)
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 
-from xsoilcnn._checks import as_names, listing
+from xsoilcnn._core.checks import as_names, join_names
 from xsoilcnn.training.folder import SELECTION
+from xsoilcnn.training.results import SearchResult
 from xsoilcnn.training.search import frozen_selection, search_record
-from xsoilcnn.training.tuning import Tuning
 
 RULES = ("one_se", "rank1")
 
@@ -22,16 +22,16 @@ class Choice:
     time: str
 
 
-class Ledger:
+class SelectionStore:
     """A run's frozen choice. Choosing again after seeing a test score would be choosing on the test set."""
 
-    def __init__(self, tuning: Tuning) -> None:
-        self._tuning = tuning
+    def __init__(self, tuning: SearchResult) -> None:
+        self._search = tuning
         self._choice: Choice | None = None
 
     @property
     def choice(self) -> Choice | None:
-        tuning, folder = self._tuning, self._tuning.folder
+        tuning, folder = self._search, self._search.folder
         if (
             self._choice is None
             and folder
@@ -42,10 +42,10 @@ class Ledger:
 
     @property
     def chosen(self) -> str:
-        return self.choice.configs[0] if self.choice else self._tuning.by_rule("one_se")
+        return self.choice.configs[0] if self.choice else self._search.by_rule("one_se")
 
     def freeze(self, select: str | Sequence[str] | None) -> Choice:
-        tuning, frozen = self._tuning, self.choice
+        tuning, frozen = self._search, self.choice
         if select is None and frozen:
             return frozen
         rule = "one_se" if select is None else select if isinstance(select, str) and select in RULES else "manual"
@@ -55,8 +55,8 @@ class Ledger:
         if frozen:
             if not set(configs) <= set(frozen.configs):
                 raise ValueError(
-                    f"The selection was frozen as {listing(frozen.configs)} at {frozen.time}, and cannot change to "
-                    f"{listing(configs)}. To finalise several configurations, name them all in the first call."
+                    f"The selection was frozen as {join_names(frozen.configs)} at {frozen.time}, and cannot change to "
+                    f"{join_names(configs)}. To finalise several configurations, name them all in the first call."
                 )
             return Choice(configs, frozen.rule, frozen.metric, frozen.time)
         self._choice = Choice(configs, rule, tuning.metric, datetime.now(UTC).isoformat(timespec="seconds"))

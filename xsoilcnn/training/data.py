@@ -8,27 +8,22 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from xsoilcnn._caching import Caching
-from xsoilcnn._checks import listing
-from xsoilcnn._warn import warn_user
-from xsoilcnn.cube.encoding import Encoding
-from xsoilcnn.cube.outliers import with_limits
+from xsoilcnn._core.checks import join_names
+from xsoilcnn._core.warnings import warn_user
+from xsoilcnn._core.workers import Caching
+from xsoilcnn.cube.encoding import Encoding, with_limits
 from xsoilcnn.cube.predictors import Predictor, find_complete
-from xsoilcnn.cube.windows import centre_cells
-from xsoilcnn.folds.base import Resampling, plan_for
-from xsoilcnn.folds.blocks import automatic_block_size, blocks_of
+from xsoilcnn.cube.tiles import centre_cells
+from xsoilcnn.folds.base import Resampling, automatic_block_size, blocks_of, plan_for
 from xsoilcnn.folds.plan import FoldPlan
-from xsoilcnn.learners.neural.schedule import STOPPING_PARTS
-from xsoilcnn.learners.protocol import Patches
+from xsoilcnn.learners.inputs import Patches
+from xsoilcnn.learners.neural import STOPPING_PARTS
 from xsoilcnn.samples.dataset import Samples
-from xsoilcnn.samples.ranges import natural_range
 from xsoilcnn.samples.recipe import Recipe
-from xsoilcnn.samples.transforms import Transforms
+from xsoilcnn.targets.transforms import MIN_ROWS, Clamp, Transforms
+from xsoilcnn.targets.units import natural_range
 
-Clamp = tuple[float, float]
 UserClamp = tuple[float | None, float | None] | None
-
-MIN_ROWS = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +80,7 @@ class TrainingData(Caching):
         if not encoding.channels:
             raise ValueError("Every predictor is constant at the training points, so there is nothing to learn from.")
         if encoding.constant:
-            names, used = listing(predictor.name for predictor in encoding.constant), encoding.informative
+            names, used = join_names(predictor.name for predictor in encoding.constant), encoding.informative
             warn_user(f"Dropped as constant at the training points: {names}.")
             predictors, raw = tuple(predictors[i] for i in used), raw.take(used, axis=1)
         recipe = replace(samples.recipe, predictors=predictors)
@@ -190,3 +185,17 @@ def _inner_groups(plan: FoldPlan) -> np.ndarray:
     sites = plan.sites.across_dates()
     blocks = blocks_of(sites, automatic_block_size(sites, STOPPING_PARTS))
     return blocks if len(np.unique(blocks)) >= STOPPING_PARTS else plan.sites.site
+
+
+def prediction_table(data: TrainingData, rows: np.ndarray, predicted: np.ndarray, **labels: object) -> pd.DataFrame:
+    """One line per measured (row, target), in native units, indexed by sample."""
+    row, target = np.nonzero(~np.isnan(data.observed[rows]))
+    columns = {
+        **{name: np.broadcast_to(np.asarray(value), len(rows))[row] for name, value in labels.items()},
+        "target": np.array(data.recipe.targets)[target],
+        "x": data.coordinates[rows[row], 0],
+        "y": data.coordinates[rows[row], 1],
+        "observed": data.observed[rows[row], target],
+        "predicted": predicted[row, target],
+    }
+    return pd.DataFrame(columns, index=pd.Index(data.ids[rows[row]], name="sample"))

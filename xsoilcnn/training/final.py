@@ -7,24 +7,22 @@ from dataclasses import asdict, replace
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._workers import Workers
+from xsoilcnn._core.workers import Workers
+from xsoilcnn.applicability.assessment import Assessment
+from xsoilcnn.applicability.dissimilarity import Dissimilarity
 from xsoilcnn.cube.predictors import find_missing
-from xsoilcnn.cube.windows import central
+from xsoilcnn.cube.tiles import central
+from xsoilcnn.ensemble.fitted_model import CVResult, FittedModel, SeedEnsemble
 from xsoilcnn.training.choice import Choice
 from xsoilcnn.training.contributions import with_contributions
-from xsoilcnn.training.data import TrainingData
-from xsoilcnn.training.ensemble import Committee, Ensemble, Source
+from xsoilcnn.training.data import TrainingData, prediction_table
 from xsoilcnn.training.folder import run_resumably
 from xsoilcnn.training.report import report_files, shown
-from xsoilcnn.training.seeds import seeds_for
-from xsoilcnn.training.tables import prediction_table
-from xsoilcnn.training.tuning import Tuning
-from xsoilcnn.training.units import Outcome, Unit, median_of, raise_first_failure
-from xsoilcnn.uncertainty.assessment import Assessment
-from xsoilcnn.uncertainty.dissimilarity import Dissimilarity
+from xsoilcnn.training.results import SearchResult
+from xsoilcnn.training.tasks import FitResult, FitTask, median_of, raise_first_failure, seeds_for
 
 
-def named_runs(tuning: Tuning, others: Mapping[str, Tuning]) -> dict[str, Tuning]:
+def named_runs(tuning: SearchResult, others: Mapping[str, SearchResult]) -> dict[str, SearchResult]:
     """The runs that calibrate a model, its own first. Others must share its samples and leave its reserve alone."""
     own, reserved = tuning.plan.name, np.r_[tuning.plan.calibration, tuning.plan.test]
     for name, other in others.items():
@@ -47,8 +45,12 @@ def named_runs(tuning: Tuning, others: Mapping[str, Tuning]) -> dict[str, Tuning
 
 
 def finalize(
-    runs: Mapping[str, Tuning], choice: Choice, seeds: Sequence[int], with_folds: Collection[str], progress: bool | None
-) -> dict[str, Ensemble]:
+    runs: Mapping[str, SearchResult],
+    choice: Choice,
+    seeds: Sequence[int],
+    with_folds: Collection[str],
+    progress: bool | None,
+) -> dict[str, FittedModel]:
     """The ensemble of each chosen configuration. It keeps the fold models of the runs named in `with_folds`."""
     tuning = next(iter(runs.values()))
     data, plan = tuning.data, tuning.plan
@@ -57,7 +59,7 @@ def finalize(
     }
     every_row = np.r_[plan.calibration, plan.test, plan.final]
     units = {
-        (config, seed): (Unit(tuning.grid[config], plan.final, every_row, seed, keeps_member=True), "final")
+        (config, seed): (FitTask(tuning.grid[config], plan.final, every_row, seed, keeps_member=True), "final")
         for config in choice.configs
         for seed in seeds_for(tuning.grid[config], seeds)
     }
@@ -82,7 +84,7 @@ def finalize(
             )
             for name, run in runs.items()
         }
-        ensembles[config] = ensemble = Ensemble(
+        ensembles[config] = ensemble = FittedModel(
             data.recipe,
             _committee(tuning, config, plan.final, own),
             sources,
@@ -97,7 +99,7 @@ def finalize(
     return ensembles
 
 
-def provisional(tuning: Tuning, config: str, progress: bool | None) -> Ensemble:
+def provisional(tuning: SearchResult, config: str, progress: bool | None) -> FittedModel:
     """One seed round `config`'s fold models. Nothing is frozen or stored, and no reserved row is predicted."""
     tuning.require_finished(config)
     none, outcomes = tuning.plan.test[:0], dict(tuning.outcomes)
@@ -109,7 +111,7 @@ def provisional(tuning: Tuning, config: str, progress: bool | None) -> Ensemble:
     return finalize({tuning.plan.name: unreserved}, choice, tuning.seeds[:1], [tuning.plan.name], progress)[config]
 
 
-def _twin(run: Tuning, tuning: Tuning, config: str, name: str) -> str:
+def _twin(run: SearchResult, tuning: SearchResult, config: str, name: str) -> str:
     """The id, in `run`, of the configuration that `tuning` calls `config`."""
     for twin, learner in run.grid.items():
         if learner.digest == tuning.grid[config].digest:
@@ -117,27 +119,27 @@ def _twin(run: Tuning, tuning: Tuning, config: str, name: str) -> str:
     raise ValueError(f"The run {name!r} did not try {config}. Train it with model=run.configs[{config!r}].")
 
 
-def _folds_within(run: Tuning, rows: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+def _folds_within(run: SearchResult, rows: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
     """The run's folds as positions in `rows`."""
     return [
         (np.flatnonzero(np.isin(rows, train)), np.flatnonzero(np.isin(rows, held))) for train, held in run.plan.folds
     ]
 
 
-def _committee(run: Tuning, config: str, rows: np.ndarray, outcomes: Sequence[Outcome]) -> Committee:
+def _committee(run: SearchResult, config: str, rows: np.ndarray, outcomes: Sequence[FitResult]) -> SeedEnsemble:
     members = tuple(outcome.member for outcome in outcomes if outcome.member)
-    return Committee(run.grid[config], run.data.encoding(rows), members, run.data.clamps(rows))
+    return SeedEnsemble(run.grid[config], run.data.encoding(rows), members, run.data.clamps(rows))
 
 
 def _source(
-    run: Tuning,
+    run: SearchResult,
     config: str,
     own: Dissimilarity,
     final: np.ndarray,
     reserved: np.ndarray,
     workers: Workers[TrainingData],
     with_folds: bool,
-) -> Source:
+) -> CVResult:
     """Calibration material from `run`, for a model trained on `final`. `with_folds`, its fold models too."""
     data, folds = run.data, _folds_within(run, final)
     dissimilarity = own.with_folds(folds)
@@ -151,7 +153,7 @@ def _source(
             committees.append(_committee(run, config, train, outcomes))
             by_fold.append(median_of(outcomes, data, train)[measured])
     reserved_by_fold = np.reshape(by_fold, (len(committees), measured.sum()))
-    return Source(run.plan.design, rows[rows.position >= 0], dissimilarity, tuple(committees), reserved_by_fold)
+    return CVResult(run.plan.design, rows[rows.position >= 0], dissimilarity, tuple(committees), reserved_by_fold)
 
 
 def _training_table(data: TrainingData, rows: np.ndarray, window: int, predicted: np.ndarray) -> pd.DataFrame:
@@ -167,7 +169,7 @@ def _training_table(data: TrainingData, rows: np.ndarray, window: int, predicted
     return table.join(cells).assign(gaps=np.concatenate(gaps))
 
 
-def _search_behind(tuning: Tuning, config: str) -> dict[str, object]:
+def _search_behind(tuning: SearchResult, config: str) -> dict[str, object]:
     """How many configurations competed, and the values that those of `config`'s family tried."""
     family = [learner.parameters() for learner in tuning.grid.values() if learner.family == tuning.grid[config].family]
     tried = {

@@ -11,14 +11,14 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from xsoilcnn._formats import digest, reading, seal, unseal
-from xsoilcnn._storage import Location
-from xsoilcnn._workers import Workers
+from xsoilcnn._core.formats import digest, dump_record, load_record, reporting_damage
+from xsoilcnn._core.storage import Location
+from xsoilcnn._core.workers import Workers
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.protocol import Learner, Member
-from xsoilcnn.learners.tabular.regressor import Regressor
+from xsoilcnn.learners.regressor import Regressor
 from xsoilcnn.training.data import TrainingData
-from xsoilcnn.training.units import Outcome, Unit
+from xsoilcnn.training.tasks import FitResult, FitTask
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class RunFolder:
                 raise FileExistsError(f"output_dir {path} holds files that are not a run. Choose a new folder.")
             # Of two runs that start here at once, the second then finds the first one's inputs.
             fields = {"inputs": inputs, "configs": {}, "has_limits": True}
-            (path / f"{RECORD}.json").create(seal(RECORD, fields, indent=1).encode())
+            (path / f"{RECORD}.json").create(dump_record(RECORD, fields, indent=1).encode())
             record = self.read_record(RECORD) or {}
         self._record, self._names = record, dict[type, dict[str, str]]()
         if changed := [name for name, digest in inputs.items() if record["inputs"].get(name) != digest]:
@@ -59,10 +59,10 @@ class RunFolder:
 
     def read_record(self, kind: str) -> dict[str, Any] | None:
         file = self.path / f"{kind}.json"
-        return None if (content := file.read()) is None else unseal(kind, content, file)
+        return None if (content := file.read()) is None else load_record(kind, content, file)
 
     def write_record(self, kind: str, fields: Mapping[str, Any]) -> None:
-        self.write(f"{kind}.json", seal(kind, fields, indent=1).encode())
+        self.write(f"{kind}.json", dump_record(kind, fields, indent=1).encode())
 
     def name_of(self, learner: Learner) -> str:
         """The name under which its units were first stored. Its digest changes if its family gains a hyperparameter."""
@@ -70,7 +70,7 @@ class RunFolder:
         if (own := learner.digest) in configs:
             return own
         if kind not in self._names:
-            with reading(self.path / f"{RECORD}.json"):
+            with reporting_damage(self.path / f"{RECORD}.json"):
                 alike = {name: one["parameters"] for name, one in configs.items() if one["family"] == kind.family}
                 self._names[kind] = {kind.from_parameters(one).digest: name for name, one in alike.items()}
         return self._names[kind].get(own, own)
@@ -78,7 +78,7 @@ class RunFolder:
     def write(self, name: str, content: bytes) -> None:
         (self.path / name).write(content)
 
-    def save(self, unit: Unit, part: str, outcome: Outcome) -> None:
+    def save(self, unit: FitTask, part: str, outcome: FitResult) -> None:
         """The weights go apart, so that resuming need not read them; and first, so that a unit implies them."""
         learner, configs = unit.learner, self._record["configs"]
         if not isinstance(learner, Regressor) and self.name_of(learner) not in configs:
@@ -89,11 +89,11 @@ class RunFolder:
         result = {"predicted": outcome.predicted, "info": np.frombuffer(json.dumps(outcome.info).encode(), np.uint8)}
         _write_arrays(self._file("units", unit, part), result | {PART + key: one for key, one in outcome.parts.items()})
 
-    def load(self, unit: Unit, part: str) -> Outcome | None:
+    def load(self, unit: FitTask, part: str) -> FitResult | None:
         """A finished unit, with its weights if `unit` asks for them. None if it must be trained."""
         if (result := _read_arrays(self._file("units", unit, part))) is None:
             return None
-        outcome = Outcome(result["predicted"], json.loads(result["info"].tobytes()))
+        outcome = FitResult(result["predicted"], json.loads(result["info"].tobytes()))
         outcome.parts = {name.removeprefix(PART): one for name, one in result.items() if name.startswith(PART)}
         if unit.keeps_member:
             if (weights := _read_arrays(self._file("weights", unit, part))) is None:
@@ -101,20 +101,20 @@ class RunFolder:
             outcome.member = Member(unit.seed, weights, outcome.info)
         return outcome
 
-    def _file(self, kind: str, unit: Unit, part: str) -> Location:
+    def _file(self, kind: str, unit: FitTask, part: str) -> Location:
         return self.path / f"{kind}/{self.name_of(unit.learner)}-{part}-seed{unit.seed}.safetensors"
 
 
 def run_resumably(
-    workers: Workers[TrainingData], units: Mapping[Any, tuple[Unit, str]], folder: RunFolder | None, label: str
-) -> dict[Any, Outcome]:
+    workers: Workers[TrainingData], units: Mapping[Any, tuple[FitTask, str]], folder: RunFolder | None, label: str
+) -> dict[Any, FitResult]:
     """Run the (unit, part) pairs that `folder` does not hold yet, and store each as it finishes."""
     if folder is None:
         return dict(zip(units, workers.run([unit for unit, _ in units.values()], label), strict=True))
     found = {key: folder.load(*pair) for key, pair in units.items()}
     missing = [key for key, outcome in found.items() if outcome is None]
 
-    def store(index: int, outcome: Outcome) -> None:
+    def store(index: int, outcome: FitResult) -> None:
         unit, part = units[missing[index]]
         if outcome.error is None:
             folder.save(unit, part, outcome)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._display import Summarised, Summary
-from xsoilcnn._workers import Workers
+from xsoilcnn._core.display import Summarised, Summary
+from xsoilcnn._core.workers import Workers
 from xsoilcnn.evaluation.metrics import METRICS, score
 from xsoilcnn.evaluation.ranking import direction
 from xsoilcnn.training.choice import Choice
 from xsoilcnn.training.data import TrainingData
-from xsoilcnn.training.tuning import Tuning
-from xsoilcnn.training.units import median_of
+from xsoilcnn.training.results import SearchResult
+from xsoilcnn.training.tasks import median_of
 
 REPLICATES = 200
 
@@ -52,7 +52,7 @@ class Optimism(Summarised):
         return Summary("xsoilcnn.Optimism", facts, self.table[["cv_rank", "test_rank", "ccc", "nse", "rmse", "mae"]])
 
 
-def score_test_grid(tuning: Tuning, choice: Choice | None, progress: bool | None) -> Optimism:
+def score_test_grid(tuning: SearchResult, choice: Choice | None, progress: bool | None) -> Optimism:
     data, plan, metric = tuning.data, tuning.plan, tuning.metric
     if not len(plan.test):
         raise ValueError("This run has no test set. Give its design a test_frac above 0.")
@@ -89,7 +89,7 @@ def score_test_grid(tuning: Tuning, choice: Choice | None, progress: bool | None
     return Optimism(table, metric, chosen, str(table.index[0]), lead(np.arange(len(observed))), interval, noise)
 
 
-def _predict_test_rows(tuning: Tuning, config: str, workers: Workers[TrainingData]) -> np.ndarray:
+def _predict_test_rows(tuning: SearchResult, config: str, workers: Workers[TrainingData]) -> np.ndarray:
     """Native (unit, row, target) predictions by each fold model."""
     by_fold = zip(tuning.plan.folds, tuning.fold_models(config, tuning.plan.test, workers), strict=True)
     return np.array([median_of([outcome], tuning.data, train) for (train, _), own in by_fold for outcome in own])

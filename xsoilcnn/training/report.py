@@ -1,26 +1,79 @@
 """The final report: what was trained, who chose it, and how it scores."""
 
 import base64
+import io
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._checks import listing
-from xsoilcnn._display import Summary, markdown_list, markdown_table, short
-from xsoilcnn.evaluation.metrics import nse
-from xsoilcnn.learners.stack.config import Stack
+from xsoilcnn._core.checks import join_names
+from xsoilcnn._core.display import Summary, axes_or_new, escape_mathtext, format_number, markdown_list, markdown_table
+from xsoilcnn.ensemble.calibration import default_kind, every_kind
+from xsoilcnn.ensemble.fitted_model import FittedModel
+from xsoilcnn.ensemble.verification import check_intervals, checked_on
+from xsoilcnn.evaluation.metrics import ccc, nse, rmse
+from xsoilcnn.evaluation.ranking import direction
+from xsoilcnn.evaluation.tables import Breakdown, score_table
+from xsoilcnn.learners.stack import Stack
 from xsoilcnn.samples.screening import count_reasons
-from xsoilcnn.training.calibration import default_kind, every_kind
 from xsoilcnn.training.contributions import WHOLE, contributions, names_of
-from xsoilcnn.training.ensemble import Ensemble
-from xsoilcnn.training.plots import predictions_png
-from xsoilcnn.training.tables import Breakdown, score_table
-from xsoilcnn.training.verification import check_intervals, checked_on
+from xsoilcnn.training.results import SearchResult
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+ROLE_STYLES = {"cv": ("out of fold", "0.55"), "calibration": ("calibration", "tab:blue"), "test": ("test", "tab:red")}
+
+
+def plot_ranking(tuning: SearchResult, chosen: str, ax: "Axes | None") -> "Axes":
+    ranking, sign = tuning.ranking, direction(tuning.metric)
+    ax, labels = axes_or_new(ax, (6.4, 1.8 + 0.25 * len(ranking))), ranking.index + " (" + ranking.family + ")"
+    if best_se := ranking.se.fillna(0).iloc[0]:
+        best = ranking.gain.iloc[0]
+        ax.axvspan(sign * (best - best_se), sign * best, color="0.9", label="within one se of the best")
+    ax.errorbar(sign * ranking.gain, labels, xerr=ranking.se, fmt="o", capsize=3, label="mean ± se over folds")
+    ax.plot(sign * ranking.gain[chosen], labels[chosen], "*", color="tab:red", markersize=16, zorder=5, label="chosen")
+    ax.set(xlabel=f"Cross-validated {tuning.metric.upper()}", ylim=(len(ranking) - 0.5, -0.5))
+    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, fontsize="small", frameon=False)
+    return ax
+
+
+def plot_predictions(ensemble: FittedModel, target: str, ax: "Axes | None") -> "Axes":
+    recipe, ax = ensemble.recipe, axes_or_new(ax, (5, 5))
+    rows = ensemble.predictions[ensemble.predictions.target == target]
+    for role, part in rows.groupby("role", sort=False):
+        name, colour = ROLE_STYLES[str(role)]
+        pair = part.observed, part.predicted
+        label = f"{name}: n {len(part)}, CCC {ccc(*pair):.2f}, RMSE {format_number(rmse(*pair))}"
+        ax.scatter(*pair, s=10, color=colour, alpha=0.6, linewidths=0, label=label, rasterized=True)
+    values = rows[["observed", "predicted"]].to_numpy()
+    ax.plot(*[[values.min(), values.max()]] * 2, color="black", linewidth=0.8)
+    if recipe.transform[target].name and values.min() > 0 and values.max() > 20 * values.min():
+        ax.set(xscale="log", yscale="log")
+    units = recipe.units[recipe.targets.index(target)]
+    quantity = escape_mathtext(target if units == "unknown" else f"{target} ({units})")
+    ax.set(xlabel=f"Observed {quantity}", ylabel=f"Predicted {quantity}", aspect="equal")
+    ax.legend(frameon=False, loc="upper left", fontsize="small")
+    return ax
+
+
+def predictions_png(ensemble: FittedModel) -> bytes:
+    """A panel for each target."""
+    from matplotlib.figure import Figure
+
+    targets = ensemble.recipe.targets
+    rows, columns = -(-len(targets) // 3), min(3, len(targets))
+    figure, picture = Figure(figsize=(4.4 * columns, 4.4 * rows), layout="constrained"), io.BytesIO()
+    for position, target in enumerate(targets, 1):
+        plot_predictions(ensemble, target, figure.add_subplot(rows, columns, position))
+    figure.savefig(picture, format="png", dpi=90)
+    return picture.getvalue()
+
 
 REPORT, PICTURE = "report.md", "observed_predicted.png"
-MOST_DROPPED = 50
+MAX_DROPPED = 50
 CONTRIBUTIONS = (
     "Out-of-fold RMSE on the modelled scale, and its difference from a plain forest on the same folds, with a 95% "
     "interval from resampling spatial blocks."
@@ -32,7 +85,7 @@ def shown(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def hyperparameters(ensemble: Ensemble) -> pd.DataFrame:
+def hyperparameters(ensemble: FittedModel) -> pd.DataFrame:
     """Each hyperparameter's value, whether the search chose it or it was fixed, and the values tried."""
     tried = ensemble.selection["tried"]
     searched = "user" if ensemble.selection["rule"] == "manual" else "search"
@@ -44,24 +97,24 @@ def hyperparameters(ensemble: Ensemble) -> pd.DataFrame:
     return table.rename_axis("hyperparameter")
 
 
-def metrics_table(ensemble: Ensemble, by: Breakdown, training: bool) -> pd.DataFrame:
+def metrics_table(ensemble: FittedModel, by: Breakdown, training: bool) -> pd.DataFrame:
     targets = ensemble.recipe.targets if training else ()
     fitted = [ensemble.at_training_rows(target).dropna(subset="observed") for target in targets]
     return score_table(pd.concat([ensemble.predictions, *fitted]), ensemble.transform, by)
 
 
-def summary(ensemble: Ensemble) -> Summary:
+def summary(ensemble: FittedModel) -> Summary:
     selection, learner, dropped = ensemble.selection, ensemble.final.learner, ensemble.dropped
     places = ensemble.training[["x", "y"]]
     facts = {
-        "Target": f"{listing(ensemble.recipe.targets)}, transform {ensemble.transform.name}",
+        "Target": f"{join_names(ensemble.recipe.targets)}, transform {ensemble.transform.name}",
         "Model": f"{learner.family} on windows {learner.used_windows}, {len(ensemble.final.members)} seed(s)",
-        "Predictors": listing(predictor.name for predictor in ensemble.recipe.predictors),
-        "Categorical": listing(ensemble.recipe.categorical) or "none",
+        "Predictors": join_names(predictor.name for predictor in ensemble.recipe.predictors),
+        "Categorical": join_names(ensemble.recipe.categorical) or "none",
         "Trained on": f"{len(places):,} rows at {len(places.drop_duplicates()):,} places",
         "Cell": str(ensemble.recipe.resolution or "any (trained on a table)"),
-        "Folds": ensemble.own.design,
-        "AOA": f"DI up to {ensemble.own.dissimilarity.threshold:.3g}",
+        "Folds": ensemble.primary_cv.design,
+        "AOA": f"DI up to {ensemble.primary_cv.dissimilarity.threshold:.3g}",
         "Points": count_reasons(dropped.reason, dropped.predictors) or "none dropped",
     }
     if lack := lack_of_skill(ensemble):
@@ -88,17 +141,17 @@ def summary(ensemble: Ensemble) -> Summary:
     return Summary("xsoilcnn.Model", facts, score_table(ensemble.predictions, ensemble.transform))
 
 
-def lack_of_skill(ensemble: Ensemble) -> str:
+def lack_of_skill(ensemble: FittedModel) -> str:
     """A sentence on the targets whose cross-validated NSE, on the modelled scale, is 0 or less; if any."""
     weak = [
         target
-        for target, rows in ensemble.own.rows.groupby("target", sort=False)
+        for target, rows in ensemble.primary_cv.rows.groupby("target", sort=False)
         if nse(*ensemble.transform[str(target)].forward(rows[["observed", "predicted"]].to_numpy().T)) <= 0
     ]
-    return f"In cross-validation, {listing(weak)} is predicted no better than by its mean." * bool(weak)
+    return f"In cross-validation, {join_names(weak)} is predicted no better than by its mean." * bool(weak)
 
 
-def _earnings(ensemble: Ensemble) -> dict[str, str]:
+def _earnings(ensemble: FittedModel) -> dict[str, str]:
     whole, blend = contributions(ensemble), contributions(ensemble, "context_forest")
 
     def change(line: pd.Series) -> str:
@@ -116,7 +169,7 @@ def _earnings(ensemble: Ensemble) -> dict[str, str]:
     return facts
 
 
-def markdown(ensemble: Ensemble, picture: str | None = None) -> str:
+def markdown(ensemble: FittedModel, picture: str | None = None) -> str:
     """The report, with its plot linked as `picture`, or else embedded."""
     overview = summary(ensemble)
     sections = [
@@ -133,23 +186,25 @@ def markdown(ensemble: Ensemble, picture: str | None = None) -> str:
         markdown_table(hyperparameters(ensemble)),
     ]
     if count := len(ensemble.dropped):
-        places = ensemble.dropped.groupby("reason").head(MOST_DROPPED).astype({"x": str, "y": str})
-        rest = f"The first {MOST_DROPPED} for each reason; `model.dropped` has all {count}." * (count > len(places))
+        places = ensemble.dropped.groupby("reason").head(MAX_DROPPED).astype({"x": str, "y": str})
+        rest = f"The first {MAX_DROPPED} for each reason; `model.dropped` has all {count}." * (count > len(places))
         sections += filter(None, ["## Dropped points", rest, markdown_table(places)])
     return "\n\n".join(sections) + "\n"
 
 
-def html(ensemble: Ensemble) -> str:
+def html(ensemble: FittedModel) -> str:
     picture = f'<img alt="Observed against predicted" src="{escape(_data_url(ensemble))}">'
     details = f"<details><summary>Hyperparameters</summary>{hyperparameters(ensemble).to_html(border=0)}</details>"
     if names_of(ensemble):
-        details = f"<p>{CONTRIBUTIONS}</p>{contributions(ensemble).to_html(border=0, float_format=short)}{details}"
+        details = (
+            f"<p>{CONTRIBUTIONS}</p>{contributions(ensemble).to_html(border=0, float_format=format_number)}{details}"
+        )
     return f"<div>{summary(ensemble).html()}{picture}{details}</div>"
 
 
-def report_files(ensemble: Ensemble) -> dict[str, bytes]:
+def report_files(ensemble: FittedModel) -> dict[str, bytes]:
     return {REPORT: markdown(ensemble, PICTURE).encode(), PICTURE: predictions_png(ensemble)}
 
 
-def _data_url(ensemble: Ensemble) -> str:
+def _data_url(ensemble: FittedModel) -> str:
     return f"data:image/png;base64,{base64.b64encode(predictions_png(ensemble)).decode()}"

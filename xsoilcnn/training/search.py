@@ -7,26 +7,23 @@ from typing import Any
 
 import xarray as xr
 
-from xsoilcnn._checks import whole_number
-from xsoilcnn._storage import Location
-from xsoilcnn._warn import warn_user
-from xsoilcnn._workers import Workers
-from xsoilcnn.evaluation.racing import FIRST_LOOK, MIN_RIVALS, heats
-from xsoilcnn.evaluation.ranking import direction, folds_are_scored_apart
+from xsoilcnn._core.checks import as_integer
+from xsoilcnn._core.storage import Location
+from xsoilcnn._core.warnings import warn_user
+from xsoilcnn._core.workers import Workers
+from xsoilcnn.evaluation.ranking import FIRST_LOOK, MIN_RIVALS, direction, folds_are_scored_apart, heats
 from xsoilcnn.folds.base import Resampling
 from xsoilcnn.folds.plan import FoldPlan
-from xsoilcnn.learners.families import ModelChoice
-from xsoilcnn.learners.grids import ParamGrid, configurations
 from xsoilcnn.learners.protocol import Learner
+from xsoilcnn.learners.registry import ModelChoice, ParamGrid, configurations
 from xsoilcnn.training.data import TrainingData, UserClamp, planned
 from xsoilcnn.training.folder import SELECTION, RunFolder, run_resumably
-from xsoilcnn.training.seeds import consecutive_seeds, seeds_for
-from xsoilcnn.training.tuning import Tuning, UnitKey
-from xsoilcnn.training.units import Unit, raise_first_failure
+from xsoilcnn.training.results import SearchResult, UnitKey
+from xsoilcnn.training.tasks import FitTask, consecutive_seeds, raise_first_failure, seeds_for
 
-Units = Mapping[UnitKey, tuple[Unit, str]]
+Units = Mapping[UnitKey, tuple[FitTask, str]]
 
-MOST_CV_PLUS_FOLDS = 20
+MAX_CV_PLUS_FOLDS = 20
 
 
 def tune(
@@ -45,11 +42,11 @@ def tune(
     clamp: UserClamp,
     device: str,
     progress: bool | None,
-) -> Tuning:
+) -> SearchResult:
     seeds = consecutive_seeds(random_state, n_seeds)
     samples, plan = planned(dataset, resampling)
     direction(metric, len(samples.recipe.targets))
-    search = {"tune_length": whole_number("tune_length", tune_length), "param_grid": param_grid, "fixed": fixed}
+    search = {"tune_length": as_integer("tune_length", tune_length), "param_grid": param_grid, "fixed": fixed}
     smallest_fold = min(len(train) for train, _ in plan.folds)
     learners = configurations(model, samples.windows, smallest_fold, seed=seeds[0], **search)  # type: ignore[arg-type]
     grid = {f"cfg_{number:03d}": learner for number, learner in enumerate(learners, 1)}
@@ -65,17 +62,17 @@ def tune(
     # A single configuration is the one that will be finalised, which needs its fold models.
     keeps_members = not folder and len(grid) == 1 and suits_cv_plus(plan)
     units = {
-        (config, fold, seed): (Unit(learner, *rows, seed, keeps_member=keeps_members), f"fold{fold}")
+        (config, fold, seed): (FitTask(learner, *rows, seed, keeps_member=keeps_members), f"fold{fold}")
         for config, learner in grid.items()
         for fold, rows in enumerate(plan.folds)
         for seed in seeds_for(learner, seeds)
     }
-    tuning = _run_heats(Tuning(data, plan, grid, seeds, {}, metric, folder), units, race, Workers(data, progress))
+    tuning = _run_heats(SearchResult(data, plan, grid, seeds, {}, metric, folder), units, race, Workers(data, progress))
     _report_failures(tuning)
     return tuning
 
 
-def _run_heats(tuning: Tuning, units: Units, race: bool, workers: Workers[TrainingData]) -> Tuning:
+def _run_heats(tuning: SearchResult, units: Units, race: bool, workers: Workers[TrainingData]) -> SearchResult:
     """Run `units`, less those of configurations that trail their own family after a heat."""
     races = _races(tuning) if race else []
     if not races:
@@ -90,7 +87,7 @@ def _run_heats(tuning: Tuning, units: Units, race: bool, workers: Workers[Traini
     return tuning
 
 
-def _races(tuning: Tuning) -> list[list[str]]:
+def _races(tuning: SearchResult) -> list[list[str]]:
     """The sets of configurations that race each other; none, if the folds are too few or too small to judge by."""
     sizes = [len(validation) for _, validation in tuning.plan.folds]
     if len(sizes) <= FIRST_LOOK or not folds_are_scored_apart(sizes):
@@ -102,8 +99,8 @@ def _races(tuning: Tuning) -> list[list[str]]:
 
 
 def _after(
-    tuning: Tuning, units: Units, due: Collection[UnitKey], workers: Workers[TrainingData], label: str
-) -> Tuning:
+    tuning: SearchResult, units: Units, due: Collection[UnitKey], workers: Workers[TrainingData], label: str
+) -> SearchResult:
     """`tuning` once the `due` units have run. Outcomes keep the order of `units`."""
     waiting = {key: unit for key, unit in units.items() if key in due and key not in tuning.outcomes}
     outcomes = tuning.outcomes | run_resumably(workers, waiting, tuning.folder, label)
@@ -111,7 +108,7 @@ def _after(
 
 
 def suits_cv_plus(plan: FoldPlan) -> bool:
-    return 2 <= len(plan.folds) <= MOST_CV_PLUS_FOLDS
+    return 2 <= len(plan.folds) <= MAX_CV_PLUS_FOLDS
 
 
 def search_record(
@@ -141,7 +138,7 @@ def _warn_if_selected_on(selection: Mapping[str, Any] | None, plan: FoldPlan) ->
         )
 
 
-def _report_failures(tuning: Tuning) -> None:
+def _report_failures(tuning: SearchResult) -> None:
     if (tuning.failed.astype(bool) | tuning.stopped).all():
         raise_first_failure(list(tuning.outcomes.values()), "and no configuration finished")
     for config, count in tuning.failed[tuning.failed > 0].items():

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from xsoilcnn._checks import number
+from xsoilcnn._core.checks import as_float
 
 
 def coverage(
@@ -19,7 +19,7 @@ def coverage(
     >>> coverage([1, 5], [0, 0], [2, 4]).round(1).to_dict("list")
     {'n': [2], 'coverage': [0.5], 'mean_width': [3.0], 'median_width': [3.0], 'interval_score': [13.0]}
     """
-    number("level", level, below=1, zero=False)
+    as_float("level", level, below=1, zero=False)
     observed, lower, upper = (np.asarray(values, np.float64) for values in (observed, lower, upper))
     miss = np.maximum(lower - observed, 0) + np.maximum(observed - upper, 0)
     rows = pd.DataFrame({"covered": miss == 0, "width": upper - lower, "score": upper - lower + 2 * miss / (1 - level)})

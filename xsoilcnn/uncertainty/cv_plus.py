@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xsoilcnn._kernel import kernel
+from xsoilcnn._core.compute import kernel
 
 FEW = 6
 

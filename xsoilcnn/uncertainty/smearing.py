@@ -8,12 +8,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from xsoilcnn._checks import require_choice
-from xsoilcnn._display import Summarised, Summary
-from xsoilcnn._kernel import kernel
-from xsoilcnn.samples.compositions import to_centred
-from xsoilcnn.samples.groups import halve_groups
-from xsoilcnn.samples.transforms import PART, ScaleName, Transform
+from xsoilcnn._core.checks import require_choice
+from xsoilcnn._core.compute import kernel
+from xsoilcnn._core.display import Summarised, Summary
+from xsoilcnn._core.groups import halve_groups
+from xsoilcnn.targets.transforms import PART, ScaleName, Transform, to_centred
 from xsoilcnn.uncertainty.coverage import fifths
 
 SmearingMethod = Literal["global", "level", "total"]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from xsoilcnn._kernel import kernel
-from xsoilcnn.samples.transforms import Transform, Transforms, inverse
+from xsoilcnn._core.compute import kernel
+from xsoilcnn.targets.transforms import Transform, Transforms, inverse
 
 STATISTICS = ("median", "mean", "sd", "mad", "min", "max")
 NORMAL_MAD = 1.4826

@@ -7,16 +7,15 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from xsoilcnn._display import Summarised, Summary, short
-from xsoilcnn._figures import axes_or_new, literal
-from xsoilcnn._kernel import kernel
+from xsoilcnn._core.compute import kernel
+from xsoilcnn._core.display import Summarised, Summary, axes_or_new, escape_mathtext, format_number
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # Classes of distance grow by √2, up to this share of the points' diagonal.
 CLASSES, REACH = 40, 0.6
-MIN_PAIRS, MOST_POINTS = 30, 10_000
+MIN_PAIRS, MAX_POINTS = 30, 10_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,7 +44,7 @@ class Variogram(Summarised):
         """Take (point, axis) coordinates in metres, and a value at each."""
         from scipy.optimize import nnls
 
-        chosen = np.random.default_rng(0).permutation(len(values))[:MOST_POINTS]
+        chosen = np.random.default_rng(0).permutation(len(values))[:MAX_POINTS]
         table = _empirical(points[chosen], values[chosen])
         if len(table) < 3:
             raise ValueError(
@@ -76,7 +75,7 @@ class Variogram(Summarised):
         kilometres = table.distance.clip(distance[0]) / 1000
         ax.scatter(kilometres, table.semivariance, sizes, label="classes, sized by their pairs", zorder=3)
         ax.plot(distance / 1000, self(distance), color="black", linewidth=1, label="fitted model")
-        ax.set(xlabel="Distance (km)", ylabel="Semivariance", title=literal(f"Variogram of the {self.subject}"))
+        ax.set(xlabel="Distance (km)", ylabel="Semivariance", title=escape_mathtext(f"Variogram of the {self.subject}"))
         ax.set(xscale="log", ylim=(0, 1.15 * table.semivariance.max() or 1))
         ax.xaxis.set_major_formatter("{x:g}")
         ax.legend(frameon=False, loc="lower right")
@@ -84,9 +83,10 @@ class Variogram(Summarised):
 
     def _summary(self) -> Summary:
         structures = [
-            f"{short(sill)} at {short(far / 1000)} km" for sill, far in zip(self.sills, self.ranges, strict=True)
+            f"{format_number(sill)} at {format_number(far / 1000)} km"
+            for sill, far in zip(self.sills, self.ranges, strict=True)
         ]
-        facts = {"Of": self.subject, "Nugget": short(self.nugget), "Sills": ", ".join(structures) or "none"}
+        facts = {"Of": self.subject, "Nugget": format_number(self.nugget), "Sills": ", ".join(structures) or "none"}
         return Summary("xsoilcnn.Variogram", facts, self.table.assign(fitted=self(self.table.distance)))
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from xsoilcnn._checks import listing, require_known, require_unique
-from xsoilcnn.samples.compositions import TEXTURE
+from xsoilcnn._core.checks import join_names, require_known, require_unique
 from xsoilcnn.soilgrids.catalogue import PROPERTIES, depth_spelling
+from xsoilcnn.targets.transforms import TEXTURE
 
 _WITH_DEPTH = re.compile(
     r"(.+?)\s*[|_ ]\s*(\d+\s*[-_–]\s*\d+\s*(?:cm)?)(?:_mean(?:_[15]000)?|(_q_\d+|_Q0\.\d+|_uncertainty))?",
@@ -76,9 +76,9 @@ def choose_columns(
         chosen = [own for own in chosen if not own.depth or own.depth in wanted]
         left = {label for own in chosen for label in (own.name, own.variable)}
         if lost := [variable for variable in variables or () if variable not in left]:
-            raise ValueError(f"There is no {listing(lost)} at {listing(wanted)}. Add a depth, or leave it out.")
+            raise ValueError(f"There is no {join_names(lost)} at {join_names(wanted)}. Add a depth, or leave it out.")
     if not chosen:
-        raise ValueError(f"None of {listing(names)} is a soil property. Name those to zone with variables=.")
+        raise ValueError(f"None of {join_names(names)} is a soil property. Name those to zone with variables=.")
     require_unique((own.key for own in chosen), "variable and depth", "Keep one column for each.")
     return [own.name for own in chosen]
 
@@ -100,7 +100,7 @@ def match_columns(fitted: Sequence[str], names: Iterable[str], subject: str) -> 
     found = [name if name in names else by_key.get(Column.of(name).key) for name in fitted]
     if absent := [name for name, own in zip(fitted, found, strict=True) if own is None]:
         raise ValueError(
-            f"{subject} lacks {listing(absent)}, which the zones were fitted on. It has {listing(names, 30)}. "
+            f"{subject} lacks {join_names(absent)}, which the zones were fitted on. It has {join_names(names, 30)}. "
             "Add or rename them."
         )
     return list(map(str, found))

@@ -1,21 +1,86 @@
 """Cubes and predicted maps as input to a zoning, and its lazy map."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 import xarray as xr
 
-from xsoilcnn._checks import listing
-from xsoilcnn._graphs import as_one_key
+from xsoilcnn._core.checks import join_names
+from xsoilcnn._core.workers import as_one_key, chunk_edges, merged_in_tree
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.predictors import flag_attributes, is_categorical
 from xsoilcnn.cube.tiles import choose_tile, map_tiles
+from xsoilcnn.geo.grid import Grid
 from xsoilcnn.soilgrids.catalogue import PROPERTIES
 from xsoilcnn.zones.classifier import Classifier
 from xsoilcnn.zones.columns import Column, match_columns
+
+# A spatially even sample of a cube's complete cells, in one pass and whatever its chunks.
+#
+# Every cell has a rank in Bayer's dither matrix, whose lowest ranks form a lattice of any wanted density. So the lowest
+# ranks among the complete cells are even over the land, however little of the grid that is, and each chunk can offer
+# its own without knowing the others.
+
+
+BITS = 26  # per axis, which float64 ranks hold exactly
+
+Mask = Callable[[np.ndarray], np.ndarray]
+
+
+def even_sample(stack: da.Array, grid: Grid, size: int, seed: int, mask: Mask | None = None) -> np.ndarray:
+    """Up to `size` cells of a (1, layer, row, column) stack, as columns of: x, y and the layers' values.
+
+    `mask` sets further (layer, cell) values to NaN.
+    """
+    offsets = np.random.default_rng(seed).integers(2**BITS, size=2)
+    down, across = (_mirrored(np.arange(n) + offset) for n, offset in zip(grid.shape, offsets, strict=True))
+    rows, columns = ([np.arange(*edges) for edges in chunk_edges(sizes)] for sizes in stack.chunks[2:])
+    offers = [
+        dask.delayed(partial(_offer, grid, size, mask, rows[i], columns[j], down[rows[i]], across[columns[j]]))(block)
+        for (_, _, i, j), block in np.ndenumerate(stack.to_delayed())
+    ]
+    _, row, column, *values = merged_in_tree(partial(_lowest, size), offers).compute()
+    return np.array([*grid.centres(row, column), *values])[:, np.lexsort([column, row])]
+
+
+def _mirrored(positions: np.ndarray) -> np.ndarray:
+    """The bits in reverse, with a gap beside each for the other axis."""
+    return np.sum([((positions >> bit) & 1) << (2 * (BITS - 1 - bit)) for bit in range(BITS)], axis=0)
+
+
+def _offer(
+    grid: Grid,
+    size: int,
+    mask: Mask | None,
+    rows: np.ndarray,
+    columns: np.ndarray,
+    down: np.ndarray,
+    across: np.ndarray,
+    block: np.ndarray,
+) -> np.ndarray:
+    """The lowest cells of a chunk, as columns of: rank, row, column and values."""
+    values = block.reshape(block.shape[1], -1)
+    ranks = ((down[:, None] ^ across) << 1 | down[:, None]) + 0.5
+    if grid.crs.is_geographic:
+        # Cells shrink towards the poles, and their chance with them.
+        ranks /= np.cos(np.radians(grid.centres(rows, columns)[1].clip(-90, 90)))[:, None]
+    cells = np.flatnonzero(np.isfinite(mask(values) if mask else values).all(axis=0))
+    if len(cells) > size:
+        cells = cells[np.argpartition(ranks.ravel()[cells], size)[:size]]
+    return np.vstack(
+        [ranks.ravel()[cells], rows[cells // len(columns)], columns[cells % len(columns)], values[:, cells]]
+    )
+
+
+def _lowest(size: int, *offers: np.ndarray) -> np.ndarray:
+    cells = np.hstack(offers)
+    return cells[:, np.argsort(cells[0], kind="stable")[:size]]
+
 
 # A cell is so little work that smaller tiles would spend their time in the scheduler.
 TILE = (512, 1024)
@@ -48,7 +113,7 @@ class SoilLayers:
             if name not in own:
                 if taken := [part for part in own if part in flat.variables]:
                     raise ValueError(
-                        f"{name!r} splits into {listing(taken)}, which the cube has already. Rename those."
+                        f"{name!r} splits into {join_names(taken)}, which the cube has already. Rename those."
                     )
                 flat, self._parts[name] = flat.drop_vars(name).assign(own), [Column.of(part).variable for part in own]
             if name == estimate or not ((estimate and MAP_BANDS.fullmatch(name)) or is_categorical(cube[name].attrs)):
@@ -64,7 +129,7 @@ class SoilLayers:
         """The lazy, north-up (1, layer, row, column) values."""
         layers = self.layers
         if classes := [name for name in names if is_categorical(layers.attrs(name))]:
-            raise ValueError(f"{listing(classes)} holds classes, whose codes are no distances. Leave it out.")
+            raise ValueError(f"{join_names(classes)} holds classes, whose codes are no distances. Leave it out.")
         if layers.steps(names) > 1:
             raise ValueError(
                 f"The cube has {layers.steps(names)} steps along {layers.time!r}, and zones are made for one. "

@@ -8,22 +8,20 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from xsoilcnn._checks import listing
-from xsoilcnn._warn import warn_user
+from xsoilcnn._core.checks import join_names
+from xsoilcnn._core.warnings import warn_user
+from xsoilcnn.mixtures.mixture import Mixture
+from xsoilcnn.mixtures.search import search_mixtures
 from xsoilcnn.tables.files import TableSource
 from xsoilcnn.tables.summaries import refuse_computed_summary
-from xsoilcnn.zones.classifier import Classifier
+from xsoilcnn.zones.classifier import Classifier, Features
 from xsoilcnn.zones.columns import Column, choose_columns, columns_for, spelled_as
-from xsoilcnn.zones.cubes import SoilLayers
-from xsoilcnn.zones.features import Features
+from xsoilcnn.zones.cubes import SoilLayers, even_sample
 from xsoilcnn.zones.gaps import Gaps
-from xsoilcnn.zones.mixture import Mixture
 from xsoilcnn.zones.result import SoilZones, zone_means
-from xsoilcnn.zones.sampling import even_sample
-from xsoilcnn.zones.search import search_mixtures
-from xsoilcnn.zones.settings import LEAST_SITES, Settings
+from xsoilcnn.zones.settings import MIN_SITES, Settings
 from xsoilcnn.zones.sites import SiteTable
-from xsoilcnn.zones.units import Units
+from xsoilcnn.zones.soilgrids_units import Units
 
 ROWS_PER_FEATURE = 10
 # Under so many rows, noise often wins a zone by a few units of BIC, so more zones need a strong lead.
@@ -55,7 +53,9 @@ def fit_cube(cube: xr.Dataset, settings: Settings) -> SoilZones:
     stack, size, seed = soil.stack(read), settings.sample_size, settings.random_state
     sample = even_sample(stack, grid, size, seed, lambda cells: cells[: len(names)])
     if not sample.size:
-        raise ValueError(f"No cell of the cube has all of {listing(names)}. Leave out the empty ones with variables=.")
+        raise ValueError(
+            f"No cell of the cube has all of {join_names(names)}. Leave out the empty ones with variables=."
+        )
     values = sample[2 : 2 + len(names)]
     gaps = Gaps.fit(names, values, settings.nodata)
     gaps.warn(values, "sampled cells")
@@ -115,7 +115,7 @@ def _search(
         families=settings.families,
         random_state=settings.random_state,
         rounding=rounding,
-        least_rows=LEAST_SITES,
+        least_rows=MIN_SITES,
         intervals=intervals,
     )
     mixture, bic = search(settings.n_components)
@@ -134,7 +134,7 @@ def _ordered(mixture: Mixture, clustered: np.ndarray, keys: pd.DataFrame, settin
     """Number the components by the mean of their standardised (row, key) values."""
     keys = keys.loc[:, keys.nunique() > 1]
     if keys.empty:
-        raise ValueError(f"{listing(settings.order_by or ())} never varies, so it cannot order the zones.")
+        raise ValueError(f"{join_names(settings.order_by or ())} never varies, so it cannot order the zones.")
     scores = zone_means((keys - keys.mean()) / keys.std(), mixture.membership(clustered)).mean(axis=1).to_numpy()
     order = np.argsort(scores, kind="stable")
     return mixture.reordered(order if settings.direction == "high" else order[::-1])

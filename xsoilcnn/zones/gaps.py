@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xsoilcnn._checks import listing
-from xsoilcnn._warn import warn_user
+from xsoilcnn._core.checks import join_names
+from xsoilcnn._core.warnings import warn_user
+from xsoilcnn.cube.encoding import stray_values
 from xsoilcnn.cube.nodata import USUAL_CODES, spell, undeclared_codes, unreached
-from xsoilcnn.cube.outliers import stray_values
 from xsoilcnn.cube.predictors import ABSURD
-from xsoilcnn.samples.compositions import TEXTURE
+from xsoilcnn.targets.transforms import TEXTURE
 from xsoilcnn.zones.columns import Column, textures
-from xsoilcnn.zones.settings import LEAST_SITES, Nodata
+from xsoilcnn.zones.settings import MIN_SITES, Nodata
 
 NEVER_ZERO = {"phh2o", "bdod"}
 OFTEN_ZERO = {*TEXTURE, "cfvo"}
@@ -75,8 +75,9 @@ class Gaps:
             remedy = f"Pass nodata={spell(codes[0])}" if len(codes) == 1 else "Make them NaN"
             found = [int(code) if code % 1 == 0 else float(spell(code)) for code in codes]
             warn_user(
-                f"{guessed.any(axis=0).sum()} of {values.shape[1]} {rows} hold {listing(found)} in "
-                f"{listing(names)}, which looks like undeclared nodata or a wrong entry. They are left unclassified. "
+                f"{guessed.any(axis=0).sum()} of {values.shape[1]} {rows} hold {join_names(found)} in "
+                f"{join_names(names)}, which looks like undeclared nodata or a wrong entry. "
+                "They are left unclassified. "
                 f"{remedy} to confirm that, or pass nodata=None if those are values."
             )
         if (blank := (masked == 0).all(axis=0).sum()) > max(1, 0.01 * values.shape[1]):
@@ -95,7 +96,7 @@ def _nodata_codes(column: np.ndarray) -> list[float]:
 def _stray_codes(column: np.ndarray) -> list[float]:
     """Stray values that are too few to be a zone. They would take one all the same, and flatten their variable."""
     strays = stray_values(column[np.isfinite(column)])
-    return np.unique(strays).tolist() if len(strays) < LEAST_SITES else []
+    return np.unique(strays).tolist() if len(strays) < MIN_SITES else []
 
 
 def _is_far_from_zero(column: np.ndarray) -> bool:

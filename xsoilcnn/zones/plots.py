@@ -6,29 +6,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from xsoilcnn._display import short
-from xsoilcnn._figures import aspect_at, axes_or_new, literal
-from xsoilcnn.cube.frame import Frame
-from xsoilcnn.zones.families import FAMILIES
-from xsoilcnn.zones.search import ranking
+from xsoilcnn._core.display import aspect_at, axes_or_new, escape_mathtext, format_number
+from xsoilcnn.geo.coordinates import GridCoords
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MAX_SIDE = 2000  # cells drawn
-
-
-def plot_bic(bic: pd.DataFrame, ax: "Axes | None") -> "Axes":
-    """Families that differ only in volume share a colour."""
-    ax = axes_or_new(ax)
-    for family, column in bic.items():
-        pair, variable = divmod(FAMILIES.index(str(family).ljust(3, "I")), 2)
-        ax.plot(column, color=f"C{pair}", linestyle="-" if variable else "--", marker="o", markersize=3, label=family)
-    (count, family), best = next(iter(ranking(bic).items()))
-    ax.plot(count, best, "o", markersize=12, markerfacecolor="none", color="black")
-    ax.set(xlabel="Components", ylabel="BIC (larger is better)", xticks=bic.index, title=f"Best: {family} with {count}")
-    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize="small", frameon=False)
-    return ax
 
 
 def plot_profiles(profiles: pd.DataFrame, values: pd.DataFrame, ax: "Axes | None") -> "Axes":
@@ -37,9 +21,17 @@ def plot_profiles(profiles: pd.DataFrame, values: pd.DataFrame, ax: "Axes | None
     image = ax.imshow(scores, cmap="RdBu_r", vmin=-2, vmax=2, aspect="auto")
     for (row, column), score in np.ndenumerate(scores):
         colour = "white" if abs(score) > 1.2 else "black"
-        ax.text(column, row, short(means.iloc[column, row]), ha="center", va="center", color=colour, fontsize="small")
+        ax.text(
+            column,
+            row,
+            format_number(means.iloc[column, row]),
+            ha="center",
+            va="center",
+            color=colour,
+            fontsize="small",
+        )
     ax.set_xticks(range(len(means)), [f"{zone}\n({count})" for zone, count in profiles.iloc[:, 0].items()])
-    ax.set_yticks(range(means.shape[1]), map(literal, means.columns))
+    ax.set_yticks(range(means.shape[1]), map(escape_mathtext, means.columns))
     ax.set(xlabel="Zone (sites)", title="Means by zone")
     ax.figure.colorbar(image, ax=ax, label="Standard deviations from the overall mean")
     return ax
@@ -64,7 +56,7 @@ def plot_sites(places: pd.DataFrame, sites: pd.DataFrame, n_zones: int, ax: "Axe
 def plot_raster(maps: xr.Dataset, n_zones: int, ax: "Axes | None") -> "Axes":
     if "zone" not in getattr(maps, "data_vars", ()) or maps.sizes.get("zone_number", n_zones) != n_zones:
         raise ValueError("maps is not a map of these zones. Give the whole result of cube.dsm.zones(zones).")
-    ax, frame = axes_or_new(ax), Frame.of(maps)
+    ax, frame = axes_or_new(ax), GridCoords.of(maps)
     west, south, east, north = frame.grid.bounds
     step = -(-max(frame.grid.shape) // MAX_SIDE)
     cells = frame.flip(maps["zone"].transpose(*frame.dims)[::step, ::step].to_numpy())
@@ -82,7 +74,7 @@ def _colours(n_zones: int) -> dict[str, Any]:
 
 
 def _finish(ax: "Axes", drawn: Any, n_zones: int, names: Any, latitude: float) -> "Axes":
-    xlabel, ylabel = (literal(str(name)) for name in names)
+    xlabel, ylabel = (escape_mathtext(str(name)) for name in names)
     ax.set(xlabel=xlabel, ylabel=ylabel, title="Soil zones", aspect=aspect_at(latitude))
     ax.locator_params(nbins=5)
     ax.figure.colorbar(drawn, ax=ax, ticks=range(1, n_zones + 1), label="Zone")

@@ -8,15 +8,16 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from xsoilcnn._checks import listing
-from xsoilcnn._display import Summarised, Summary
-from xsoilcnn._storage import Location, StorageOptions
+from xsoilcnn._core.checks import join_names
+from xsoilcnn._core.display import Summarised, Summary
+from xsoilcnn._core.storage import Location, StorageOptions
+from xsoilcnn.mixtures.mixture import Membership, Mixture
+from xsoilcnn.mixtures.search import grade, plot_bic, ranking
 from xsoilcnn.tables.files import TableSource
-from xsoilcnn.zones import files, plots
+from xsoilcnn.zones import plots
+from xsoilcnn.zones import storage as files
 from xsoilcnn.zones.classifier import Classifier
 from xsoilcnn.zones.columns import match_columns
-from xsoilcnn.zones.mixture import Membership, Mixture
-from xsoilcnn.zones.search import grade, ranking
 from xsoilcnn.zones.settings import Settings
 from xsoilcnn.zones.sites import SiteTable
 
@@ -127,7 +128,7 @@ class SoilZones(Summarised):
         return figure
 
     def plot_bic(self, ax: "Axes | None" = None) -> "Axes":
-        return plots.plot_bic(self.bic, ax)
+        return plot_bic(self.bic, ax)
 
     def plot_profiles(self, ax: "Axes | None" = None) -> "Axes":
         """Draw each zone's means, coloured by how far they lie from the overall ones."""
@@ -173,7 +174,7 @@ class SoilZones(Summarised):
         facts = {
             "Sites": f"{model.n_rows:,} zoned, {sites.zone.isna().sum():,} unclassified, "
             f"{sites.uncertain.sum():,} uncertain (largest posterior below {self.settings.threshold:g})",
-            "Features": listing(self.classifier.features.names),
+            "Features": join_names(self.classifier.features.names),
             "Model": f"{model.family}, BIC {model.bic:.1f}, log-likelihood {model.loglik:.1f}",
             "BIC gap": _lead(ranked) or "no other model was fitted",
         }
@@ -185,7 +186,7 @@ class SoilZones(Summarised):
         elif self.n_zones == self.bic.index[-1] and len(self.bic) > 1:
             facts["Note"] = "this is the most zones that were tried, and more may fit better"
         if converted := self.classifier.units.converted:
-            facts["Converted"] = f"{listing(converted)}, from SoilGrids' stored units"
+            facts["Converted"] = f"{join_names(converted)}, from SoilGrids' stored units"
         return Summary(f"xsoilcnn.SoilZones: {_zones(self.n_zones)}", facts, self.profiles)
 
 

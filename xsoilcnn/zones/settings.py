@@ -4,16 +4,16 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal
 
-from xsoilcnn._checks import as_names, number, require_choice, whole_number
+from xsoilcnn._core.checks import as_float, as_integer, as_names, require_choice
 from xsoilcnn.cube.predictors import ABSURD
-from xsoilcnn.zones.search import as_counts
+from xsoilcnn.mixtures.search import as_counts
 
 Nodata = float | Literal["auto"] | None
 Direction = Literal["high", "low"]
 
 PCA_SHARE = 0.95
 # Of a zone with its own covariance. A few sites that happen to lie close would otherwise be one.
-LEAST_SITES = 6
+MIN_SITES = 6
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ class Settings:
             "log": as_names(given["log"]),
             "pca": pca and float(pca),
             "nodata": nodata,
-            "threshold": number("threshold", given["threshold"], below=1, zero=False),
-            "sample_size": whole_number("sample_size", given["sample_size"], 2),
-            "random_state": whole_number("random_state", given["random_state"], 0),
+            "threshold": as_float("threshold", given["threshold"], below=1, zero=False),
+            "sample_size": as_integer("sample_size", given["sample_size"], 2),
+            "random_state": as_integer("random_state", given["random_state"], 0),
         }
         return cls(**given)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._checks import listing
+from xsoilcnn._core.checks import join_names
 from xsoilcnn.tables.cells import as_text, numeric_column, without_file_rows
 from xsoilcnn.tables.coordinates import find_text_geometry, place_columns, read_angles
 from xsoilcnn.tables.files import TableSource, read_table
@@ -82,7 +82,8 @@ def _require_ids(table: pd.DataFrame, id: str) -> None:
     text = as_text(table[id])
     if len(repeated := text[text.duplicated() & (text != "")].unique()):
         raise ValueError(
-            f"The id column {id!r} has duplicate ids: {listing(repeated)}. Give each row its own, name another column "
+            f"The id column {id!r} has duplicate ids: {join_names(repeated)}. "
+            "Give each row its own, name another column "
             "with id=, or drop the column to go by the rows' order."
         )
 

@@ -1,0 +1,35 @@
+import pickle
+
+from xsoilcnn._core.workers import Caching, _Parcel
+
+
+class Meddler:
+    """Adds to its owner's attributes in the middle of pickling, as a task on another thread would."""
+
+    def __init__(self, owner):
+        self.owner = owner
+
+    def __reduce__(self):
+        self.owner.cache = 1
+        return str, ("sent",)
+
+
+class Plain:
+    pass
+
+
+class Cached(Caching):
+    pass
+
+
+def test_a_cache_may_fill_while_its_owner_is_pickled():
+    owner = Cached()
+    owner.first, owner.second = Meddler(owner), 2
+    assert vars(pickle.loads(pickle.dumps(owner))) == {"first": "sent", "second": 2}
+
+
+def test_a_parcel_is_opened_once_and_passed_on_as_it_was_packed():
+    parcel = _Parcel(pickle.dumps(Plain()))
+    parcel.open().first = Meddler(parcel.open())
+    assert parcel.open() is parcel.open()
+    assert vars(pickle.loads(pickle.dumps(parcel)).open()) == {}

@@ -1,0 +1,65 @@
+"""What a newcomer is told about inputs that are allowed, and seldom meant."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import Ridge
+
+import xsoilcnn as xs
+from tests.helpers import quick_fit
+
+
+def test_clean_inputs_get_no_advice(cube, points, caplog):
+    model = quick_fit(cube, points, model=Ridge())
+    assert not caplog.records
+    assert "No skill" not in repr(model)
+
+
+def test_undeclared_classes(cube, points, caplog):
+    cube["use"] = (cube.geology.dims, np.unique(cube.geology, return_inverse=True)[1].reshape(cube.geology.shape) + 1)
+    cube.dsm.prepare(points, "soc", windows=1, categorical="use")
+    assert not caplog.records
+    cube.dsm.prepare(points, "soc", windows=1)
+    assert "a few whole numbers: 'use'" in caplog.text
+
+
+def test_pooled_rows_are_told_unless_asked_for(cube, points, caplog):
+    thrice = pd.concat([points] * 3)
+    model = quick_fit(cube, thrice, model=Ridge(), depth=None)
+    assert not caplog.records
+    assert "360 rows at 120 places" in model.report()
+    cube.dsm.prepare(thrice, "soc", windows=1)
+    assert "360 rows lie at 120 places" in caplog.text
+
+
+def test_a_table_that_reaches_beyond_the_rasters(cube, points, caplog):
+    cube.isel(x=slice(15)).dsm.prepare(points, "soc", windows=1)
+    assert "from_table" not in caplog.text
+    cube.isel(x=slice(15)).dsm.prepare(points.assign(**dict.fromkeys(cube, 1)), "soc", windows=1)
+    assert "from_table" in caplog.text
+
+
+def test_the_gappy_layer_is_named(cube, points, caplog):
+    cube.ndvi[:10], cube.elevation[:3] = np.nan, np.nan
+    assert "'missing predictor' (most often 'ndvi')" in repr(quick_fit(cube, points, model=Ridge()))
+    assert "(most often 'ndvi')" in caplog.text
+
+
+def test_a_model_without_skill_says_so(cube, points, caplog):
+    points["soc"] = np.random.default_rng(0).lognormal(size=len(points))
+    model = quick_fit(cube, points, model=xs.RandomForest(10), transform="log")
+    assert model.scores.nse["soc", "cv", "log"] < 0
+    assert "no better than by its mean" in caplog.text and "No skill" in repr(model)
+    assert model.scores[["mqi", "bias_pct"]].isna().all(axis=1).tolist() == [False, True]
+
+
+def test_samples_are_fitted_as_their_cube_would(cube, points):
+    options = {"model": xs.RandomForest(10), "n_seeds": 1, "seeds": 1}
+    samples = cube.dsm.prepare(points, "soc", windows=5)
+    pd.testing.assert_frame_equal(
+        samples.dsm.fit(**options).scores, cube.dsm.fit(points, "soc", windows=5, **options).scores
+    )
+    with pytest.raises(TypeError, match="prepared already"):
+        samples.dsm.fit(transform="log")
+    with pytest.raises(TypeError, match="give the points and the target"):
+        cube.dsm.fit(points)

@@ -1,0 +1,1 @@
+"""Support that knows nothing of soil: checks, display, storage, workers."""

@@ -1,0 +1,1 @@
+"""The dissimilarity index (DI) and the area of applicability (AOA)."""

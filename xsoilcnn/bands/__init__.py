@@ -1,0 +1,1 @@
+"""From a fitted model's predictions to the bands of a map."""

@@ -1,0 +1,1 @@
+"""Grids, coordinates and polygons. Nothing here reads a raster."""

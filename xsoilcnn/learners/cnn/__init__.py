@@ -1,1 +1,0 @@
-"""The dual-branch convolutional network. Importing `config` does not load torch."""

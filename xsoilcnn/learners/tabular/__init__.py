@@ -1,1 +1,0 @@
-"""Families that read a table of centre values and window means."""

@@ -1,0 +1,1 @@
+"""Gaussian mixtures: EM, and the choice by BIC."""

@@ -1,0 +1,1 @@
+"""Soil arithmetic: from horizons to standard layers and stocks."""

@@ -1,0 +1,1 @@
+"""What is modelled: the kinds of target, their scales and their units."""
