@@ -1,4 +1,5 @@
 import pickle
+import threading
 
 from xsoilcnn._core.workers import Caching, _Parcel
 
@@ -22,9 +23,14 @@ class Cached(Caching):
     pass
 
 
+class WithConnection(Caching):
+    _caches_not_pickled = ("connection",)
+
+
 def test_a_cache_may_fill_while_its_owner_is_pickled():
     owner = Cached()
-    owner.first, owner.second = Meddler(owner), 2
+    owner.first = Meddler(owner)
+    owner.second = 2
     assert vars(pickle.loads(pickle.dumps(owner))) == {"first": "sent", "second": 2}
 
 
@@ -33,3 +39,12 @@ def test_a_parcel_is_opened_once_and_passed_on_as_it_was_packed():
     parcel.open().first = Meddler(parcel.open())
     assert parcel.open() is parcel.open()
     assert vars(pickle.loads(pickle.dumps(parcel)).open()) == {}
+
+
+def test_caches_that_each_process_builds_are_left_out_and_others_travel():
+    owner = WithConnection()
+    assert vars(pickle.loads(pickle.dumps(owner))) == {}
+    owner.connection = threading.Lock()
+    owner.table = [1, 2]
+    assert vars(pickle.loads(pickle.dumps(owner))) == {"table": [1, 2]}
+    assert "connection" in vars(owner)

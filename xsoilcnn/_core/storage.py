@@ -13,6 +13,7 @@ from urllib.parse import unquote
 
 import xarray as xr
 
+from xsoilcnn._core.compat import run_on_zarr_loop, set_if_absent
 from xsoilcnn._core.formats import reporting_damage
 
 StorageOptions = Mapping[str, Any] | None
@@ -78,7 +79,7 @@ class Location:
         from zarr.storage import LocalStore
 
         if not self.is_remote:
-            _set_if_absent(LocalStore(Path(self.place).parent), Path(self.place).name, content)
+            set_if_absent(LocalStore(Path(self.place).parent), Path(self.place).name, content)
             return
         fs, path = self.filesystem
         try:
@@ -94,7 +95,7 @@ class Location:
         if isinstance(self.place, str):
             (self / "zarr.json").create(content)
         else:
-            _set_if_absent(self.place, "zarr.json", content)
+            set_if_absent(self.place, "zarr.json", content)
         return self.attributes() == attributes
 
     def remove(self) -> None:
@@ -109,14 +110,13 @@ class Location:
     def attributes(self) -> dict[str, Any] | None:
         """A Zarr group's attributes: None where there is nothing, and empty where there is something else."""
         from zarr.abc.store import Store
-        from zarr.core.sync import sync
 
         if not isinstance(self.place, str | Store):
             raise TypeError(f"store must be a path, a URL or a Zarr store, not {type(self.place).__name__}.")
         try:
             return dict(self.group("r").attrs)
         except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, LookupError, AttributeError):
-            is_empty = not self.names() if isinstance(self.place, str) else sync(self.place.is_empty(""))
+            is_empty = not self.names() if isinstance(self.place, str) else run_on_zarr_loop(self.place.is_empty(""))
             return None if is_empty else {}
 
     def subgroup(self, name: str) -> Any:
@@ -130,9 +130,8 @@ class Location:
 
     def remove_array(self, path: str) -> None:
         """Remove what lies at `path` in this Zarr group, without reading its record, which may be damaged."""
-        from zarr.core.sync import sync
 
-        sync((self.group().store_path / path).delete_dir())
+        run_on_zarr_loop((self.group().store_path / path).delete_dir())
 
     def consolidate(self) -> None:
         """Gather the metadata into one object, which spares plain xarray a request per variable."""
@@ -140,13 +139,6 @@ class Location:
 
         with quiet_zarr(), reporting_damage(f"A zarr.json in {self}", ValueError):
             zarr.consolidate_metadata(self.group().store_path)
-
-
-def _set_if_absent(store: Any, key: str, content: bytes) -> None:
-    from zarr.core.buffer import default_buffer_prototype
-    from zarr.core.sync import sync
-
-    sync(store.set_if_not_exists(key, default_buffer_prototype().buffer.from_bytes(content)))
 
 
 def quiet_zarr() -> AbstractContextManager[Any]:

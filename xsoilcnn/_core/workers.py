@@ -10,14 +10,14 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate, islice, pairwise
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import dask
 from dask.base import get_scheduler
-from dask.callbacks import Callback
 from dask.delayed import Delayed
 from dask.system import CPU_COUNT
 
+from xsoilcnn._core.compat import callbacks_with_posttask
 from xsoilcnn._core.display import progress_bar
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -37,10 +37,20 @@ def reuse_freed_memory() -> None:
 
 
 class Caching:
-    """Pickles a copy of its attributes, since pickle fails on a dict that another thread adds to."""
+    """A base for classes that have cached properties and are sent to workers.
+
+    It pickles a copy of the attributes, since pickle fails on a dict that another thread adds to meanwhile.
+    A subclass names in `_caches_not_pickled` the cached properties that each process builds for itself, such as
+    networks and connections. The others travel with the object.
+    """
+
+    _caches_not_pickled: ClassVar[tuple[str, ...]] = ()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self).copy()
+        state = vars(self).copy()
+        for name in self._caches_not_pickled:
+            state.pop(name, None)
+        return state
 
 
 FAN_IN = 16
@@ -167,7 +177,7 @@ class Workers(Generic[Shared]):
     def _locally(self, jobs: dict[str, Callable[..., Any]], finished: Callable[..., None]) -> None:
         shared = as_one_key(self._shared, "shared")
         tasks = [dask.delayed(job)(shared, dask_key_name=key) for key, job in jobs.items()]
-        callbacks = [*Callback.active, Callback(posttask=finished)._callback]
+        callbacks = callbacks_with_posttask(finished)
         dask.compute(*tasks, optimize_graph=False, callbacks=callbacks)
 
     def _on_cluster(self, jobs: dict[str, Callable[..., Any]], finished: Callable[..., None]) -> None:

@@ -6,11 +6,10 @@ from functools import partial
 from typing import Any
 
 import xarray as xr
-from xarray.backends import BackendArray
-from xarray.core.indexing import ExplicitIndexer, IndexingSupport, LazilyIndexedArray, explicit_indexing_adapter
 from zarr.codecs import ZstdCodec
 from zarr.storage import WrapperStore
 
+from xsoilcnn._core.compat import lazy_array_read_within, wrapped_store
 from xsoilcnn._core.formats import damage_error, digest, reporting_damage
 from xsoilcnn._core.storage import Location, quiet_zarr
 
@@ -42,7 +41,7 @@ class WholeStore(WrapperStore[Any]):
 
     def get_sync(self, key: str, *, prototype: Any = None, byte_range: Any = None) -> Any:
         """Newer releases of Zarr read local stores this way, and the wrapper would not check it."""
-        read = partial(self._store.get_sync, prototype=prototype)
+        read = partial(wrapped_store(self).get_sync, prototype=prototype)
         content = read(key, byte_range=byte_range)
         if content is None and CHUNK_KEY.fullmatch(key):
             mark_key = self._mark_key(key)
@@ -90,20 +89,9 @@ def open_whole(
         variable.attrs.pop("_CRS", None)
     for name, variable in dataset.variables.items():
         if name not in dataset.indexes:
-            variable.data = LazilyIndexedArray(_Named(variable.copy(deep=False), f"A chunk of {name} in {location}"))
+            # A codec's error says neither where the damage is nor what to do.
+            naming_damage = partial(reporting_damage, f"A chunk of {name} in {location}", *UNREADABLE)
+            variable.data = lazy_array_read_within(variable.copy(deep=False), naming_damage)
             if chunks and variable.ndim:
                 variable.data = variable.chunk(variable.encoding.get("preferred_chunks", {})).data
     return dataset
-
-
-class _Named(BackendArray):
-    """A codec's error says neither where the damage is nor what to do."""
-
-    def __init__(self, variable: xr.Variable, subject: str) -> None:
-        self.variable, self.subject, self.shape, self.dtype = variable, subject, variable.shape, variable.dtype
-
-    def __getitem__(self, key: ExplicitIndexer) -> Any:
-        with reporting_damage(self.subject, *UNREADABLE):
-            return explicit_indexing_adapter(
-                key, self.shape, IndexingSupport.OUTER, lambda own: self.variable[own].values
-            )

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from xsoilcnn._core.compat import run_on_zarr_loop
 from xsoilcnn._core.formats import (
     MODEL_ATTRIBUTE,
     FormatError,
@@ -22,7 +23,7 @@ from xsoilcnn._core.formats import (
     reporting_damage,
 )
 from xsoilcnn._core.storage import Location, with_original_names
-from xsoilcnn._core.workers import chunk_edges
+from xsoilcnn._core.workers import Caching, chunk_edges
 from xsoilcnn.geo.coordinates import GridCoords
 from xsoilcnn.geo.grid import GridSlice
 
@@ -37,7 +38,7 @@ class OtherJobError(ValueError):
 
 
 @dataclass(frozen=True, eq=False)
-class TileStore:
+class TileStore(Caching):
     """Variables that are written together: `planes` gives each one's number of outputs, or 0 for no such axes.
 
     Each tile is one Zarr chunk per variable, so no two tasks write one object. After its variables, a tile
@@ -51,6 +52,8 @@ class TileStore:
     steps: int
     planes: Mapping[str, int]
     part: str = "tiles"
+
+    _caches_not_pickled = ("_root", "_marks", "_arrays", "_guarded_arrays")
 
     @cached_property
     def edges(self) -> list[list[tuple[int, int]]]:
@@ -177,10 +180,6 @@ class TileStore:
     @cached_property
     def _root(self) -> Any:
         return self.location.group()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Workers open their own connections."""
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
 
 @contextmanager
@@ -343,13 +342,12 @@ def _open(location: Location, partial: bool, **options: Any) -> tuple[xr.Dataset
 
 def _finished(marks: Any) -> np.ndarray:
     """From a listing, since reading a world's marks would take a request each."""
-    from zarr.core.sync import sync
 
     async def keys() -> list[str]:
         return [key async for key in marks.store.list_prefix(f"{marks.path}/c/")]
 
     done = np.zeros(marks.shape, bool)
-    for key in sync(keys()):
+    for key in run_on_zarr_loop(keys()):
         # A killed writer can leave a temporary file.
         if all(map(str.isdecimal, index := key.split("/")[-3:])):
             done[tuple(map(int, index))] = True

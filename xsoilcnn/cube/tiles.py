@@ -6,8 +6,8 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask.array.overlap import ensure_minimum_chunksize
 
+from xsoilcnn._core.compat import merge_small_chunks
 from xsoilcnn._core.workers import chunk_edges
 from xsoilcnn.geo.grid import Grid
 
@@ -62,8 +62,7 @@ def map_tiles(
     """
     # Dask refuses a halo wider than a chunk. Such an axis becomes one chunk, and its halo is padding.
     rows, columns = (
-        tuple(ensure_minimum_chunksize(halo, sizes)) if sum(sizes) >= halo else (sum(sizes),)
-        for sizes in stack.chunks[2:]
+        merge_small_chunks(sizes, halo) if sum(sizes) >= halo else (sum(sizes),) for sizes in stack.chunks[2:]
     )
     depth = {0: 0, 1: 0, 2: halo if len(rows) > 1 else 0, 3: halo if len(columns) > 1 else 0}
     mapped = da.map_overlap(

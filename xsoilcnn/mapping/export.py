@@ -15,11 +15,11 @@ import numpy as np
 import rasterio
 import rasterio.shutil
 import xarray as xr
-from rasterio._err import CPLE_BaseError
 from rasterio.errors import RasterioError
 from rasterio.windows import Window
 
 from xsoilcnn._core.checks import join_names, require_unique
+from xsoilcnn._core.compat import GdalError, unloaded_data
 from xsoilcnn._core.display import progress_bar
 from xsoilcnn._core.storage import Location, StorageOptions, file_stem
 from xsoilcnn.cube.axes import with_regular_axes
@@ -130,7 +130,7 @@ def to_cog(
 def _writing(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, RasterioError, CPLE_BaseError, SystemError) as error:
+    except (OSError, RasterioError, GdalError, SystemError) as error:
         free = shutil.disk_usage(path.parent).free
         raise OSError(
             f"Cannot write {path.name} in {path.parents[1]}, whose disk may be full: it has {free / 1e6:,.1f} MB free. "
@@ -198,7 +198,7 @@ def _planes_of(maps: xr.Dataset) -> tuple[Layers, list[_File]]:
                 plane, labels = band.variable[at], [str(band[dim].to_index()[i]) for dim, i in at.items()]
                 # Messages call a layer by its key.
                 key = f"{stem} ({len(planes)})" if stem in planes else stem
-                planes[key] = xr.Variable(plane.dims, plane._data, attrs | as_it_is, band.encoding)
+                planes[key] = xr.Variable(plane.dims, unloaded_data(plane), attrs | as_it_is, band.encoding)
                 own[key] = " ".join([stem, *(text.removesuffix(" 00:00:00") for text in labels)])
                 units.append(str((_target_units(band[at]) | attrs).get("units", "")))
             files.append(_File(f"{file_stem(stem)}.tif", own, units, _target_units(band) | attrs))
