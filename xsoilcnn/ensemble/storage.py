@@ -58,7 +58,7 @@ def serialise(ensemble: FittedModel) -> dict[str, bytes]:
     settings = {
         "recipe": json.loads(ensemble.recipe.to_json()),
         "family": learner.family,
-        "parameters": learner.own_parameters() if isinstance(learner, Regressor) else learner.parameters(),
+        "parameters": learner.stored_parameters(),
         "selection": ensemble.selection,
         "mean_distance": ensemble.primary_cv.dissimilarity.mean_distance,
         "final": committee(ensemble.final, "final"),

@@ -114,16 +114,18 @@ class CNN(NeuralLearner):
         super().__post_init__()
         for name in ["use_residual", "use_se_block", "augment", "zero_sum_kernels", "bounded"]:
             require_choice(name, getattr(self, name), [True, False])
-            self._settle(**{name: bool(getattr(self, name))})
+            self._set_fields(**{name: bool(getattr(self, name))})
         for name, kind in {"conv_padding": Padding, "gate_type": Gate, "embed_pool": Pool}.items():
             require_choice(name, getattr(self, name), get_args(kind))
-            self._settle(**{name: str(getattr(self, name))})
+            self._set_fields(**{name: str(getattr(self, name))})
         if isinstance(self.dropout, Mapping):
             require_known(self.dropout, DROPOUT_SITES, "dropout site")
-            self._settle(dropout={site: as_float(site, self.dropout.get(site, 0), below=1) for site in DROPOUT_SITES})
+            self._set_fields(
+                dropout={site: as_float(site, self.dropout.get(site, 0), below=1) for site in DROPOUT_SITES}
+            )
         else:
-            self._settle(dropout=as_float("dropout", self.dropout, below=1))
-        self._settle(
+            self._set_fields(dropout=as_float("dropout", self.dropout, below=1))
+        self._set_fields(
             windows=None if self.windows is None else as_windows(self.windows),
             conv_channels=tuple(as_integer("conv_channels", width) for width in np.ravel(self.conv_channels)),
             embedding_dim=as_integer("embedding_dim", self.embedding_dim),

@@ -49,7 +49,7 @@ class RandomForest(TabularLearner):
         super().__post_init__()
         if as_float("max_features", self.max_features, zero=False) > 1:
             raise ValueError(f"max_features is a share of the features, up to 1, not {self.max_features}.")
-        self._settle(
+        self._set_fields(
             n_estimators=as_integer("n_estimators", self.n_estimators),
             max_features=float(self.max_features),
             min_samples_leaf=as_integer("min_samples_leaf", self.min_samples_leaf),

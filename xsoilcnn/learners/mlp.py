@@ -37,7 +37,7 @@ class MLP(TabularLearner, NeuralLearner):
     def __post_init__(self) -> None:
         TabularLearner.__post_init__(self)
         NeuralLearner.__post_init__(self)
-        self._settle(
+        self._set_fields(
             hidden=tuple(as_integer("hidden", width) for width in np.ravel(self.hidden)),
             dropout=as_float("dropout", self.dropout, below=1),
         )

@@ -112,7 +112,7 @@ class NeuralLearner(Learner):
     def __post_init__(self) -> None:
         require_choice("loss_fn", self.loss_fn, get_args(Loss))
         optional = {name: getattr(self, name) for name in ("patience", "plateau_patience", "cycle_epochs")}
-        self._settle(
+        self._set_fields(
             max_epochs=as_integer("max_epochs", self.max_epochs),
             base_lr=as_float("base_lr", self.base_lr, zero=False),
             warmup_epochs=as_integer("warmup_epochs", self.warmup_epochs, 0),

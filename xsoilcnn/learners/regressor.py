@@ -55,7 +55,7 @@ class Regressor(TabularLearner):
                 f"regressor, or a list of these; not {self.estimator!r}."
             )
         raw = hasattr(self.estimator, "steps") if self.raw is None else bool(self.raw)
-        self._settle(estimator=clone(self.estimator), raw=raw)
+        self._set_fields(estimator=clone(self.estimator), raw=raw)
 
     @property
     def is_random(self) -> bool:
@@ -65,12 +65,19 @@ class Regressor(TabularLearner):
     def _seeded(self) -> list[str]:
         return [name for name in self.estimator.get_params() if name.rpartition("__")[2] == "random_state"]
 
-    def own_parameters(self) -> dict[str, Any]:
+    def stored_parameters(self) -> dict[str, Any]:
         """Those that are not the estimator's."""
         return {name: getattr(self, name) for name in OWN}
 
+    def stored_estimators(self) -> Any:
+        return self.estimator
+
+    @classmethod
+    def from_stored(cls, parameters: Mapping[str, Any], estimators: Any = None) -> Self:
+        return cls(estimators, **parameters)
+
     def parameters(self) -> dict[str, Any]:
-        own = {"estimator": type(self.estimator).__name__} | self.own_parameters()
+        own = {"estimator": type(self.estimator).__name__} | self.stored_parameters()
         theirs = {
             name: type(value).__name__ if hasattr(value, "get_params") else value
             for name, value in self.estimator.get_params().items()
@@ -98,7 +105,7 @@ class Regressor(TabularLearner):
             with suppress(OSError, TypeError):
                 sources += [] if code.__module__.startswith("sklearn") else [inspect.getsource(code)]
         try:
-            return str(joblib.hash((self.estimator, self.own_parameters(), sources)))[:16]
+            return str(joblib.hash((self.estimator, self.stored_parameters(), sources)))[:16]
         except Exception:  # the standard pickler refuses lambdas and local classes, in several ways
             return str(joblib.hash(cloudpickle.dumps(self)))[:16]
 

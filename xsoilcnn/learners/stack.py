@@ -151,7 +151,7 @@ class Stack(Learner):
             if not isinstance(getattr(self, name), kind):
                 raise TypeError(f"{name} must be an xs.{kind.__name__}(...), not {getattr(self, name)!r}.")
         require_choice("kriging", self.kriging, [True, False])
-        self._settle(
+        self._set_fields(
             kriging=bool(self.kriging),
             inner_folds=as_integer("inner_folds", self.inner_folds, 2),
             max_channels=as_integer("max_channels", self.max_channels),

@@ -64,7 +64,7 @@ class TabularLearner(Learner):
     def __post_init__(self) -> None:
         features = as_names(self.features)
         require_known(features or [""], FEATURES, "feature")
-        self._settle(
+        self._set_fields(
             features=tuple(name for name in FEATURES if name in features),
             windows=None if self.windows is None else as_windows(self.windows),
         )
