@@ -9,11 +9,11 @@ import numpy as np
 from xsoilcnn._core.compute import kernel
 from xsoilcnn._core.workers import Caching
 from xsoilcnn.cube.encoding import ALMOST_ZERO
-from xsoilcnn.cube.tiles import centre_cells
 from xsoilcnn.ensemble.fitted_model import SeedEnsemble
 from xsoilcnn.explain.variables import Variables
 from xsoilcnn.learners.inputs import Patches
 from xsoilcnn.learners.inspector import Inspector
+from xsoilcnn.samples.patch_source import PatchSource
 from xsoilcnn.targets.transforms import Transform, Transforms
 from xsoilcnn.uncertainty.statistics import ensemble_statistics, target_statistics
 
@@ -44,7 +44,7 @@ class ExplainData(Caching):
         The rows that stayed together when a learner split its training rows.
     """
 
-    raw: np.ndarray
+    source: PatchSource
     coordinates: np.ndarray
     observed: np.ndarray
     groups: np.ndarray
@@ -64,12 +64,12 @@ class ExplainData(Caching):
 
     @property
     def window(self) -> int:
-        return self.raw.shape[-1]
+        return self.source.window
 
     @property
     def centres(self) -> np.ndarray:
         """Raw (row, predictor) values."""
-        return centre_cells(self.raw)
+        return self.source.centres
 
     def rows_per_batch(self, most: int) -> int:
         return int(np.clip(VALUES_PER_BATCH // (self.window**2 * len(self.variables.owner)), 8, most))
@@ -89,7 +89,7 @@ class ExplainData(Caching):
         return np.hstack([self.native(index, members[:, part.rows]) for index, part in enumerate(self.parts)])
 
     def batch(self, part: int, rows: np.ndarray) -> "Batch":
-        cells = self.parts[part].committee.encoding.encode(self.raw, rows)
+        cells = self.source.encode(self.parts[part].committee.encoding, rows, self.window)
         return Batch(self, part, cells, self.coordinates[rows], rows)
 
     @cached_property
@@ -150,7 +150,7 @@ class Batch:
         """The patches of the study's rows `donors`, one for each row or one for all; for None, the training mean."""
         if donors is None:
             return with_gaps_of(self.cells, np.float32(0))
-        patches = Patches(self.study.raw, self.study.coordinates, donors, self.inspector.encoding)
+        patches = Patches(self.study.source, self.study.coordinates, donors, self.inspector.encoding)
         return _laid_over(self.cells, patches.take(slice(None), self.study.window))
 
     def uniform(self, seed: Sequence[int], *shape: int) -> np.ndarray:

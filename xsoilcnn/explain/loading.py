@@ -13,6 +13,7 @@ from xsoilcnn.ensemble.fitted_model import FittedModel, SeedEnsemble
 from xsoilcnn.explain.data import ExplainData, FoldData
 from xsoilcnn.explain.variables import Variables
 from xsoilcnn.samples.dataset import Samples
+from xsoilcnn.samples.patch_source import InMemoryPatches
 
 Rows = Literal["test", "folds", "training"]
 
@@ -115,10 +116,10 @@ def load_explain_data(
         FoldData(committee, np.arange(end - len(own), end), ids.get_indexer(training["sample"].iloc[train]))
         for (committee, own, train), end in zip(assignments, ends, strict=True)
     )
-    raw = samples.patches(ensemble.recipe.predictors, ensemble.final.window)
+    source = InMemoryPatches(samples.patches(ensemble.recipe.predictors, ensemble.final.window))
     groups = training.group.to_numpy()[in_training]
     study = ExplainData(
-        raw, samples.places, observed, groups, parts, variables, ensemble.transform, t, ensemble.recipe.on_sphere
+        source, samples.places, observed, groups, parts, variables, ensemble.transform, t, ensemble.recipe.on_sphere
     )
     _require_same_centres(ensemble, study.centres[in_training >= 0], in_training[in_training >= 0])
     return study, positions

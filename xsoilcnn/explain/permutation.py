@@ -37,7 +37,7 @@ class Continuation(NamedTuple):
     @classmethod
     def of(cls, study: ExplainData, encoding: Encoding) -> "Continuation":
         rows, middle = np.arange(0, study.n_rows, -(-study.n_rows // MAX_ROWS)), study.window // 2
-        patches = Patches(study.raw, study.coordinates, rows, encoding)
+        patches = Patches(study.source, study.coordinates, rows, encoding)
         mean = patches.take(slice(None), 1).mean(axis=0)
         products, squares = np.zeros((2, study.window, study.window, patches.n_channels))
         extremes = []

@@ -45,7 +45,7 @@ class _Retraining(NamedTuple):
         part = study.parts[self.part]
         learner, own = part.committee.learner, part.committee.encoding
         encoding = _Blanked(own.predictors, own.channels, own.classes, self.blank)
-        train = Patches(study.raw, study.coordinates, part.train, encoding, on_sphere=study.on_sphere)
+        train = Patches(study.source, study.coordinates, part.train, encoding, on_sphere=study.on_sphere)
         scored = replace(train, rows=part.rows)
         targets = study.transforms.forward(study.observed[part.train])
         member = learner.fit(train, targets, study.groups[part.train], self.seed)
@@ -152,7 +152,15 @@ class Refit(Scored):
         if self.output_dir is None:
             return {}
         parts = [(p.committee.learner.digest, p.committee.encoding.to_dict(), p.rows, p.train) for p in study.parts]
-        inputs = study.raw, study.coordinates, study.observed, study.groups, study.transforms, study.target, parts
+        inputs = (
+            study.source.digest(),
+            study.coordinates,
+            study.observed,
+            study.groups,
+            study.transforms,
+            study.target,
+            parts,
+        )
         folder, digest = Location(self.output_dir, self.storage_options), joblib.hash(inputs)
         return {job: folder / f"refit-{joblib.hash((digest, *job))}.npy" for job in jobs}
 

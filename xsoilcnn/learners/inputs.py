@@ -1,4 +1,4 @@
-"""What a family is given: patches to learn from, tiles to predict, and their window means."""
+"""What a model family is given: patches to learn from, tiles to predict, and the window means of both."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,75 +10,41 @@ from pyproj import Transformer
 
 from xsoilcnn._core.compute import CPU, Hardware, kernel
 from xsoilcnn.cube.encoding import Channel, Encoding
+from xsoilcnn.samples.patch_source import InMemoryPatches, PatchSource
 
+# The sides, in cells, of a near, a middling and a wide window.
 CONTEXT_WINDOWS = (3, 9, 31)
-
-
-def context_windows(widest: int) -> tuple[int, ...]:
-    """A near, a middling and a wide window, as far as `widest` allows.
-
-    >>> context_windows(99), context_windows(20), context_windows(5)
-    ((3, 9, 31), (3, 9, 19), (3, 5))
-    """
-    return tuple(sorted({min(window, widest - 1 + widest % 2) for window in CONTEXT_WINDOWS}))
-
-
-def patch_means(patches: np.ndarray, windows: Sequence[int]) -> np.ndarray:
-    """For (row, y, x, channel) `patches` as wide as the largest window, or wider."""
-    return _window_means(patches, np.full((1, 2), (patches.shape[1] - windows[-1]) // 2), np.array(windows))
-
-
-def cell_means(channels: np.ndarray, cells: np.ndarray, windows: Sequence[int], halo: int) -> np.ndarray:
-    """For the (n, 2) `cells`, in row-major order, inside the `halo` of (y, x, channel)."""
-    return _window_means(channels[None], np.ascontiguousarray(cells + halo - windows[-1] // 2), np.array(windows))
-
-
-@kernel
-def _window_means(cells: np.ndarray, corners: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Means of the cells that are not filled, for each (n, y, x, channel) and each corner of its largest window.
-
-    Patches and tiles add in the same order, so that a tree cannot branch differently on their rounding.
-    """
-    depth, width = cells.shape[3], cells.shape[2]
-    table = np.empty((len(cells) * len(corners), len(sizes) * depth), np.float32)
-    column_sums, column_counts = np.empty((width, depth)), np.empty((width, depth))
-    total, count = np.empty(depth), np.empty(depth)
-    for n in range(len(cells)):
-        for s in range(len(sizes)):
-            size, margin = sizes[s], (sizes[-1] - sizes[s]) // 2
-            summed_for_row = np.full(width, -1)
-            for i in range(len(corners)):
-                top, left = corners[i, 0] + margin, corners[i, 1] + margin
-                total[:], count[:] = 0, 0
-                for x in range(left, left + size):
-                    sums, counts = column_sums[x], column_counts[x]
-                    if summed_for_row[x] != top:
-                        summed_for_row[x], sums[:], counts[:] = top, 0, 0
-                        for y in range(top, top + size):
-                            cell = cells[n, y, x]
-                            for c in range(depth):
-                                sums[c] += cell[c]
-                                counts[c] += cell[c] != 0
-                    for c in range(depth):
-                        total[c] += sums[c]
-                        count[c] += counts[c]
-                for c in range(depth):
-                    table[n * len(corners) + i, s * depth + c] = total[c] / max(count[c], 1)
-    return table
-
-
+# Patches are encoded this many cells at a time, so that no encoded copy of them all is held.
 CELLS_PER_BATCH = 2**15
 
 
 @dataclass(frozen=True, eq=False)
 class Patches:
-    """Some `rows` of raw (sample, predictor, y, x) patches, encoded on demand.
+    """The patches of some samples, which a learner encodes a batch at a time.
 
-    All folds and seeds share one raw array, and none holds an encoded copy of it. A network computes on `device`.
-    Coordinates are in the model's CRS, and `on_sphere` says if those are degrees.
+    All folds and seeds share one source of raw patches, and none holds an encoded copy of it.
+
+    Attributes
+    ----------
+    source : PatchSource or ndarray of shape (n_samples, n_predictors, window, window)
+        The raw patches of all samples.
+    all_coordinates : ndarray of shape (n_samples, 2)
+        The x and y of all samples, in the model's CRS.
+    rows : ndarray of shape (n_rows,)
+        The positions, among all samples, of those that these patches stand for.
+    encoding : Encoding
+        How raw predictors become channels.
+    device : str
+        Where a network should compute, such as "cpu" or "cuda".
+    on_sphere : bool
+        Whether the coordinates are degrees.
+    kept : ndarray or None
+        The positions of the encoding's channels that are used, if not all are.
+    known_means : tuple or None
+        The windows and the result of an earlier call of `means`.
     """
 
-    raw: np.ndarray
+    source: PatchSource | np.ndarray
     all_coordinates: np.ndarray
     rows: np.ndarray
     encoding: Encoding
@@ -91,62 +57,180 @@ class Patches:
         return len(self.rows)
 
     @property
+    def _patch_source(self) -> PatchSource:
+        return InMemoryPatches(self.source) if isinstance(self.source, np.ndarray) else self.source
+
+    @property
+    def raw(self) -> np.ndarray:
+        """The raw patches of all samples, not only of `rows`, as ``(n_samples, n_predictors, window, window)``.
+
+        This loads patches that are not in memory, so prefer `take` and `batches`.
+        """
+        source = self._patch_source
+        return source.read(slice(None), source.window)
+
+    @property
     def channels(self) -> Sequence[Channel]:
-        """The encoding's, or those of them that are `kept`."""
-        every = self.encoding.channels
-        return every if self.kept is None else [every[position] for position in self.kept]
+        """The channels of the encoding, or those of them that are `kept`."""
+        channels = self.encoding.channels
+        if self.kept is None:
+            return channels
+        return [channels[position] for position in self.kept]
 
     @property
     def n_channels(self) -> int:
+        """The number of `channels`."""
         return len(self.channels)
 
     @property
     def coordinates(self) -> np.ndarray:
-        """(row, 2): x and y."""
+        """The x and y of each row, of shape ``(n_rows, 2)``."""
         return self.all_coordinates[self.rows]
 
     def take(self, positions: np.ndarray | slice, window: int) -> np.ndarray:
-        """Encode some rows as (row, y, x, channel), cropped to `window`."""
-        cells = self.encoding.encode(self.raw, self.rows[positions], (self.raw.shape[-1] - window) // 2)
+        """Encode some of the rows.
+
+        Parameters
+        ----------
+        positions : ndarray or slice
+            Which rows, counted among these patches.
+        window : int
+            The odd side, in cells, to crop each patch to.
+
+        Returns
+        -------
+        ndarray of shape (n_positions, window, window, n_channels)
+            The float32 channels. A missing cell is exactly 0.
+        """
+        cells = self._patch_source.encode(self.encoding, self.rows[positions], window)
         return cells if self.kept is None else cells.take(self.kept, axis=-1)
 
     @staticmethod
     def rows_per_batch(window: int) -> int:
+        """Return how many rows `batches` encodes at a time.
+
+        Parameters
+        ----------
+        window : int
+            The side of the patches, in cells.
+
+        Returns
+        -------
+        int
+            At least 1.
+        """
         return max(1, CELLS_PER_BATCH // window**2)
 
     def batches(self, window: int) -> Iterator[np.ndarray]:
-        """Encode all rows, a few at a time."""
+        """Encode all rows in order, a few at a time.
+
+        Parameters
+        ----------
+        window : int
+            The odd side, in cells, to crop each patch to.
+
+        Yields
+        ------
+        ndarray of shape (n_batch_rows, window, window, n_channels)
+            The next rows, as `take` returns them.
+        """
         step = self.rows_per_batch(window)
-        return (self.take(slice(start, start + step), window) for start in range(0, len(self), step))
+        for start in range(0, len(self), step):
+            yield self.take(slice(start, start + step), window)
 
     def means(self, windows: tuple[int, ...]) -> np.ndarray:
-        """(row, feature): every channel's mean over the first window, then over the second, and so on."""
-        if self.known_means and self.known_means[0] == windows:
-            return self.known_means[1]
+        """Return the mean of each channel over each window, leaving out missing cells.
+
+        Parameters
+        ----------
+        windows : tuple of int
+            Odd sides in cells, smallest first.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_windows * n_channels)
+            All channels for the first window, then all for the second, and so on.
+        """
+        if self.known_means is not None:
+            known_windows, means = self.known_means
+            if known_windows == windows:
+                return means
         return np.concatenate([patch_means(batch, windows) for batch in self.batches(windows[-1])])
 
     def with_means(self, windows: tuple[int, ...]) -> Self:
-        """The same patches, which remember their `means`."""
+        """Compute the `means` once, for several learners or subsets to share.
+
+        Parameters
+        ----------
+        windows : tuple of int
+            Odd sides in cells, smallest first.
+
+        Returns
+        -------
+        Patches
+            The same patches, which remember those means.
+        """
         return replace(self, known_means=(windows, self.means(windows)))
 
-    def keeping(self, channels: np.ndarray) -> Self:
-        """With only some of the encoding's `channels`."""
-        known = self.known_means and (
-            self.known_means[0],
-            self.known_means[1].reshape(len(self), -1, self.n_channels)[..., channels].reshape(len(self), -1),
-        )
-        return replace(self, kept=channels, known_means=known)
+    def select_channels(self, channels: np.ndarray) -> Self:
+        """Keep only some of the channels. `keeping` is another name for this method.
+
+        Parameters
+        ----------
+        channels : ndarray of int
+            Positions in `channels`.
+
+        Returns
+        -------
+        Patches
+            The same rows, with those channels in that order.
+        """
+        kept = channels if self.kept is None else self.kept[channels]
+        if self.known_means is None:
+            return replace(self, kept=kept)
+        windows, means = self.known_means
+        by_window = means.reshape(len(self), -1, self.n_channels)
+        kept_means = by_window[..., channels].reshape(len(self), -1)
+        return replace(self, kept=kept, known_means=(windows, kept_means))
+
+    keeping = select_channels
 
     def subset(self, positions: np.ndarray) -> Self:
-        known = self.known_means and (self.known_means[0], self.known_means[1][positions])
-        return replace(self, rows=self.rows[positions], known_means=known)
+        """Keep only some of the rows.
+
+        Parameters
+        ----------
+        positions : ndarray
+            Which rows, counted among these patches.
+
+        Returns
+        -------
+        Patches
+            Those rows. No patch is copied.
+        """
+        rows = self.rows[positions]
+        if self.known_means is None:
+            return replace(self, rows=rows)
+        windows, means = self.known_means
+        return replace(self, rows=rows, known_means=(windows, means[positions]))
 
 
 @dataclass(frozen=True, eq=False)
 class Tile:
-    """Encoded (y, x, channel) cells with their halo. `valid` and `transform` cover the inside only.
+    """A rectangle of a map's cells, encoded, with the halo that their windows reach into.
 
-    `to_model` leads from the cube's CRS to the model's, if they differ.
+    Attributes
+    ----------
+    channels : ndarray of shape (height + 2 * halo, width + 2 * halo, n_channels)
+        The encoded cells. A missing cell is exactly 0.
+    valid : ndarray of shape (height, width)
+        Which cells inside the halo are to be predicted.
+    transform : affine.Affine
+        From the column and row inside the halo to the cube's CRS.
+    hardware : Hardware
+        The `device` and `precision` at which a network should compute.
+    to_model : pyproj.Transformer or None
+        From the cube's CRS to the model's, if they differ.
     """
 
     channels: np.ndarray
@@ -157,11 +241,89 @@ class Tile:
 
     @property
     def halo(self) -> int:
+        """The width of the halo, in cells."""
         return (len(self.channels) - len(self.valid)) // 2
 
     @property
     def coordinates(self) -> np.ndarray:
-        """(cell, 2): the centres of the valid cells, in the model's CRS."""
-        (rows, columns), place = np.nonzero(self.valid), self.transform
-        centres = np.column_stack([place.c + (columns + 0.5) * place.a, place.f + (rows + 0.5) * place.e])
-        return centres if self.to_model is None else np.column_stack(self.to_model.transform(*centres.T))
+        """The centres of the valid cells in the model's CRS, of shape ``(n_valid, 2)``."""
+        rows, columns = np.nonzero(self.valid)
+        x = self.transform.c + (columns + 0.5) * self.transform.a
+        y = self.transform.f + (rows + 0.5) * self.transform.e
+        if self.to_model is not None:
+            x, y = self.to_model.transform(x, y)
+        return np.column_stack([x, y])
+
+
+def context_windows(widest: int) -> tuple[int, ...]:
+    """Return a near, a middling and a wide window, none of them wider than `widest`.
+
+    >>> context_windows(99), context_windows(20), context_windows(5)
+    ((3, 9, 31), (3, 9, 19), (3, 5))
+    """
+    widest_odd = widest if widest % 2 else widest - 1
+    return tuple(sorted({min(window, widest_odd) for window in CONTEXT_WINDOWS}))
+
+
+def patch_means(patches: np.ndarray, windows: Sequence[int]) -> np.ndarray:
+    """Return the window means round the centre of each patch, laid out as by `Patches.means`.
+
+    `patches` has the shape ``(n_rows, side, side, n_channels)``, and is at least as wide as the largest window.
+    """
+    margin = (patches.shape[1] - windows[-1]) // 2
+    return _window_means(patches, np.full((1, 2), margin), np.array(windows))
+
+
+def cell_means(channels: np.ndarray, cells: np.ndarray, windows: Sequence[int], halo: int) -> np.ndarray:
+    """Return the window means round some `cells` of a tile's `channels`, laid out as by `Patches.means`.
+
+    `cells` holds rows and columns inside the `halo`, in row-major order, and has the shape ``(n_cells, 2)``.
+    """
+    corners = np.ascontiguousarray(cells + halo - windows[-1] // 2)
+    return _window_means(channels[None], corners, np.array(windows))
+
+
+@kernel
+def _window_means(cells: np.ndarray, corners: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Average the cells that are not missing over concentric windows of these `sizes`.
+
+    `cells` has the shape ``(n_images, height, width, n_channels)``, and `corners` holds the top and left of the largest
+    window for each place in an image. Patches and tiles add in the same order, so that a tree cannot branch
+    differently on their rounding.
+    """
+    width = cells.shape[2]
+    n_channels = cells.shape[3]
+    table = np.empty((len(cells) * len(corners), len(sizes) * n_channels), np.float32)
+    column_sums = np.empty((width, n_channels))
+    column_counts = np.empty((width, n_channels))
+    total = np.empty(n_channels)
+    count = np.empty(n_channels)
+    for n in range(len(cells)):
+        for s in range(len(sizes)):
+            size = sizes[s]
+            margin = (sizes[-1] - size) // 2
+            # Neighbours in a row share most of their columns, so each column's sum is kept with the row it is for.
+            summed_for_row = np.full(width, -1)
+            for i in range(len(corners)):
+                top = corners[i, 0] + margin
+                left = corners[i, 1] + margin
+                total[:] = 0
+                count[:] = 0
+                for x in range(left, left + size):
+                    sums = column_sums[x]
+                    counts = column_counts[x]
+                    if summed_for_row[x] != top:
+                        summed_for_row[x] = top
+                        sums[:] = 0
+                        counts[:] = 0
+                        for y in range(top, top + size):
+                            cell = cells[n, y, x]
+                            for c in range(n_channels):
+                                sums[c] += cell[c]
+                                counts[c] += cell[c] != 0
+                    for c in range(n_channels):
+                        total[c] += sums[c]
+                        count[c] += counts[c]
+                for c in range(n_channels):
+                    table[n * len(corners) + i, s * n_channels + c] = total[c] / max(count[c], 1)
+    return table

@@ -101,14 +101,16 @@ def _predict_and_shuffle(unit: FitTask, data: TrainingData) -> tuple[FitResult, 
         return outcome, np.zeros(len(unit.only))
     encoding, member, outcome.member = data.encoding(unit.train, unit.only), outcome.member, None
     engine = unit.learner.engine([member], len(encoding.channels), data.observed.shape[1])
-    raw, truth = data.raw[unit.scored], data.transform.forward(data.observed[unit.scored])
+    raw, truth = data.source.read(unit.scored, data.source.window), data.transform.forward(data.observed[unit.scored])
     variance = np.nanvar(data.transform.forward(data.observed[unit.train]), axis=0)
     patches = Patches(raw, data.places[unit.scored], np.arange(len(raw)), encoding)
     # Donors are training rows, since a fold may be one place, where shuffling its own rows changes nothing.
     donors = np.random.default_rng(unit.seed).choice(unit.train, len(raw))
+    donated = data.source.read(donors, data.source.window)
     losses = []
     for predictor in unit.only:
-        raw[:, predictor] = data.raw[donors, predictor]
+        original = raw[:, predictor].copy()
+        raw[:, predictor] = donated[:, predictor]
         losses.append(np.nansum((engine.predict_patches(patches)[0] - truth) ** 2 / variance))
-        raw[:, predictor] = data.raw[unit.scored, predictor]
+        raw[:, predictor] = original
     return outcome, np.array(losses) - np.nansum((outcome.predicted - truth) ** 2 / variance)

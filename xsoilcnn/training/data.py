@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -13,12 +12,12 @@ from xsoilcnn._core.warnings import warn_user
 from xsoilcnn._core.workers import Caching
 from xsoilcnn.cube.encoding import Encoding, with_limits
 from xsoilcnn.cube.predictors import Predictor, find_complete
-from xsoilcnn.cube.tiles import centre_cells
 from xsoilcnn.folds.base import Resampling, automatic_block_size, blocks_of, plan_for
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.inputs import Patches
 from xsoilcnn.learners.neural import STOPPING_PARTS
 from xsoilcnn.samples.dataset import Samples
+from xsoilcnn.samples.patch_source import InMemoryPatches, PatchSource
 from xsoilcnn.samples.recipe import Recipe
 from xsoilcnn.targets.transforms import MIN_ROWS, Clamp, Transforms
 from xsoilcnn.targets.units import natural_range
@@ -51,7 +50,7 @@ class TrainingData(Caching):
     """
 
     recipe: Recipe
-    raw: np.ndarray
+    source: PatchSource
     observed: np.ndarray
     ids: np.ndarray
     coordinates: np.ndarray
@@ -69,8 +68,8 @@ class TrainingData(Caching):
         observed, clamp = samples.observed, _as_clamp(user_clamp)
         _check_targets(samples.recipe, observed, plan, clamp)
         predictors = samples.predictors
-        raw = samples.patches(predictors, window)
-        centres = centre_cells(raw)
+        source: PatchSource = InMemoryPatches(samples.patches(predictors, window))
+        centres = source.centres
         if (incomplete := ~find_complete(centres, predictors)).any():
             raise ValueError(
                 f"{incomplete.sum()} samples have a missing value in their centre cell, so the patches or their "
@@ -82,12 +81,12 @@ class TrainingData(Caching):
         if encoding.constant:
             names, used = join_names(predictor.name for predictor in encoding.constant), encoding.informative
             warn_user(f"Dropped as constant at the training points: {names}.")
-            predictors, raw = tuple(predictors[i] for i in used), raw.take(used, axis=1)
+            predictors, source = tuple(predictors[i] for i in used), source.select_predictors(used)
         recipe = replace(samples.recipe, predictors=predictors)
         coordinates = np.column_stack([samples.x, samples.y])
         return cls(
             recipe,
-            raw,
+            source,
             observed,
             samples.ids,
             coordinates,
@@ -97,7 +96,7 @@ class TrainingData(Caching):
             samples.dropped,
             samples.cell_centres,
             device,
-            with_limits(predictors, centre_cells(raw)[plan.final]),
+            with_limits(predictors, source.centres[plan.final]),
             _ceilings(recipe, observed[plan.final]),
         )
 
@@ -109,15 +108,15 @@ class TrainingData(Caching):
     def transform(self) -> Transforms:
         return self.recipe.transform
 
-    @cached_property
+    @property
     def centres(self) -> np.ndarray:
-        return np.ascontiguousarray(centre_cells(self.raw))
+        return self.source.centres
 
     def encoding(self, rows: np.ndarray, only: tuple[int, ...] | None = None) -> Encoding:
         return Encoding.fit(self.predictors, self.centres[rows], only)
 
     def patches(self, rows: np.ndarray, encoding: Encoding) -> Patches:
-        return Patches(self.raw, self.places, rows, encoding, self.device, self.recipe.on_sphere)
+        return Patches(self.source, self.places, rows, encoding, self.device, self.recipe.on_sphere)
 
     def clamps(self, rows: np.ndarray) -> tuple[Clamp, ...]:
         """Per target, the user's range; or else from zero, if `rows` hold no negative value, to its ceiling."""

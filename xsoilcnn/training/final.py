@@ -11,7 +11,6 @@ from xsoilcnn._core.workers import Workers
 from xsoilcnn.applicability.assessment import Assessment
 from xsoilcnn.applicability.dissimilarity import Dissimilarity
 from xsoilcnn.cube.predictors import find_missing
-from xsoilcnn.cube.tiles import central
 from xsoilcnn.ensemble.fitted_model import CVResult, FittedModel, SeedEnsemble
 from xsoilcnn.training.choice import Choice
 from xsoilcnn.training.contributions import with_contributions
@@ -163,8 +162,8 @@ def _training_table(data: TrainingData, rows: np.ndarray, window: int, predicted
     table = table.join([pd.DataFrame(own).add_prefix(prefix) for prefix, own in values.items()])
     if data.cell_centres.columns.empty:
         return table
-    crop, parts = central(data.raw.shape[-1], window), np.array_split(rows, 1 + len(rows) // 1000)
-    gaps = [find_missing(data.raw[part, :, crop, crop], data.recipe.predictors).sum(axis=(1, 2, 3)) for part in parts]
+    parts = np.array_split(rows, 1 + len(rows) // 1000)
+    gaps = [find_missing(data.source.read(part, window), data.recipe.predictors).sum(axis=(1, 2, 3)) for part in parts]
     cells = data.cell_centres.iloc[rows].reset_index(drop=True).add_prefix("cell_")
     return table.join(cells).assign(gaps=np.concatenate(gaps))
 

@@ -32,7 +32,7 @@ class RunFolder:
     def __init__(self, path: Location, data: TrainingData, plan: FoldPlan) -> None:
         self.path, recipe = path, data.recipe
         inputs = {
-            "predictors": digest(data.raw, data.places, recipe.rules),
+            "predictors": data.source.digest(data.places, recipe.rules),
             "targets": digest(data.observed, [recipe.targets, recipe.scales, recipe.depths]),
             "folds": digest(plan.test, plan.calibration, plan.final, data.groups, *(r for f in plan.folds for r in f)),
             "clamp": digest(data.clamp),
