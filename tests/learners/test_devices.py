@@ -1,7 +1,5 @@
 """The CUDA paths, on a GPU if there is one, and always on a simulated one that checks where each tensor lives."""
 
-from contextlib import nullcontext
-
 import dask
 import numpy as np
 import pytest
@@ -27,30 +25,50 @@ def names_gpu(value):
 class SimulatedGPU(TorchFunctionMode):
     """Computes on the processor, and refuses what CUDA would: mixing devices, and NumPy views of GPU memory."""
 
-    convolutions = 0
+    n_layers_run = 0
+
+    @property
+    def was_used(self):
+        return self.n_layers_run > 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        kwargs = kwargs or {}
+        name = getattr(function, "__name__", "")
         name = function.__self__.__name__ if name == "__get__" else name
         inputs = args[:1] if name == "__deepcopy__" else (args, kwargs)
         tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
-        there, asked = any(map(on_gpu, tensors)), any(map(names_gpu, [*args, *kwargs.values()]))
-        if name in {"_parse_to", "__set__", "_has_compatible_shallow_copy_type", "device"} and not there:
+        is_on_gpu = any(map(on_gpu, tensors))
+        is_sent_to_gpu = any(map(names_gpu, [*args, *kwargs.values()]))
+        if name in {"_parse_to", "__set__", "_has_compatible_shallow_copy_type", "device"} and not is_on_gpu:
             return function(*args, **kwargs)
-        if there and name in {"device", "is_cpu"}:
+        if is_on_gpu and name in {"device", "is_cpu"}:
             return GPU if name == "device" else False
-        assert not (there and name in {"numpy", "__array__"}), "a GPU tensor was read as an array"
-        if there and name not in {"__getitem__", "__set__", "_has_compatible_shallow_copy_type", "copy_"}:
+        assert not (is_on_gpu and name in {"numpy", "__array__"}), "a GPU tensor was read as an array"
+        if is_on_gpu and name not in {"__getitem__", "__set__", "_has_compatible_shallow_copy_type", "copy_"}:
             assert all(on_gpu(tensor) for tensor in tensors if tensor.ndim), f"{name} mixes devices"
-        self.convolutions += there and name in {"conv2d", "linear"}
+        self.n_layers_run += is_on_gpu and name in {"conv2d", "linear"}
         args = ["cpu" if names_gpu(value) else value for value in args]
         result = function(*args, **{key: "cpu" if names_gpu(value) else value for key, value in kwargs.items()})
-        if name == "cpu" or (name == "to" and asked and not there):
+        if name == "cpu" or (name == "to" and is_sent_to_gpu and not is_on_gpu):
             result = result.clone()
-        for tensor in tree_leaves(result) if (there or asked) and name != "cpu" else ():
+        for tensor in tree_leaves(result) if (is_on_gpu or is_sent_to_gpu) and name != "cpu" else ():
             if isinstance(tensor, torch.Tensor):
                 tensor.untyped_storage().on_gpu = True
         return result
+
+
+class RealGPU:
+    """Notes whether the code inside it took GPU memory beyond what was held before."""
+
+    was_used = False
+
+    def __enter__(self):
+        torch.cuda.init()
+        torch.cuda.reset_peak_memory_stats()
+        self.bytes_before = torch.cuda.memory_allocated()
+
+    def __exit__(self, *error):
+        self.was_used = torch.cuda.max_memory_allocated() > self.bytes_before
 
 
 @pytest.fixture(params=["simulated", "real"] if torch.cuda.is_available() else ["simulated"])
@@ -60,28 +78,36 @@ def gpu(request, monkeypatch):
     if request.param == "simulated":
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with dask.config.set(scheduler="synchronous"):
-        yield SimulatedGPU() if request.param == "simulated" else nullcontext()
+        yield SimulatedGPU() if request.param == "simulated" else RealGPU()
 
 
 @pytest.mark.parametrize(("padding", "pool"), [("valid_large", "gap"), ("same", "gap"), ("valid_large", "flatten")])
 def test_a_gpu_gives_the_same_map(gpu, cube, points, padding, pool):
     config = xs.CNN((3, 7), (5, 5), True, True, padding, embedding_dim=6, embed_pool=pool, max_epochs=1, context=(5,))
-    model, cube = with_random_weights(quick_fit(cube, points, model=config)), with_holes(cube, 0)
+    model = with_random_weights(quick_fit(cube, points, model=config))
+    cube = with_holes(cube, 0)
     samples = cube.dsm.prepare(points, "soc", windows=7).load()
     with gpu:
-        maps, rows = cube.dsm.predict(model, device="cuda", probe=False).compute(), model.predict(samples, device=GPU)
+        maps = cube.dsm.predict(model, device="cuda", probe=False).compute()
+        rows = model.predict(samples, device=GPU)
     assert_same_map(maps, cube.dsm.predict(model, probe=False).compute())
     assert_same_map(rows, model.predict(samples))
-    assert getattr(gpu, "convolutions", 1)
+    assert gpu.was_used
 
 
 @pytest.mark.parametrize("config", [TINY, xs.MLP(max_epochs=2), xs.Stack().changed({"cnn__max_epochs": 2})])
 def test_a_gpu_trains_the_same_model(gpu, cube, points, config):
     with gpu:
-        there = quick_fit(cube, points, model=config, device="cuda")
-    here = quick_fit(cube, points, model=config)
-    np.testing.assert_allclose(there.predictions.predicted, here.predictions.predicted, rtol=1e-2)
-    assert getattr(gpu, "convolutions", 1)
+        from_gpu = quick_fit(cube, points, model=config, device="cuda")
+    from_cpu = quick_fit(cube, points, model=config)
+    np.testing.assert_allclose(from_gpu.predictions.predicted, from_cpu.predictions.predicted, rtol=1e-2)
+    assert gpu.was_used
+
+
+def test_work_on_the_processor_does_not_pass_for_work_on_the_gpu(gpu, cube, points):
+    with gpu:
+        quick_fit(cube, points)
+    assert not gpu.was_used
 
 
 def test_the_simulation_catches_a_tensor_left_behind():

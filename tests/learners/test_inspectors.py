@@ -12,6 +12,7 @@ from xsoilcnn.explain.blocks import derangement
 from xsoilcnn.learners._torch.inspectors import Incremental
 from xsoilcnn.learners._torch.layers import initialise, restored, to_arrays
 from xsoilcnn.learners._torch.network import Network, as_batch
+from xsoilcnn.learners._torch.perceptron import build_perceptron
 from xsoilcnn.learners.inspector import Inspector
 from xsoilcnn.learners.protocol import Member
 
@@ -51,7 +52,7 @@ def inspected(learner, network, seed=0):
 @settings(max_examples=12)
 @given(networks, st.integers(0, 100))
 def test_changing_few_channels_equals_full_passes(config, seed):
-    fast, plain, cells = inspected(config, Network(config, CHANNELS, 2), seed)
+    fast, plain, cells = inspected(config, Network(config.architecture, CHANNELS, 2), seed)
     other = np.random.default_rng(seed).normal(size=cells.shape).astype("float32") * (cells != 0)
     sets = [np.array(channels, int) for channels in ([2], [0, 4], [], [0, 1, 2, 3], [2])]
     found = list(fast.predict_changed(cells, PLACES, [(channels, other[..., channels]) for channels in sets]))
@@ -74,7 +75,7 @@ def test_only_convolutions_of_the_input_take_the_short_cut():
 @settings(max_examples=8)
 @given(networks)
 def test_a_cnns_gradients_are_the_plain_networks(config):
-    fast, _, cells = inspected(config, network := Network(config, CHANNELS, 2))
+    fast, _, cells = inspected(config, network := Network(config.architecture, CHANNELS, 2))
     for member, found in zip(fast.members, fast.gradients(cells), strict=True):
         leaf = as_batch(cells).clone().requires_grad_()
         restored(network, member.arrays)(leaf)[:, 1].sum().backward()
@@ -83,7 +84,7 @@ def test_a_cnns_gradients_are_the_plain_networks(config):
 
 def test_an_mlps_gradients_are_its_finite_differences():
     config = xs.MLP(hidden=(6,), windows=(3, 5))
-    fast, plain, cells = inspected(config, config._network(3 * CHANNELS, 2))
+    fast, plain, cells = inspected(config, build_perceptron(3 * CHANNELS, config.hidden, 2, config.dropout))
     step = 1e-3 * np.random.default_rng(1).normal(size=cells.shape).astype("float32") * (cells != 0)
     expected = (plain.predict(cells + step, PLACES) - plain.predict(cells - step, PLACES)) / 2
     found = [(gradient * step).sum(axis=(1, 2, 3)) for gradient in fast.gradients(cells)]
@@ -99,7 +100,10 @@ def test_an_mlps_gradients_are_its_finite_differences():
     ],
 )
 def test_a_window_reads_its_donor_while_the_other_does_not(config):
-    network = Network(config, CHANNELS, 2) if isinstance(config, xs.CNN) else config._network(2 * CHANNELS, 2)
+    if isinstance(config, xs.CNN):
+        network = Network(config.architecture, CHANNELS, 2)
+    else:
+        network = build_perceptron(2 * CHANNELS, config.hidden, 2, config.dropout)
     fast, plain, first = inspected(config, network)
     second = first[::-1].copy()
     crossed = fast.predict_window_from(first, PLACES, second, 1)
@@ -112,7 +116,7 @@ def test_a_window_reads_its_donor_while_the_other_does_not(config):
 
 def test_the_gate_and_norms_are_the_networks():
     config = xs.CNN((1, 5), (4,), embedding_dim=4)
-    fast, _, cells = inspected(config, network := Network(config, CHANNELS, 2))
+    fast, _, cells = inspected(config, network := Network(config.architecture, CHANNELS, 2))
     found, network = fast.internals(cells), restored(network, fast.members[1].arrays)
     with torch.no_grad():
         small, large = network.branches[0](as_batch(cells)[..., 2:3, 2:3]), network.branches[1](as_batch(cells))

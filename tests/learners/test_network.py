@@ -35,7 +35,7 @@ def test_outputs_equal_the_yardstick_network_with_the_same_weights(shared, name)
     yardstick = runpy.run_path(str(shared / "yardstick/network.py"))
     shape = yardstick["SHAPES"][name][0]
     torch.manual_seed(0)
-    theirs, ours = yardstick["Network"](shape), Network(xs.CNN(**vars(shape)), 181, 1)
+    theirs, ours = yardstick["Network"](shape), Network(xs.CNN(**vars(shape)).architecture, 181, 1)
     patches = torch.randn(6, 181, theirs.window, theirs.window)
     with torch.no_grad():
         for _ in range(3):
@@ -50,7 +50,7 @@ def test_outputs_equal_the_yardstick_network_with_the_same_weights(shared, name)
 
 def test_one_dropout_rate_reaches_five_sites():
     def rates(dropout):
-        network = Network(xs.CNN((3, 9), dropout=dropout), 4, 1)
+        network = Network(xs.CNN((3, 9), dropout=dropout).architecture, 4, 1)
         return [module.rate for module in network.modules() if isinstance(module, Dropout)]
 
     assert rates(0.2) == [0.05, 0, 0.05, 0, 0.1, 0.2, 0.1]
@@ -74,7 +74,7 @@ def test_augmentation_draws_the_eight_symmetries():
 
 
 def test_missing_context_does_not_drag_the_average_towards_the_mean():
-    network = Network(xs.CNN((9,)), 3, 1).eval()
+    network = Network(xs.CNN((9,)).architecture, 3, 1).eval()
     initialise(network, torch.Generator().manual_seed(0))
     uniform = torch.full((1, 3, 9, 9), 2.0)
     coastal = uniform.clone()
@@ -86,7 +86,7 @@ def test_missing_context_does_not_drag_the_average_towards_the_mean():
 def test_the_schedule_warms_up_halves_and_stops():
     schedule, rates = Schedule(0.01, warmup_epochs=2, plateau_patience=2, patience=5, max_epochs=99), []
     losses = iter([3, 2, 1] + [0.99999] * 99)
-    while not schedule.finished:
+    while not schedule.is_finished:
         rates.append(schedule.learning_rate)
         schedule.record(next(losses))
     assert rates == pytest.approx([0.005005, 0.01, 0.01, 0.01, 0.01, 0.005, 0.005, 0.0025])

@@ -26,6 +26,7 @@ from xsoilcnn.learners import kriging
 from xsoilcnn.learners._torch.layers import window_means
 from xsoilcnn.learners._torch.network import RAMP_GAIN, DirectPath
 from xsoilcnn.learners.inputs import patch_means
+from xsoilcnn.learners.neural import cycle_rates
 from xsoilcnn.learners.registry import configurations
 from xsoilcnn.learners.stack import kriging_weight, network_weight
 from xsoilcnn.learners.trees import grow_trees
@@ -233,12 +234,12 @@ def test_zero_sum_kernels_stay_so(cube, points, cycle_epochs):
 
 
 def test_a_cycle_rises_and_falls_within_max_epochs():
-    rates = xs.CNN(cycle_epochs=8, base_lr=0.01).cycle(25)
+    rates = cycle_rates(xs.CNN(cycle_epochs=8, base_lr=0.01), 25)
     assert rates.shape == (8, 25)
     assert (rates.argmax(), rates.max()) == (30, pytest.approx(0.01, rel=0.01))
     assert max(rates[0, 0], rates[-1, -1]) < 2e-4
-    assert xs.CNN(cycle_epochs=8).cycle(4).size == 120
-    assert len(xs.CNN(cycle_epochs=8, max_epochs=2).cycle(4)) == 2
+    assert cycle_rates(xs.CNN(cycle_epochs=8), 4).size == 120
+    assert len(cycle_rates(xs.CNN(cycle_epochs=8, max_epochs=2), 4)) == 2
 
 
 @pytest.mark.parametrize("value", [255, -3000])

@@ -1,9 +1,8 @@
-"""The multilayer perceptron."""
+"""The multilayer perceptron. Its network is in `_torch`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -13,8 +12,7 @@ from xsoilcnn.learners.neural import NeuralLearner, usable_batch_sizes
 from xsoilcnn.learners.protocol import Member, map_cost
 from xsoilcnn.learners.tabular import TablePredictor, TabularLearner
 
-if TYPE_CHECKING:
-    from torch import nn
+PREDICTION_BATCH_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -23,10 +21,37 @@ class MLP(TabularLearner, NeuralLearner):
 
     Parameters
     ----------
-    hidden
-        The width of each hidden layer: linear, batch norm, ReLU and dropout.
-    dropout
-        The rate after each hidden layer. The other keywords are those of `TabularLearner` and `NeuralLearner`.
+    hidden : tuple of int, default (128, 64)
+        The width of each hidden layer, which is linear, batch norm, ReLU and dropout.
+    dropout : float, default 0.2
+        The dropout rate after each hidden layer.
+    max_epochs : int, default 200
+        The most epochs to train for.
+    patience : int, optional
+        Training ends this many epochs after the best one. By default it is 8 epochs or 160 steps, whichever is
+        longer. Steps of over 128 rows count for as much more.
+    base_lr : float, default 0.002
+        The highest learning rate.
+    warmup_epochs : int, default 2
+        The number of epochs over which the learning rate rises to `base_lr`.
+    plateau_patience : int, optional
+        The learning rate halves after this many epochs without progress. By default it is a third of the patience.
+    loss_fn : {"smooth_l1", "mse", "mae"}, default "smooth_l1"
+        The loss, on the standardised target.
+    weight_decay : float, default 0.0001
+        The L2 penalty on every parameter.
+    batch_size : int, default 128
+        The rows in a step. It is lowered, as far as 16, where an epoch would have fewer than four steps.
+    averaged_epochs : float, default 2.0
+        The weights that are judged and kept are a moving average over about this many epochs. Use 0 for no average.
+    cycle_epochs : int, optional
+        Instead of stopping early, learn from every row for this many epochs, or for 120 steps if that is longer,
+        while the learning rate rises to `base_lr` and falls to zero. `max_epochs` still limits it. The patience,
+        warm-up and averaging then play no part.
+    features : str or tuple of str, default ("centre", "window_mean")
+        "centre" for the cell's own values, "window_mean" for their means over each window, or both.
+    windows : int or tuple of int, optional
+        The windows to average over. By default, all that the samples hold.
     """
 
     family: ClassVar[str] = "mlp"
@@ -54,13 +79,15 @@ class MLP(TabularLearner, NeuralLearner):
         import torch
 
         from xsoilcnn.learners._torch.layers import linear_work
+        from xsoilcnn.learners._torch.perceptron import build_perceptron
         from xsoilcnn.learners._torch.training import train_network
 
-        def inputs(rows: np.ndarray, _: object) -> tuple[torch.Tensor]:
+        table = self.table(patches)
+
+        def inputs(rows: np.ndarray, _rng: np.random.Generator | None) -> tuple[torch.Tensor]:
             return (torch.from_numpy(table[rows]).to(patches.device),)
 
-        table = self.table(patches)
-        network = self._network(table.shape[1], targets.shape[1])
+        network = build_perceptron(table.shape[1], self.hidden, targets.shape[1], self.dropout)
         member = train_network(self, network, inputs, targets, groups, seed, patches.device)
         return replace(member, info=member.info | {"map_cost": map_cost(*linear_work(network))})
 
@@ -68,15 +95,16 @@ class MLP(TabularLearner, NeuralLearner):
         import torch
 
         from xsoilcnn._core.tensors import torch_task
-        from xsoilcnn.learners._torch.layers import restored
+        from xsoilcnn.learners._torch.perceptron import load_perceptron
 
         with torch_task():
-            networks = [restored(self._network(n_features, n_targets), member.arrays) for member in members]
+            networks = [load_perceptron(member.arrays) for member in members]
 
         def predict(table: np.ndarray) -> np.ndarray:
             with torch_task(), torch.inference_mode():
-                batches = torch.from_numpy(table).split(2048)
-                return torch.stack([torch.cat(list(map(network, batches))) for network in networks]).numpy()
+                batches = torch.from_numpy(table).split(PREDICTION_BATCH_ROWS)
+                predictions = [torch.cat([network(batch) for batch in batches]) for network in networks]
+                return torch.stack(predictions).numpy()
 
         return predict
 
@@ -84,13 +112,3 @@ class MLP(TabularLearner, NeuralLearner):
         from xsoilcnn.learners._torch.inspectors import MLPInspector
 
         return MLPInspector
-
-    def _network(self, n_features: int, n_targets: int) -> "nn.Module":
-        from torch import nn
-
-        from xsoilcnn.learners._torch.layers import Dropout, Linear
-
-        widths, layers = (n_features, *self.hidden), []
-        for n_in, n_out in pairwise(widths):
-            layers += [Linear(n_in, n_out), nn.BatchNorm1d(n_out), nn.ReLU(), Dropout(self.dropout)]
-        return nn.Sequential(*layers, Linear(widths[-1], n_targets))

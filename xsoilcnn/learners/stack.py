@@ -104,7 +104,7 @@ class StackInspector(Inspector):
     def reads(self) -> tuple[int, tuple[int, ...]]:
         """Patches remember one set of means, the forest's. A network with another needs the cells behind it."""
         network, windows = self.learner.cnn, self.learner.forest.used_windows
-        return network.widest_branch if network.context_windows == windows else network.used_windows[-1], windows
+        return network.cell_window if network.context_windows == windows else network.used_windows[-1], windows
 
 
 # Two weights need no more rows than this, and an inner fold with fewer training rows would tell nothing.

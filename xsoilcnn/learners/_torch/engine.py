@@ -1,7 +1,6 @@
 """Trained networks, ready to predict patches and tiles."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,27 +12,25 @@ from xsoilcnn.learners._torch.dense import predict_cells
 from xsoilcnn.learners._torch.folding import fold
 from xsoilcnn.learners._torch.network import Network, as_batch
 from xsoilcnn.learners._torch.training import Inputs, turn_randomly
+from xsoilcnn.learners.architecture import Architecture
 from xsoilcnn.learners.inputs import Patches, Tile, cell_means
 from xsoilcnn.learners.protocol import Engine, Member
 
-if TYPE_CHECKING:
-    from xsoilcnn.learners.cnn import CNN
-
 
 class NetworkEngine(Engine):
-    def __init__(self, config: "CNN", members: Sequence[Member], n_channels: int, n_targets: int) -> None:
-        self._config, self._members, self._sizes = config, members, (n_channels, n_targets)
+    def __init__(self, architecture: Architecture, members: Sequence[Member], n_channels: int, n_targets: int) -> None:
+        self.architecture, self._members, self._sizes = architecture, members, (n_channels, n_targets)
         self._plain: dict[str, list[Network]] = {}
         self._folded: dict[Hardware, list[Network]] = {}
 
     def networks(self, device: str) -> list[Network]:
         if device not in self._plain:
-            trained = (Network.trained(self._config, *self._sizes, member.arrays) for member in self._members)
+            trained = (Network.trained(self.architecture, *self._sizes, member.arrays) for member in self._members)
             self._plain[device] = [network.to(device) for network in trained]
         return self._plain[device]
 
     def predict_patches(self, patches: Patches) -> np.ndarray:
-        inputs, step = inputs_from(self._config, patches), patches.rows_per_batch(self._config.widest_branch)
+        inputs, step = inputs_from(self.architecture, patches), patches.rows_per_batch(self.architecture.widest_branch)
         with torch_task(patches.device):
             networks = self.networks(patches.device)
             batches = (
@@ -44,7 +41,7 @@ class NetworkEngine(Engine):
                 return torch.cat(results, 1).cpu().numpy()
 
     def predict_tile(self, tile: Tile) -> np.ndarray:
-        device, dtype, windows = tile.hardware.device, dtype_on(tile.hardware), self._config.context_windows
+        device, dtype, windows = tile.hardware.device, dtype_on(tile.hardware), self.architecture.context_windows
 
         def means_at(cells: np.ndarray) -> Tensor | None:
             return (
@@ -55,18 +52,18 @@ class NetworkEngine(Engine):
             if tile.hardware not in self._folded:
                 self._folded[tile.hardware] = [fold(network, dtype) for network in self.networks(device)]
             with torch.inference_mode():
-                margin = tile.halo - self._config.widest_branch // 2
+                margin = tile.halo - self.architecture.widest_branch // 2
                 inside = tile.channels[margin : len(tile.channels) - margin, margin : tile.channels.shape[1] - margin]
                 channels = torch.from_numpy(inside).to(device, dtype)
                 return predict_cells(self._folded[tile.hardware], channels, tile.valid, means_at)
 
 
-def inputs_from(config: "CNN", patches: Patches) -> Inputs:
-    means = patches.means(config.context_windows) if config.context_windows else None
+def inputs_from(architecture: Architecture, patches: Patches) -> Inputs:
+    means = patches.means(architecture.context_windows) if architecture.context_windows else None
 
     def inputs(rows: np.ndarray, rng: np.random.Generator | None) -> tuple[Tensor, ...]:
-        cells = patches.take(rows, config.widest_branch)
-        batch = as_batch(turn_randomly(cells, rng) if rng and config.augment else cells, patches.device)
+        cells = patches.take(rows, architecture.widest_branch)
+        batch = as_batch(turn_randomly(cells, rng) if rng and architecture.augment else cells, patches.device)
         return (batch,) if means is None else (batch, torch.from_numpy(means[rows]).to(patches.device))
 
     return inputs

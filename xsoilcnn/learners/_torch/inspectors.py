@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from copy import deepcopy
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,8 +15,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from xsoilcnn._core.tensors import torch_task
-from xsoilcnn.learners._torch.layers import restored, window_means
+from xsoilcnn.learners._torch.engine import NetworkEngine
+from xsoilcnn.learners._torch.layers import window_means
 from xsoilcnn.learners._torch.network import Block, DirectPath, Network, as_batch, crop
+from xsoilcnn.learners._torch.perceptron import load_perceptron
 from xsoilcnn.learners.inputs import patch_means
 from xsoilcnn.learners.inspector import Change, Inspector, each_change
 from xsoilcnn.learners.protocol import Member
@@ -93,21 +95,17 @@ def _channels_last(values: Tensor) -> Tensor:
     return torch.empty_like(values, memory_format=torch.channels_last).copy_(values)
 
 
-if TYPE_CHECKING:
-    from xsoilcnn.learners.cnn import CNN
-
-
 class NetworkInspector(NeuralInspector):
     has_window_inputs = True
 
-    learner: "CNN"
+    engine: NetworkEngine
 
     @property
     def reads(self) -> tuple[int, tuple[int, ...]]:
-        return self.learner.widest_branch, self.learner.context_windows
+        return self.learner.cell_window, self.learner.mean_windows
 
     def trained(self, member: Member) -> Network:
-        return Network.trained(self.learner, len(self.encoding.channels), self.n_targets, member.arrays)
+        return Network.trained(self.engine.architecture, len(self.encoding.channels), self.n_targets, member.arrays)
 
     def prepared(self, network: nn.Module) -> nn.Module:
         """Batch norm joins its convolution, and gradients keep their channels last, which torch would lose."""
@@ -124,7 +122,7 @@ class NetworkInspector(NeuralInspector):
         return cells.permute(0, 3, 1, 2)
 
     def gradients(self, cells: np.ndarray, path: tuple[np.ndarray, np.ndarray] | None = None) -> Iterator[np.ndarray]:
-        if path is None or not self.learner.context_windows:
+        if path is None or not self.learner.mean_windows:
             return super().gradients(cells)
         networks, ends = self._copies(), [torch.from_numpy(self._means(end)) for end in path]
         for context in (network.context for network in networks if network.context):
@@ -134,7 +132,7 @@ class NetworkInspector(NeuralInspector):
     def predict_changed(
         self, cells: np.ndarray, coordinates: np.ndarray, changes: Iterable[Change]
     ) -> Iterator[np.ndarray]:
-        if self.learner.context_windows:
+        if self.learner.mean_windows:
             # Its convolutions are small, and averaging only the changed channels saves more.
             yield from super().predict_changed(cells, coordinates, changes)
             return
@@ -158,7 +156,7 @@ class NetworkInspector(NeuralInspector):
             for branch in network.each_branch():
                 if branch.window == window:
                     branch.register_forward_pre_hook(lambda *_: (other,))
-        swapped = np.repeat(np.equal(self.learner.context_windows, window), cells.shape[-1])
+        swapped = np.repeat(np.equal(self.learner.mean_windows, window), cells.shape[-1])
         return self._run(networks, cells, np.where(swapped, self._means(donors), self._means(cells)))
 
     def internals(self, cells: np.ndarray) -> dict[str, np.ndarray]:
@@ -187,7 +185,7 @@ class NetworkInspector(NeuralInspector):
             return self.of_target(torch.stack([network(*inputs) for network in networks]).numpy())
 
     def _means(self, cells: np.ndarray) -> np.ndarray:
-        windows = self.learner.context_windows
+        windows = self.learner.mean_windows
         return patch_means(cells, windows) if windows else np.empty((len(cells), 0), np.float32)
 
 
@@ -221,15 +219,9 @@ class _Once:
         return self._result
 
 
-if TYPE_CHECKING:
-    from xsoilcnn.learners.mlp import MLP
-
-
 class MLPInspector(TabularInspector, NeuralInspector):
-    learner: "MLP"
-
     def trained(self, member: Member) -> nn.Module:
-        return restored(self.learner._network(self.n_features, self.n_targets), member.arrays)
+        return load_perceptron(member.arrays)
 
     def inputs(self, cells: Tensor) -> Tensor:
         return window_means(cells.permute(0, 3, 1, 2), self.learner.used_windows)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from xsoilcnn.learners._torch.layers import Conv2d, Dropout, Linear, restored, window_means
+from xsoilcnn.learners.architecture import Architecture
 
 # A channel's ramps rise together, so each counts for less than a standardised value.
 RAMP_GAIN = 0.4
@@ -71,10 +71,6 @@ class DirectPath(nn.Module):
         return self.embed(self.inputs(table))
 
 
-if TYPE_CHECKING:
-    from xsoilcnn.learners.cnn import CNN
-
-
 GAP_PENALTY = 25.0
 BOUND = 6.0
 
@@ -117,21 +113,23 @@ class Block(nn.Module):
 class Branch(nn.Module):
     """One window's patches to an embedding."""
 
-    def __init__(self, config: "CNN", n_channels: int, window: int) -> None:
+    def __init__(self, architecture: Architecture, n_channels: int, window: int) -> None:
         super().__init__()
-        widths = config.conv_channels
-        self.window, self.padded = window, config.is_padded(window)
+        widths = architecture.conv_channels
+        self.window, self.padded = window, window in architecture.padded_windows
         self.side = window if self.padded else window - 2 * len(widths)
-        self.averages, self._bounded = config.embed_pool == "gap", config.bounded
+        self.averages, self._bounded = architecture.embed_pool == "gap", architecture.bounded
         self.blocks = nn.Sequential(
-            *(Block(a, b, config.use_residual, self.padded) for a, b in pairwise((n_channels, *widths)))
+            *(Block(a, b, architecture.use_residual, self.padded) for a, b in pairwise((n_channels, *widths)))
         )
-        last, squeezed = widths[-1], max(4, widths[-1] // config.se_reduction)
+        last, squeezed = widths[-1], max(4, widths[-1] // architecture.se_reduction)
         excite = [Linear(last, squeezed), nn.SiLU(), Linear(squeezed, last), nn.Sigmoid()]
-        self.excite = nn.Sequential(*excite) if config.use_se_block else None
-        self.dropout = Dropout(config.dropout_at("channel"))
+        self.excite = nn.Sequential(*excite) if architecture.use_se_block else None
+        self.dropout = Dropout(architecture.dropout_rates["channel"])
         pooled = last if self.averages else last * self.side**2
-        self.embed = nn.Sequential(*_hidden(pooled, config.embedding_dim, config.dropout_at("embedding")))
+        self.embed = nn.Sequential(
+            *_hidden(pooled, architecture.embedding_dim, architecture.dropout_rates["embedding"])
+        )
 
     def forward(self, patches: Tensor) -> Tensor:
         features = self.capped(patches)
@@ -163,34 +161,38 @@ class Branch(nn.Module):
 class Network(nn.Module):
     """(n, channel, y, x) patches of the largest window to (n, target)."""
 
-    def __init__(self, config: "CNN", n_channels: int, n_targets: int, n_continuous: int | None = None) -> None:
+    def __init__(
+        self, architecture: Architecture, n_channels: int, n_targets: int, n_continuous: int | None = None
+    ) -> None:
         super().__init__()
-        size, windows = config.embedding_dim, config.windows or ()
-        self._zero_sum = config.zero_sum_kernels
-        self.branches = nn.ModuleList(Branch(config, n_channels, window) for window in windows)
+        size, windows = architecture.embedding_dim, architecture.windows
+        self._zero_sum = architecture.zero_sum_kernels
+        self.branches = nn.ModuleList(Branch(architecture, n_channels, window) for window in windows)
         self.gate = None
-        if len(windows) == 2 and config.gate_type != "no_gate_concat":
-            weights = size if config.gate_type == "vector_featurewise" else 1
-            hidden = _hidden(4 * size, size, config.dropout_at("gate"))
+        if len(windows) == 2 and architecture.gate_type != "no_gate_concat":
+            weights = size if architecture.gate_type == "vector_featurewise" else 1
+            hidden = _hidden(4 * size, size, architecture.dropout_rates["gate"])
             self.gate = nn.Sequential(*hidden, Linear(size, weights), nn.Sigmoid())
         self.context = None
-        if means := config.context_windows:
+        if means := architecture.context_windows:
             n_continuous = n_channels if n_continuous is None else n_continuous
             self.context = DirectPath(
-                means, n_channels, n_continuous, config.context_bins, config.context_dropout, size
+                means, n_channels, n_continuous, architecture.context_bins, architecture.context_dropout, size
             )
         self.head = nn.Sequential(
-            *_hidden((len(windows) + bool(means)) * size, size, config.dropout_at("head_1")),
-            *_hidden(size, 128, config.dropout_at("head_2")),
+            *_hidden((len(windows) + bool(means)) * size, size, architecture.dropout_rates["head_1"]),
+            *_hidden(size, 128, architecture.dropout_rates["head_2"]),
             Linear(128, 64),
             nn.SiLU(),
             Linear(64, n_targets),
         )
 
     @classmethod
-    def trained(cls, config: "CNN", n_channels: int, n_targets: int, arrays: Mapping[str, np.ndarray]) -> "Network":
-        n_continuous = arrays["context.continuous"].shape[1] if config.context_windows else None
-        return restored(cls(config, n_channels, n_targets, n_continuous), arrays)
+    def trained(
+        cls, architecture: Architecture, n_channels: int, n_targets: int, arrays: Mapping[str, np.ndarray]
+    ) -> "Network":
+        n_continuous = arrays["context.continuous"].shape[1] if architecture.context_windows else None
+        return restored(cls(architecture, n_channels, n_targets, n_continuous), arrays)
 
     def each_branch(self) -> list[Branch]:
         return [branch for branch in self.branches if isinstance(branch, Branch)]

@@ -12,7 +12,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from xsoilcnn._core.tensors import torch_task
 from xsoilcnn.learners._torch.layers import initialise, to_arrays
-from xsoilcnn.learners.neural import MIN_STEPS, NeuralLearner, stopping_rows
+from xsoilcnn.learners.neural import MIN_STEPS, NeuralLearner, Schedule, cycle_rates, stopping_rows
 from xsoilcnn.learners.protocol import Member
 
 
@@ -96,7 +96,7 @@ class _Trainer:
         self._optimiser = torch.optim.Adam(self._weights, weight_decay=settings.weight_decay, fused=True)
 
     def cycle(self) -> tuple[Arrays | None, dict[str, Any]]:
-        rates = self._settings.cycle(self.steps)
+        rates = cycle_rates(self._settings, self.steps)
         for epoch in rates:
             for rows, rate in zip(self._batches(), epoch.tolist(), strict=True):
                 self._step(rows, rate)
@@ -107,8 +107,10 @@ class _Trainer:
         # Its weights trail the network's, which evens out the last few steps' noise before an epoch is judged.
         decay = 1 - 1 / max(1, self._settings.averaged_epochs * self.steps)
         average = AveragedModel(self._network, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=True).eval()
-        schedule, best, history = self._settings.schedule(self.steps, self.steps * self._batch_size), None, []
-        while not schedule.finished:
+        schedule = Schedule.from_learner(self._settings, self.steps, self.steps * self._batch_size)
+        best = None
+        history = []
+        while not schedule.is_finished:
             for rows in self._batches():
                 self._step(rows, schedule.learning_rate)
                 average.update_parameters(self._network)
