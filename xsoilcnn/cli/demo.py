@@ -20,7 +20,8 @@ PICTURE = "map.png"
 
 
 def run_demo(options: Namespace) -> None:
-    output = Output.claimed(options, PICTURE, TIFFS)
+    """Run ``xsoilcnn demo``."""
+    output = Output.open(options, PICTURE, TIFFS)
     logger.info("Fitting a model on a synthetic landscape, which takes about a minute")
     cube, profiles = xs.example_landscape(size=160, n_profiles=800)
     model = cube.dsm.fit(profiles, "soc_stock", transform="log", units="t ha-1", progress=output.progress)
@@ -49,5 +50,6 @@ def _picture(maps: xr.Dataset, profiles: "gpd.GeoDataFrame") -> bytes:
         axes.locator_params(nbins=4)
     median.scatter(profiles.geometry.x, profiles.geometry.y, s=2, color="black", linewidths=0)
     index.contourf(maps.x, maps.y, maps.aoa, levels=[-0.5, 0.5], colors="tab:red", alpha=0.5)
-    figure.savefig(picture := io.BytesIO(), format="png", dpi=100)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=100)
     return picture.getvalue()

@@ -7,8 +7,11 @@ from argparse import Namespace
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
+from xsoilcnn import XsoilcnnWarning
+
+# Errors whose message says all that a user needs.
 EXPECTED = (ValueError, OSError, ArithmeticError, TypeError)
-# The library's remedies that have another form here.
+# Remedies in the library's messages that take another form on the command line.
 SPELLINGS = {
     r"xs\.open_predictors\((?:\[\.\.\.\]|\.\.\.), ([^()]*)\)": r"\1",
     r"nodata=\{'(.*?)': (.*?)\}": r"nodata=\1=\2",
@@ -36,14 +39,17 @@ class _OneLine(logging.Formatter):
 
 
 @contextmanager
-def reporting(options: Namespace) -> Iterator[None]:
-    logger, handler = logging.getLogger("xsoilcnn"), logging.StreamHandler()
+def messages_to_stderr(options: Namespace) -> Iterator[None]:
+    """Show the package's log records, and all warnings, one to a line."""
+    logger = logging.getLogger("xsoilcnn")
+    handler = logging.StreamHandler()
     handler.setFormatter(_OneLine(vars(options)))
     level = logger.level
     logger.setLevel(logging.WARNING if options.quiet else logging.INFO)
     logger.addHandler(handler)
     try:
         with warnings.catch_warnings():
+            warnings.simplefilter("default", XsoilcnnWarning)
             warnings.showwarning = lambda message, *_, **__: logger.warning("%s", message)
             yield
     finally:
@@ -51,7 +57,8 @@ def reporting(options: Namespace) -> Iterator[None]:
         logger.setLevel(level)
 
 
-def explained(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
+    """Return an error's message with its notes, and with its type if it is not an expected one."""
     text = " ".join([str(error), *getattr(error, "__notes__", ())])
     return text if isinstance(error, EXPECTED) else f"{type(error).__name__}: {text} (--debug shows the traceback)"
 

@@ -1,4 +1,4 @@
-"""A command's `--out`, in which nothing is replaced unasked."""
+"""A command's output folder, in which nothing is replaced without ``--overwrite``."""
 
 import logging
 import sys
@@ -20,20 +20,25 @@ from xsoilcnn.mapping.export import SIDE_FILES
 
 logger = logging.getLogger(__name__)
 
-MODEL, TIFFS, UNFINISHED, ZONES_TABLE = "model", "*.tif", "unfinished.zarr", "zones.csv"
+MODEL = "model"
+TIFFS = "*.tif"
+UNFINISHED = "unfinished.zarr"
+ZONES_TABLE = "zones.csv"
 
 
 @dataclass(frozen=True)
 class Output:
+    """The folder ``--out``, and the names of the files that this command has written to it."""
+
     folder: Location
     quiet: bool
     written: list[str] = field(default_factory=list)
 
     @classmethod
-    def claimed(cls, options: Namespace, *results: str) -> "Output":
-        """Refuse now, and not after hours of work, if a pattern of `results` is taken or nothing can be written."""
+    def open(cls, options: Namespace, *patterns: str) -> "Output":
+        """Check, before hours of work, that the folder can be written and that no file matches one of `patterns`."""
         output = cls(Location(options.out), options.quiet)
-        taken = [name for name in output.folder.names() if any(fnmatch(name.lower(), own) for own in results)]
+        taken = [name for name in output.folder.names() if any(fnmatch(name.lower(), pattern) for pattern in patterns)]
         if taken and not options.overwrite:
             raise FileExistsError(
                 f"{output.folder} already holds {join_names(taken, 3)}. Choose another --out, or pass --overwrite."
@@ -88,9 +93,11 @@ class Output:
         return MODEL in self.written and ("summable" in tags or tags.get("long_name") in MEASURES.values())
 
     def finish(self) -> None:
+        """Tell what was written, and of any other maps in the folder."""
         logger.info("Wrote %s to %s", join_names(self.written), self.folder)
         results = (name for name in self.folder.names() if fnmatch(name, TIFFS) or name == ZONES_TABLE)
-        if others := [name for name in results if name not in self.written]:
+        others = [name for name in results if name not in self.written]
+        if others:
             logger.warning("%s also holds %s, which this command did not write.", self.folder, join_names(others))
 
     def show(self, result: object) -> None:
@@ -100,18 +107,22 @@ class Output:
             sys.stdout.flush()
 
 
-def require_apart(options: Namespace) -> None:
-    """A map among the predictors would be one of them next time, and leak its target into the scores."""
+def require_out_apart_from_predictors(options: Namespace) -> None:
+    """Refuse to write maps among the predictors, where the next fit would read them and so see its own target."""
     out = str(Location(options.out)).rstrip("/")
     folder = out.rpartition("/")[0] if out.endswith(".zarr") else out
-    for source in (str(Location(own)).rstrip("/") for own in options.predictors):
+    for path in options.predictors:
+        source = str(Location(path)).rstrip("/")
         parent, _, name = source.rpartition("/")
         if source in {out, folder} or (parent == out and (fnmatch(name.lower(), TIFFS) or "*" in name)):
             raise ValueError(f"{folder} holds the predictors, and the maps would join them. Choose another --out.")
 
 
 def as_csv(table: pd.DataFrame) -> bytes:
-    """Text that a spreadsheet would run as a formula gains an apostrophe, and a byte-order mark keeps its accents."""
+    """Write a table for spreadsheets.
+
+    Text that one would run as a formula gains an apostrophe, and a byte-order mark makes it read accents right.
+    """
 
     def as_text(value: object) -> object:
         return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value

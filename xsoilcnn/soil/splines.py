@@ -13,6 +13,8 @@ from xsoilcnn.samples.depth_columns import SHALLOWEST_PROFILE
 from xsoilcnn.soil.profiles import TOLERANCE, Profiles
 from xsoilcnn.targets.transforms import TEXTURE
 
+Method = Literal["spline", "weighted_mean"]
+
 
 @kernel
 def layer_means(
@@ -24,28 +26,52 @@ def layer_means(
     spline: bool,
     lam: float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Per (profile, layer): the mean over the thickness that the profile covers, or NaN, and that thickness.
+    """Average each profile over the layers between `edges`.
 
-    The spline bridges gaps between horizons, and the plain mean does not.
+    Parameters
+    ----------
+    starts : ndarray of shape (n_profiles + 1,)
+        Where each profile's horizons start in the other arrays.
+    top, bottom, values : ndarray of shape (n_horizons,)
+        The horizons, sorted by profile and depth, without overlaps.
+    spline : bool
+        Whether to use the equal-area spline, which bridges gaps between horizons, or the plain mean, which does not.
+    lam : float
+        The spline's smoothing.
+
+    Returns
+    -------
+    means, covered : ndarray of shape (n_profiles, n_layers)
+        The mean over the thickness that the profile covers, or NaN, and that thickness.
     """
-    mass, covered = np.zeros((len(starts) - 1, len(edges) - 1)), np.zeros((len(starts) - 1, len(edges) - 1))
-    slopes, scratch = np.empty(len(top) + 1), np.empty(len(top) + 1)
+    shape = (len(starts) - 1, len(edges) - 1)
+    mass = np.zeros(shape)
+    covered = np.zeros(shape)
+    slopes = np.empty(len(top) + 1)
+    scratch = np.empty(len(top) + 1)
     for profile in range(len(starts) - 1):
         rows = slice(starts[profile], starts[profile + 1])
-        upper, lower, means = top[rows], bottom[rows], values[rows]
+        upper = top[rows]
+        lower = bottom[rows]
+        means = values[rows]
         n = len(means)
         slopes[: n + 1] = 0
         if spline:
             _solve_slopes(upper, lower, means, 6 * n * lam, slopes, scratch)
-        own_mass, own_covered = mass[profile], covered[profile]
+        profile_mass = mass[profile]
+        profile_covered = covered[profile]
         for i in range(n):
-            thickness, above, below = lower[i] - upper[i], slopes[i], slopes[i + 1]
-            fitted = means[i] + n * lam * (below - above)
-            at_top, curvature = fitted - thickness * (2 * above + below) / 6, (below - above) / (2 * thickness)
-            _add_piece(upper[i], lower[i], at_top, above, curvature, edges, own_mass, own_covered)
+            thickness = lower[i] - upper[i]
+            top_slope = slopes[i]
+            bottom_slope = slopes[i + 1]
+            smoothed_mean = means[i] + n * lam * (bottom_slope - top_slope)
+            at_top = smoothed_mean - thickness * (2 * top_slope + bottom_slope) / 6
+            curvature = (bottom_slope - top_slope) / (2 * thickness)
+            _add_piece(upper[i], lower[i], at_top, top_slope, curvature, edges, profile_mass, profile_covered)
             if spline and i + 1 < n:
-                at_bottom = at_top + thickness * (above + below) / 2
-                _add_piece(lower[i], upper[i + 1], at_bottom, below, 0.0, edges, own_mass, own_covered)
+                # A straight line crosses any gap to the next horizon.
+                at_bottom = at_top + thickness * (top_slope + bottom_slope) / 2
+                _add_piece(lower[i], upper[i + 1], at_bottom, bottom_slope, 0.0, edges, profile_mass, profile_covered)
     return mass / covered, covered
 
 
@@ -59,7 +85,9 @@ def _solve_slopes(
     """
     ratios[0] = 0
     for i in range(1, len(means)):
-        before, after, gap = lower[i - 1] - upper[i - 1], lower[i] - upper[i], upper[i] - lower[i - 1]
+        before = lower[i - 1] - upper[i - 1]
+        after = lower[i] - upper[i]
+        gap = upper[i] - lower[i - 1]
         pivot = 2 * (before + after) + 6 * gap + 2 * penalty - (before - penalty) * ratios[i - 1]
         ratios[i] = (after - penalty) / pivot
         slopes[i] = (6 * (means[i] - means[i - 1]) - (before - penalty) * slopes[i - 1]) / pivot
@@ -80,21 +108,29 @@ def _add_piece(
 ) -> None:
     """Add the exact integral of value + slope·z + curvature·z², with z counted from `start`, to each layer."""
     for layer in range(len(mass)):
-        a, b = max(start, edges[layer]) - start, min(end, edges[layer + 1]) - start
+        a = max(start, edges[layer]) - start
+        b = min(end, edges[layer + 1]) - start
         if b > a:
             mass[layer] += (b - a) * (value + slope * (a + b) / 2 + curvature * (a * a + a * b + b * b) / 3)
             covered[layer] += b - a
 
 
-Method = Literal["spline", "weighted_mean"]
-
-
 @dataclass(frozen=True)
 class LayerMeans:
-    """(profile, layer) arrays: each column's `means`, the thickness that is `covered`, and that of the `soil`.
+    """The profiles' means over depth layers.
 
-    Per row of the horizons, `has_value` tells whether anything was measured, and `overlapping` whether it lost to
-    a horizon that it overlaps.
+    Attributes
+    ----------
+    edges : ndarray of shape (n_layers + 1,)
+        The layers' edges, in cm.
+    means : dict of ndarray of shape (n_profiles, n_layers)
+        Each property's means, with NaN where too little of the layer is covered.
+    covered, soil : ndarray of shape (n_profiles, n_layers)
+        The thickness that was measured, and the thickness above any bedrock.
+    has_value, overlapping : ndarray of shape (n_horizons,)
+        Whether anything was measured in a horizon, and whether it was left out for overlapping another.
+    min_coverage : float
+        The share of a layer's soil that had to be measured.
     """
 
     edges: np.ndarray
@@ -108,15 +144,18 @@ class LayerMeans:
 
 @dataclass(frozen=True)
 class Averaging:
+    """How horizons are averaged over layers. The fields are those of `layer_means`."""
+
     edges: np.ndarray
     spline: bool
     lam: float
     min_coverage: float
 
     @classmethod
-    def checked(
+    def from_arguments(
         cls, depths: Sequence[float], method: Method, lam: float, min_coverage: float, table_units: str | None
     ) -> "Averaging":
+        """Check the arguments of `harmonize_depths`."""
         require_choice("method", method, get_args(Method))
         edges = np.array(depths)
         usable = edges.ndim == 1 and len(edges) > 1 and edges.dtype.kind in "iuf" and np.isfinite(edges).all()
@@ -128,45 +167,37 @@ class Averaging:
             raise ValueError(f"depths={depths} looks like metres. Give the edges in cm, whatever the table's units.")
         if as_float("min_coverage", min_coverage) > 1:
             raise ValueError(f"min_coverage is a share of the layer, up to 1, not {min_coverage}.")
-        return cls(edges, method == "spline", as_float("lam", lam) if method == "spline" else 0.0, min_coverage)
+        is_spline = method == "spline"
+        smoothing = as_float("lam", lam) if is_spline else 0.0
+        return cls(edges, is_spline, smoothing, min_coverage)
 
     def apply(
         self, profiles: Profiles, measured: Mapping[str, np.ndarray], ranges: Mapping[str, tuple[float, float]]
     ) -> LayerMeans:
+        """Average the `measured` properties. A profile whose spline leaves a property's range takes plain means."""
         soil = np.diff(np.minimum(self.edges, profiles.bedrock[:, None]), axis=1)
         needed = self.min_coverage * soil - TOLERANCE
         horizons = {}
+        means = {}
+        covered = {}
         overlapping = np.zeros(len(profiles.table), bool)
         for name, values in measured.items():
-            horizons[name], lost = profiles.measured(values)
-            overlapping |= lost
-        results = {name: self._means(horizons[name], needed) for name in measured}
-        overshoots = {
-            name: ((means < ranges[name][0]) | (means > ranges[name][1])).any(axis=1)
-            for name, (means, _) in results.items()
-        }
-        # Sand, silt and clay keep their sum only if they are averaged alike.
-        texture = [name for name in measured if name.lower() in TEXTURE]
-        overshoots |= dict.fromkeys(texture, np.sum([overshoots[name] for name in texture], axis=0) > 0)
-        for name, rows in overshoots.items():
+            horizons[name], is_left_out = profiles.measured_horizons(values)
+            overlapping |= is_left_out
+            means[name], covered[name] = self._means(horizons[name], needed)
+
+        without_spline = replace(self, spline=False, lam=0.0)
+        for name, rows in _find_overshoots(means, ranges).items():
             if rows.any():
-                plain_means, plain_covered = replace(self, spline=False, lam=0.0)._means(horizons[name], needed)
-                means, covered = results[name]
+                plain_means, plain_covered = without_spline._means(horizons[name], needed)
                 # A mean that only rounding takes outside the range is put back.
                 inside = plain_means.clip(*ranges[name])
-                means[rows] = np.where(np.isclose(inside, plain_means), inside, plain_means)[rows]
-                covered[rows] = plain_covered[rows]
-        # The least that any value speaks for, so that their product with it is no more than was measured.
-        thickness = np.fmin.reduce([np.where(np.isnan(means), np.nan, covered) for means, covered in results.values()])
-        return LayerMeans(
-            self.edges,
-            {name: means for name, (means, _) in results.items()},
-            np.where(np.isnan(thickness), np.max([covered for _, covered in results.values()], axis=0), thickness),
-            soil,
-            np.isfinite(list(measured.values())).sum(axis=0) > 0,
-            overlapping,
-            self.min_coverage,
-        )
+                means[name][rows] = np.where(np.isclose(inside, plain_means), inside, plain_means)[rows]
+                covered[name][rows] = plain_covered[rows]
+
+        has_value = np.isfinite(list(measured.values())).sum(axis=0) > 0
+        thickness = _common_thickness(means, covered)
+        return LayerMeans(self.edges, means, thickness, soil, has_value, overlapping, self.min_coverage)
 
     def _means(self, horizons: pd.DataFrame, needed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         starts = horizons.profile.to_numpy().searchsorted(np.arange(len(needed) + 1))
@@ -174,3 +205,27 @@ class Averaging:
         means, covered = layer_means(starts, top, bottom, values, self.edges.astype(np.float64), self.spline, self.lam)
         means[covered < needed] = np.nan
         return means, covered
+
+
+def _find_overshoots(
+    means: Mapping[str, np.ndarray], ranges: Mapping[str, tuple[float, float]]
+) -> dict[str, np.ndarray]:
+    """For each property, mark the profiles that have a mean outside its range."""
+    overshoots = {}
+    for name, values in means.items():
+        lower, upper = ranges[name]
+        overshoots[name] = ((values < lower) | (values > upper)).any(axis=1)
+    # Sand, silt and clay keep their sum only if they are averaged alike.
+    texture = [name for name in means if name.lower() in TEXTURE]
+    in_any_part = np.sum([overshoots[name] for name in texture], axis=0) > 0
+    return overshoots | dict.fromkeys(texture, in_any_part)
+
+
+def _common_thickness(means: Mapping[str, np.ndarray], covered: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Return the least thickness that any of a layer's values covers, so that no stock exceeds what was measured.
+
+    A layer without a value gets the most that any property covers of it.
+    """
+    least = np.fmin.reduce([np.where(np.isnan(means[name]), np.nan, covered[name]) for name in means])
+    most = np.max(list(covered.values()), axis=0)
+    return np.where(np.isnan(least), most, least)

@@ -11,7 +11,7 @@ import xarray as xr
 from xsoilcnn._core.checks import join_names
 from xsoilcnn.targets.units import unit_spelling
 
-# What turns each unit into SI: kg/kg, kg/m³, m³/m³, m and kg/m².
+# For each argument, the factors that turn its units into SI: kg/kg, kg/m³, m³/m³, m and kg/m².
 UNITS = {
     "concentration_units": {"%": 1e-2, "g/kg": 1e-3, "dg/kg": 1e-4, "mg/kg": 1e-6, "kg/kg": 1.0, "fraction": 1.0},
     "density_units": {"g/cm3": 1e3, "kg/dm3": 1e3, "t/m3": 1e3, "Mg/m3": 1e3, "cg/cm3": 10.0, "kg/m3": 1.0},
@@ -19,7 +19,7 @@ UNITS = {
     "thickness_units": {"mm": 1e-3, "cm": 1e-2, "m": 1.0},
     "units": {"t/ha": 0.1, "Mg/ha": 0.1, "kg/m2": 1.0, "g/m2": 1e-3},
 }
-# In SI, and wide: these catch a wrong unit, not an unusual soil.
+# The possible ranges, in SI. They are wide enough to catch only a wrong unit, and no unusual soil.
 POSSIBLE = {"concentration": (0, 1), "bulk_density": (10, 3500), "coarse_fragments": (0, 1), "thickness": (0, 20)}
 # Up to this share of a survey's horizons may hold an impossible value by a slip.
 MAX_SLIPS = 0.1
@@ -37,23 +37,36 @@ def carbon_stock(
     thickness_units: str,
     units: str = "t/ha",
 ) -> Any:
-    """The carbon in a layer: concentration × bulk density × (1 − coarse fragments) × thickness.
+    """Compute the carbon in a layer: concentration × bulk density × (1 − coarse fragments) × thickness.
 
     Each input is a number, an array, a table's column or a DataArray, which stays lazy. The stock is missing
     wherever an input is. Units may be spelled "g/kg" or "g kg-1".
 
     Parameters
     ----------
-    concentration, concentration_units
-        Of the fine earth: "%", "g/kg", "dg/kg", "mg/kg" or "fraction".
-    bulk_density, density_units
-        Of the fine earth: "g/cm3", "kg/dm3", "t/m3", "cg/cm3" or "kg/m3".
-    coarse_fragments, coarse_units
-        By volume: "%", "cm3/dm3" or "fraction".
-    thickness, thickness_units
-        "mm", "cm" or "m".
-    units
-        Of the result: "t/ha", "kg/m2" or "g/m2".
+    concentration : float or array-like
+        The carbon in the fine earth.
+    bulk_density : float or array-like
+        The density of the fine earth.
+    coarse_fragments : float or array-like
+        The stones' share of the volume.
+    thickness : float or array-like
+        The layer's thickness.
+    concentration_units : {"%", "g/kg", "dg/kg", "mg/kg", "fraction"}
+        The units of `concentration`.
+    density_units : {"g/cm3", "kg/dm3", "t/m3", "cg/cm3", "kg/m3"}
+        The units of `bulk_density`.
+    coarse_units : {"%", "cm3/dm3", "fraction"}
+        The units of `coarse_fragments`.
+    thickness_units : {"mm", "cm", "m"}
+        The units of `thickness`.
+    units : {"t/ha", "kg/m2", "g/m2"}, default "t/ha"
+        The units of the result.
+
+    Returns
+    -------
+    float, ndarray, Series or DataArray
+        The stock, of the inputs' type and shape.
 
     Examples
     --------
@@ -61,23 +74,14 @@ def carbon_stock(
     >>> round(float(carbon_stock(20, 1.25, 20, 30, **units)), 6)
     60.0
     """
-    given = concentration_units, density_units, coarse_units, thickness_units
-    factors = [_factor(argument, name) for argument, name in zip(UNITS, (*given, units), strict=True)]
-    inputs, converted = (concentration, bulk_density, coarse_fragments, thickness), []
-    rows = [values.index for values in inputs if isinstance(values, pd.Series)]
-    if any(not own.equals(rows[0]) and len(own.symmetric_difference(rows[0])) for own in rows):
-        raise ValueError("The columns have different rows. Take them from one table, merging the tables if need be.")
-    for name, values, unit, factor in zip(POSSIBLE, inputs, given, factors, strict=False):
-        in_si = partial(_in_si, name=name, unit=unit, factor=factor)
-        if isinstance(values, xr.DataArray):
-            # Maps of several properties carry their own name as a scalar coordinate.
-            band = values.drop_vars(["target", "target_units"], errors="ignore")
-            converted.append(xr.apply_ufunc(in_si, band, dask="parallelized", output_dtypes=[np.float64]))
-        else:
-            converted.append(in_si(values))
-    carbon, density, coarse, depth = converted
+    _require_same_rows([concentration, bulk_density, coarse_fragments, thickness])
+    result_factor = _factor("units", units)
+    carbon = _to_si(concentration, "concentration", "concentration_units", concentration_units)
+    density = _to_si(bulk_density, "bulk_density", "density_units", density_units)
+    stones = _to_si(coarse_fragments, "coarse_fragments", "coarse_units", coarse_units)
+    depth = _to_si(thickness, "thickness", "thickness_units", thickness_units)
     with xr.set_options(arithmetic_join="exact"):
-        stock = carbon * density * (1 - coarse) * depth / factors[-1]
+        stock = carbon * density * (1 - stones) * depth / result_factor
     if isinstance(stock, xr.DataArray):
         stock.attrs = {"long_name": "carbon stock", "units": units}
     return stock.rename("carbon_stock") if isinstance(stock, xr.DataArray | pd.Series) else stock
@@ -91,9 +95,10 @@ def are_stones(coarse_fragments: np.ndarray, units: str) -> np.ndarray:
 def stock_per_centimetre(
     measured: np.ndarray, wanted: np.ndarray, input_units: Mapping[str, str], units: str
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The stock in 1 cm of the `wanted` horizons, from (horizon, 3) concentration, density and coarse fragments.
+    """Compute the stock in 1 cm of each `wanted` horizon.
 
-    Also return a mask of the horizons that have an impossible value, and so no stock. Many such are a wrong unit.
+    `measured` has three columns: concentration, density and coarse fragments. The second result marks the horizons
+    that have an impossible value, and so no stock. If many have, the unit is wrong, and that is an error.
     """
     measured = np.where(wanted[:, None], measured, np.nan)
     in_si = measured * [_factor(argument, name) for argument, name in input_units.items()]
@@ -109,20 +114,42 @@ def stock_per_centimetre(
 
 
 def _factor(argument: str, units: str) -> float:
-    if (factor := UNITS[argument].get(unit_spelling(str(units)))) is None:
+    factor = UNITS[argument].get(unit_spelling(str(units)))
+    if factor is None:
         raise ValueError(f"{argument} must be one of {join_names(UNITS[argument])}, not {units!r}.")
     return factor
 
 
-def _in_si(values: Any, name: str, unit: str, factor: float) -> Any:
+def _require_same_rows(inputs: list[Any]) -> None:
+    indexes = [values.index for values in inputs if isinstance(values, pd.Series)]
+    for index in indexes[1:]:
+        if not index.equals(indexes[0]) and len(index.symmetric_difference(indexes[0])):
+            raise ValueError(
+                "The columns have different rows. Take them from one table, merging the tables if need be."
+            )
+
+
+def _to_si(values: Any, name: str, units_argument: str, unit: str) -> Any:
+    """Convert the input `name` to SI, lazily if it is a lazy DataArray."""
+    convert = partial(_check_and_scale, name=name, unit=unit, factor=_factor(units_argument, unit))
+    if not isinstance(values, xr.DataArray):
+        return convert(values)
+    # Maps of several properties carry their own name as a scalar coordinate.
+    band = values.drop_vars(["target", "target_units"], errors="ignore")
+    return xr.apply_ufunc(convert, band, dask="parallelized", output_dtypes=[np.float64])
+
+
+def _check_and_scale(values: Any, name: str, unit: str, factor: float) -> Any:
     try:
         numbers = values.astype(np.float64) if isinstance(values, pd.Series) else np.asarray(values, np.float64)
     except ValueError as error:
         raise ValueError(f"{name} must be numbers or a column of them, such as table['soc'] ({error}).") from None
-    (least, most), plain = np.divide(POSSIBLE[name], factor), np.ravel(numbers)
-    if len(wrong := plain[(plain < least) | (plain > most)]):
+    least, most = np.divide(POSSIBLE[name], factor)
+    flat = np.ravel(numbers)
+    wrong = flat[(flat < least) | (flat > most)]
+    if len(wrong):
         raise ValueError(
-            f"{name} is impossible in {len(wrong)} of {len(plain)} values, such as {wrong[0]:g}: in {unit} it lies "
+            f"{name} is impossible in {len(wrong)} of {len(flat)} values, such as {wrong[0]:g}: in {unit} it lies "
             f"from {least:g} to {most:g}. Check the units or, if only those are wrong, blank them with .where(...)."
         )
     return numbers * factor

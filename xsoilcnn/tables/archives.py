@@ -12,8 +12,9 @@ from typing import Any
 from xml.etree import ElementTree
 
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-# A file may unpack to `MAX_RATIO` times its size, and any to the lower of these bounds. None may pass the upper.
+# A file may unpack to this many times its size.
 MAX_RATIO = 100
+# Whatever its size, a file may unpack to the first of these, and never to more than the second.
 UNPACKED_BYTES = (2**26, 2**31)
 # Readers of workbooks hold every cell up to the last row and column, be it empty.
 MAX_EMPTY_CELLS = 5_000_000
@@ -38,13 +39,17 @@ def require_small_archive(path: Path) -> None:
     """Refuse a zip file, such as a workbook or a KMZ, that unpacks to more than the limit."""
     with zipfile.ZipFile(path) as archive:
         _require_within_limit(path, sum(member.file_size for member in archive.infolist()))
-        # Other readers go past the size that a member declares. Its checksum shows whether that is all.
-        if damaged := archive.testzip():
+        # A member can be larger than it declares, and other readers would unpack all of it. Its checksum then fails.
+        damaged = archive.testzip()
+        if damaged:
             raise ValueError(f"its part {damaged} is damaged. Save or download the file again.")
 
 
 def require_compact_sheets(path: Path, sheet: str | None) -> None:
-    """Refuse an .xlsx or .ods workbook in which a stray cell lies far from the table of `sheet`, or of any."""
+    """Refuse an .xlsx or .ods workbook in which a stray cell lies far from the table.
+
+    Only `sheet` is checked if it is given, and otherwise all sheets.
+    """
     with zipfile.ZipFile(path) as archive:
         if "content.xml" in archive.namelist():
             # calamine reads all sheets of this format at once.
@@ -56,29 +61,32 @@ def require_compact_sheets(path: Path, sheet: str | None) -> None:
 
 
 def _xlsx_parts(archive: zipfile.ZipFile) -> dict[str | None, str]:
-    """Each sheet's file in the archive, by the sheet's name."""
+    """Return the path of each sheet's file in the archive, by the sheet's name."""
     links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
-    targets = {link.get("Id"): posixpath.join("/xl", link.get("Target", "")).lstrip("/") for link in links}
-    sheets = ElementTree.fromstring(archive.read("xl/workbook.xml")).iterfind("{*}sheets/{*}sheet")
-    parts = {
-        sheet.get("name"): targets.get(value) for sheet in sheets for key, value in sheet.items() if key.endswith("}id")
-    }
-    return {name: part for name, part in parts.items() if part and part in archive.namelist()}
+    paths = {link.get("Id"): posixpath.join("/xl", link.get("Target", "")).lstrip("/") for link in links}
+    workbook = ElementTree.fromstring(archive.read("xl/workbook.xml"))
+    parts = {}
+    for sheet in workbook.iterfind("{*}sheets/{*}sheet"):
+        for attribute, link_id in sheet.items():
+            if attribute.endswith("}id") and paths.get(link_id) in archive.namelist():
+                parts[sheet.get("name")] = paths[link_id]
+    return parts
 
 
-def require_compact(rows: int, columns: int, filled: int) -> None:
-    if rows * columns > MAX_EMPTY_CELLS + MAX_RATIO * filled:
+def require_compact(n_rows: int, n_columns: int, n_filled: int) -> None:
+    """Refuse a sheet that spans far more cells than the `n_filled` that hold a value."""
+    if n_rows * n_columns > MAX_EMPTY_CELLS + MAX_RATIO * n_filled:
         raise ValueError(
-            f"a sheet reaches to row {rows:,} and column {columns:,}, and is nearly empty. The limit "
+            f"a sheet reaches to row {n_rows:,} and column {n_columns:,}, and is nearly empty. The limit "
             f"is {MAX_EMPTY_CELLS:,} empty cells. Delete the stray cells far from the table, which Ctrl+End leads to, "
             "or save the table as CSV."
         )
 
 
-def _require_within_limit(path: Path, unpacked: int) -> None:
-    least, most = UNPACKED_BYTES
-    limit = min(max(MAX_RATIO * path.stat().st_size, least), most)
-    if unpacked > limit:
+def _require_within_limit(path: Path, unpacked_bytes: int) -> None:
+    lowest_limit, highest_limit = UNPACKED_BYTES
+    limit = min(max(MAX_RATIO * path.stat().st_size, lowest_limit), highest_limit)
+    if unpacked_bytes > limit:
         raise ValueError(
             f"it unpacks to more than {limit / 2**20:,.0f} MB, which is the limit for a file of its size. "
             "If it does hold such a table, save that as CSV, Parquet or GeoPackage, and do not compress it."
@@ -90,8 +98,9 @@ def _require_compact_xlsx(sheet: bytes) -> None:
     if not cells:
         return
     letters = max({column for column, _ in cells}, key=lambda column: (len(column), column))
-    columns = sum((letter - ord("A") + 1) * 26**power for power, letter in enumerate(reversed(letters)))
-    require_compact(int(cells[-1][1]), columns, len(cells))
+    last_column = sum((letter - ord("A") + 1) * 26**power for power, letter in enumerate(reversed(letters)))
+    last_row = int(cells[-1][1])
+    require_compact(last_row, last_column, len(cells))
 
 
 def _require_compact_ods(content: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Places that a table gives as angles in degrees and minutes, or as text in one column."""
+"""Reading places that a table gives as angles in degrees and minutes, or as text in one column."""
 
 import re
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from xsoilcnn.tables.cells import TEXT, as_text, is_blank, matches, numeric_column, row_name
-from xsoilcnn.tables.names import LATITUDES, LONGITUDES, coordinate_pairs, words_of
+from xsoilcnn.tables.cells import TEXT, as_text, full_match, is_blank, numeric_column, row_name
+from xsoilcnn.tables.names import LATITUDES, LONGITUDES, coordinate_pairs, split_words
 
 DECIMAL = r"\d+(?:[.,]\d+)?"
 # O is east in German and west in Spanish, so it is left out.
@@ -17,7 +17,7 @@ ANGLE = (
     r"\s*[°º˚'′’´\"″”]{0,2}\s*(?P<after>[NSEW])?$"  # noqa: RUF001
 )
 # The word beside the axis in a column's name, as in lat_min, LatM or "Minutos (latitud)".
-PARTS = {
+ANGLE_PARTS = {
     "minutes": r"(dec)?(m|mm|min(ut[a-z]*|s)?)|['′]",  # noqa: RUF001
     "seconds": r"(dec)?(s|ss|se[ckg](o?u?nd[a-z]*|s)?)|\"|''|′′",  # noqa: RUF001
 }
@@ -34,14 +34,15 @@ GEOJSON = r'(?s)\{.*"coordinates".*\}'
 
 
 def place_columns(table: pd.DataFrame) -> list[str]:
-    """Every column that holds a part of the rows' places."""
+    """List every column that holds a part of the rows' places."""
     pairs = coordinate_pairs(table.columns)
     names = [name for pair in pairs for name in pair]
-    for x, y in pairs[:1]:
-        others = table.drop(columns=[x, y])
-        names += [*_parts_of(others, "x").values(), *_parts_of(others, "y").values()]
-    shapes = [name for name, column in table.items() if column.dtype == "geometry" or _form_of(column)]
-    return list(dict.fromkeys([*names, *shapes]))
+    if pairs:
+        others = table.drop(columns=list(pairs[0]))
+        for axis in ("x", "y"):
+            names += _angle_columns(others, axis).values()
+    names += [name for name, column in table.items() if column.dtype == "geometry" or _geometry_pattern(column)]
+    return list(dict.fromkeys(names))
 
 
 def read_angles(table: pd.DataFrame, name: str, axis: str, other: str) -> np.ndarray:
@@ -50,24 +51,26 @@ def read_angles(table: pd.DataFrame, name: str, axis: str, other: str) -> np.nda
     Minutes, seconds and the hemisphere may stand in its cells, or in columns that are named for the same axis.
     `other` is the column of the other axis.
     """
-    parts = _parts_of(table.drop(columns=[name, other]), axis)
-    following = table.columns[table.columns.get_loc(name) + 1 :]
-    if len(following) and _holds_hemispheres(table[following[0]], axis):
-        parts.setdefault("hemisphere", following[0])
+    parts = _angle_columns(table.drop(columns=[name, other]), axis)
+    following = _next_column(table, name)
+    if following is not None and _holds_hemispheres(table[following], axis):
+        parts.setdefault("hemisphere", following)
     letters = pd.Series("", table.index)
     try:
         degrees = numeric_column(table, name, "coordinate column")
     except ValueError:
-        if (parsed := _parse_angles(table, name)) is None:
+        parsed = _parse_angles(table, name)
+        if parsed is None:
             raise
         degrees, letters = parsed
     if "hemisphere" in parts:
         letters = letters.where(letters != "", as_text(table[parts["hemisphere"]]).str.upper().str[:1])
-    elif NEGATIVE_WORDS[axis] & set(words_of(name)):
+    elif NEGATIVE_WORDS[axis] & set(split_words(name)):
         letters = letters.where(letters != "", HEMISPHERES[axis][1])
 
     known = degrees[np.isfinite(degrees)]
-    if (known % 1 == 0).sum() > len(known) / 2:
+    are_mostly_whole = (known % 1 == 0).sum() > len(known) / 2
+    if are_mostly_whole:
         if "minutes" in parts:
             degrees = _add_minutes(table, name, degrees, parts, is_signed=(letters == "").all())
         elif _is_followed_by_minutes(table, name, other) and _is_followed_by_minutes(table, other, name):
@@ -83,18 +86,20 @@ def find_text_geometry(table: pd.DataFrame) -> Any:
     import geopandas as gpd
     import shapely
 
-    forms = {name: form for name, column in table.items() if (form := _form_of(column))}
-    if not forms:
+    patterns = {name: _geometry_pattern(column) for name, column in table.items()}
+    names = [name for name, pattern in patterns.items() if pattern]
+    if not names:
         return None
-    name, *others = forms
+    name, *others = names
     if others:
         raise ValueError(f"The columns {name!r} and {others[0]!r} both hold geometries. Remove one.")
     text = _as_text_or_hex(table[name])
     codes = text.str.extract(r"(?i)^SRID=(\d+);")[0].dropna().astype(int).tolist()
     cells = text.str.replace(r"(?i)^SRID=\d+;", "", regex=True).to_numpy(object, na_value=None)
-    read = {WKT: shapely.from_wkt, HEX_WKB: shapely.from_wkb, GEOJSON: shapely.from_geojson}[forms[name]]
-    shapes = read(cells, on_invalid="ignore")
-    if (unread := shapely.is_missing(shapes) & text.notna().to_numpy()).any():
+    readers: dict[str | None, Any] = {WKT: shapely.from_wkt, HEX_WKB: shapely.from_wkb, GEOJSON: shapely.from_geojson}
+    shapes = readers[patterns[name]](cells, on_invalid="ignore")
+    unread = shapely.is_missing(shapes) & text.notna().to_numpy()
+    if unread.any():
         raise ValueError(
             f"The column {name!r} holds {text[unread].iloc[0][:60]!r} in {row_name(table, table.index[unread][0])}, "
             "which is no geometry. Write it as POINT (x y), with decimal points, or leave the cell empty."
@@ -105,12 +110,12 @@ def find_text_geometry(table: pd.DataFrame) -> Any:
     return gpd.GeoSeries(shapes, table.index, crs=next(iter(systems), None), name=name)
 
 
-def _form_of(column: pd.Series) -> str | None:
-    """The pattern of geometries that a column's first cell has, if any."""
+def _geometry_pattern(column: pd.Series) -> str | None:
+    """Return the pattern of WKT, WKB or GeoJSON if a column's first cell matches it."""
     if column.dtype.kind != "O" or column.dtype == "geometry":
         return None
     first = _as_text_or_hex(column.dropna().iloc[:50]).dropna().iloc[:1]
-    return next((form for form in (WKT, HEX_WKB, GEOJSON) if matches(first, form).any()), None)
+    return next((pattern for pattern in (WKT, HEX_WKB, GEOJSON) if full_match(first, pattern).any()), None)
 
 
 def _as_text_or_hex(column: pd.Series) -> pd.Series:
@@ -133,32 +138,33 @@ def _parse_angles(table: pd.DataFrame, name: str) -> tuple[np.ndarray, pd.Series
     # With decimals before the last part, or beyond a turn, it is a number with thousands separators.
     if (np.isfinite(minutes) & (degrees % 1 > 0)).any() or (degrees > 360).any():
         return None
-    size = degrees + _fraction(table, name, minutes, seconds)
+    size = degrees + _minutes_as_degrees(table, name, minutes, seconds)
     return np.where(fields.minus.notna(), -size, size), fields.before.fillna(fields.after).fillna("")
 
 
-def _parts_of(table: pd.DataFrame, axis: str) -> dict[str, str]:
-    """The columns of an axis' minutes, seconds and hemisphere, as far as there are any."""
+def _angle_columns(table: pd.DataFrame, axis: str) -> dict[str, str]:
+    """Find the columns of an axis' "minutes", "seconds" and "hemisphere", as far as there are any."""
     axis_word = "|".join(sorted(AXIS_WORDS[axis], key=len, reverse=True))
-    found: dict[str, str] = {}
-    is_box = False
+    columns: dict[str, str] = {}
+    is_bounding_box = False
     for name in table.columns:
-        words = words_of(name)
-        beside = [rest for word in words for rest in re.findall(rf"^(?:{axis_word})(.*)$", word)]
-        if "".join(words) in {HEMISPHERES[axis].lower(), "hemisphere"} and _holds_hemispheres(table[name], axis):
-            found.setdefault("hemisphere", name)
-        if not beside:
+        words = split_words(name)
+        # What follows the axis within a word: "min" in latmin, and "" in lat_min.
+        endings = [ending for word in words for ending in re.findall(rf"^(?:{axis_word})(.*)$", word)]
+        is_named_hemisphere = "".join(words) in {HEMISPHERES[axis].lower(), "hemisphere"}
+        if (endings or is_named_hemisphere) and _holds_hemispheres(table[name], axis):
+            columns.setdefault("hemisphere", name)
+        if not endings:
             continue
-        # The rest of the word that names the axis, as in latmin; or if that is all of it, the other words.
-        candidates = beside if all(beside) else words
-        is_box |= "max" in candidates
-        if _holds_hemispheres(table[name], axis):
-            found.setdefault("hemisphere", name)
-        for part, pattern in PARTS.items():
-            if name not in found.values() and any(re.fullmatch(pattern, word) for word in candidates):
-                found.setdefault(part, name)
+        qualifiers = endings if all(endings) else words
+        is_bounding_box |= "max" in qualifiers
+        for part, pattern in ANGLE_PARTS.items():
+            if name not in columns.values() and any(re.fullmatch(pattern, word) for word in qualifiers):
+                columns.setdefault(part, name)
     # Beside lat_max, lat_min is the edge of a box.
-    return {part: name for part, name in found.items() if not (is_box and part == "minutes")}
+    if is_bounding_box:
+        columns.pop("minutes", None)
+    return columns
 
 
 def _holds_hemispheres(column: pd.Series, axis: str) -> bool:
@@ -171,13 +177,17 @@ def _holds_hemispheres(column: pd.Series, axis: str) -> bool:
 def _add_minutes(
     table: pd.DataFrame, name: str, degrees: np.ndarray, parts: dict[str, str], is_signed: bool
 ) -> np.ndarray:
+    """Add the columns of minutes and seconds to whole degrees, which carry the hemisphere if `is_signed`."""
     minutes = numeric_column(table, parts["minutes"], "column of minutes")
-    seconds = numeric_column(table, parts["seconds"], "column of seconds") if "seconds" in parts else 0 * minutes
+    seconds = 0 * minutes
+    if "seconds" in parts:
+        seconds = numeric_column(table, parts["seconds"], "column of seconds")
     is_decimal = degrees % 1 > 0
-    if (twice := is_decimal & (np.nan_to_num(minutes) != 0)).any():
+    has_both = is_decimal & (np.nan_to_num(minutes) != 0)
+    if has_both.any():
         raise ValueError(
-            f"{name!r} has decimals in {row_name(table, table.index[twice][0])}, and {parts['minutes']!r} has minutes "
-            "there too. Keep one or the other."
+            f"{name!r} has decimals in {row_name(table, table.index[has_both][0])}, and {parts['minutes']!r} has "
+            "minutes there too. Keep one or the other."
         )
     is_negative = np.signbit(degrees) | (minutes < 0) | (seconds < 0)
     is_zero = degrees == 0
@@ -186,13 +196,15 @@ def _add_minutes(
             f"{name!r} is 0 in {row_name(table, table.index[is_zero][0])} and negative elsewhere, and a spreadsheet "
             "drops the sign of -0. Give decimal degrees, or a column of hemispheres such as lat_dir or lon_dir."
         )
-    size = np.abs(degrees) + _fraction(table, parts["minutes"], np.abs(minutes), np.abs(seconds))
+    size = np.abs(degrees) + _minutes_as_degrees(table, parts["minutes"], np.abs(minutes), np.abs(seconds))
     # Whole degrees alone would put the site up to 100 km off.
     return np.where(np.isnan(minutes) & ~is_decimal, np.nan, np.where(is_negative, -size, size))
 
 
-def _fraction(table: pd.DataFrame, name: str, minutes: np.ndarray, seconds: np.ndarray) -> np.ndarray:
-    if (beyond := (minutes > 60) | (seconds > 60)).any():
+def _minutes_as_degrees(table: pd.DataFrame, name: str, minutes: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+    """Convert minutes and seconds to degrees. Blank ones count as 0."""
+    beyond = (minutes > 60) | (seconds > 60)
+    if beyond.any():
         raise ValueError(
             f"{name!r} has minutes or seconds above 60 in {row_name(table, table.index[beyond][0])}. "
             "Correct them, or give decimal degrees."
@@ -201,12 +213,13 @@ def _fraction(table: pd.DataFrame, name: str, minutes: np.ndarray, seconds: np.n
 
 
 def _with_hemisphere(table: pd.DataFrame, name: str, degrees: np.ndarray, letters: pd.Series, axis: str) -> np.ndarray:
+    """Give each angle the sign of its hemisphere's letter."""
     positive, negative = tuple(HEMISPHERES[axis])
     is_negative = (letters == negative).to_numpy(bool)
-    is_unsaid = (letters == "").to_numpy(bool)
-    wrong = ~(is_negative | is_unsaid | (letters == positive).to_numpy(bool))
+    has_no_letter = (letters == "").to_numpy(bool)
+    wrong = ~(is_negative | has_no_letter | (letters == positive).to_numpy(bool))
     # Among southern sites, one without a letter is hardly northern.
-    wrong |= is_unsaid & (degrees > 0) & is_negative.any()
+    wrong |= has_no_letter & (degrees > 0) & is_negative.any()
     if wrong.any():
         raise ValueError(
             f"{name!r} is taken for {axis}, but has the hemisphere {letters[wrong].iloc[0]!r} in "
@@ -217,7 +230,12 @@ def _with_hemisphere(table: pd.DataFrame, name: str, degrees: np.ndarray, letter
 
 
 def _is_followed_by_minutes(table: pd.DataFrame, name: str, other: str) -> bool:
-    following = table.iloc[:, table.columns.get_loc(name) + 1 :].iloc[:, :1]
-    if following.columns.empty or following.columns[0] == other or following.dtypes.iloc[0].kind not in "iuf":
+    following = _next_column(table, name)
+    if following is None or following == other or table[following].dtype.kind not in "iuf":
         return False
-    return bool(following.iloc[:, 0].dropna().between(0, 60).all())
+    return bool(table[following].dropna().between(0, 60).all())
+
+
+def _next_column(table: pd.DataFrame, name: str) -> str | None:
+    position = table.columns.get_loc(name) + 1
+    return table.columns[position] if position < table.shape[1] else None

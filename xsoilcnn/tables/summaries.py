@@ -17,9 +17,11 @@ MAX_SUMMARY_ROWS = 8
 MIN_ROWS_ABOVE = 4
 # So many of a summary's columns may hold something else, such as a count or the year.
 MAX_DIFFERING = 2
-# A row is a summary if a site would agree so well only by this chance. A word in place of an id counts for the second.
-MAX_CHANCE, CHANCE_WITHOUT_ID = 1e-6, 1e-3
-# That of a site's value being the total of a column, and above all its values.
+# A row is a summary if the probability that a site's values agree so well is below this.
+MAX_CHANCE = 1e-6
+# The probability that a site has a word in place of an id.
+CHANCE_WITHOUT_ID = 1e-3
+# The probability that a site's value is the total of its column, where that exceeds every value.
 CHANCE_OF_TOTAL = 1e-4
 
 
@@ -42,16 +44,17 @@ def refuse_computed_summary(table: pd.DataFrame) -> None:
     lack_ids = _lack_ids(table, first)
     for end in range(len(table) - 1, first - 1, -1):
         for name in STATISTICS:
-            if (row := _find_summary(numbers[:end], numbers[end:], name, lack_ids[end - first :])) is not None:
+            row = _find_summary(numbers[:end], numbers[end:], name, lack_ids[end - first :])
+            if row is not None:
                 raise _summary_error(table, end + row, name)
 
 
 def _find_summary(above: np.ndarray, below: np.ndarray, statistic: str, lack_ids: np.ndarray) -> int | None:
-    """The first of the rows `below` that is the `statistic` of the rows `above`, up to its own rounding."""
+    """Return the first of the rows `below` that is the `statistic` of the rows `above`, up to its rounding."""
     rounding = _rounding(below)
     agreeing = np.zeros(len(below), int)
     differing = np.zeros(len(below), int)
-    # Roughly, that of a site agreeing so well.
+    # For each row, roughly the probability that a site would agree so well.
     chance = np.where(lack_ids, CHANCE_WITHOUT_ID, 1.0)
     # Column by column, since the first few settle it for nearly every table.
     for column, values in enumerate(above.T):
@@ -62,16 +65,17 @@ def _find_summary(above: np.ndarray, below: np.ndarray, statistic: str, lack_ids
             spread = np.nanstd(values)
         if not spread > 0:
             continue
-        given = below[:, column]
+        candidates = below[:, column]
         tolerance = rounding[:, column] + 1e-7 * abs(expected)
-        agrees = np.abs(given - expected) <= tolerance
+        agrees = np.abs(candidates - expected) <= tolerance
         if statistic == "a total":
             by_chance = np.full(len(below), CHANCE_OF_TOTAL if expected > np.nanmax(values) else 1.0)
         else:
-            by_chance = np.maximum(tolerance / spread, np.mean(np.abs(values - expected) <= tolerance[:, None], axis=1))
+            share_agreeing = np.mean(np.abs(values - expected) <= tolerance[:, None], axis=1)
+            by_chance = np.maximum(tolerance / spread, share_agreeing)
         chance *= np.where(agrees, np.minimum(by_chance, 1), 1)
         agreeing += agrees
-        differing += ~(agrees | np.isnan(given) | (given == 0))
+        differing += ~(agrees | np.isnan(candidates) | (candidates == 0))
     # The centre of a plot has the mean x and y of its corners, so two columns are not enough by themselves.
     two_are_enough = (differing == 0) & (lack_ids | (statistic == "a total") | (above.shape[1] > 2))
     is_summary = (agreeing >= np.where(two_are_enough, 2, 3)) & (differing <= MAX_DIFFERING)
@@ -90,7 +94,7 @@ def _lack_ids(table: pd.DataFrame, first: int) -> np.ndarray:
 
 
 def _rounding(values: np.ndarray) -> np.ndarray:
-    """Half a unit of each value's last decimal."""
+    """Return half a unit of each value's last decimal."""
     rounding = np.zeros(values.shape)
     with np.errstate(invalid="ignore", over="ignore"):
         for decimals in range(8, -1, -1):
