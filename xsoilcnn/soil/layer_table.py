@@ -74,7 +74,7 @@ def _descriptive_rows(profiles: Profiles, layers: LayerMeans, has_value: np.ndar
     """
     is_sound = (profiles.faults == "") & layers.has_value
     has_no_sound_horizon = np.bincount(profiles.profile, is_sound) == 0
-    gives_a_layer = has_value.any(axis=1)
+    gives_a_layer = np.asarray(has_value.any(axis=1))
     return np.flatnonzero((is_sound | has_no_sound_horizon[profiles.profile]) & gives_a_layer[profiles.profile])
 
 

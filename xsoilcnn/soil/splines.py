@@ -217,7 +217,7 @@ def _find_overshoots(
         overshoots[name] = ((values < lower) | (values > upper)).any(axis=1)
     # Sand, silt and clay keep their sum only if they are averaged alike.
     texture = [name for name in means if name.lower() in TEXTURE]
-    in_any_part = np.sum([overshoots[name] for name in texture], axis=0) > 0
+    in_any_part = np.logical_or.reduce([overshoots[name] for name in texture])
     return overshoots | dict.fromkeys(texture, in_any_part)
 
 
