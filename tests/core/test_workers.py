@@ -1,7 +1,7 @@
 import pickle
 import threading
 
-from xsoilcnn._core.workers import Caching, _Parcel
+from xsoilcnn._core.workers import Caching, _Pickled
 
 
 class Meddler:
@@ -34,11 +34,11 @@ def test_a_cache_may_fill_while_its_owner_is_pickled():
     assert vars(pickle.loads(pickle.dumps(owner))) == {"first": "sent", "second": 2}
 
 
-def test_a_parcel_is_opened_once_and_passed_on_as_it_was_packed():
-    parcel = _Parcel(pickle.dumps(Plain()))
-    parcel.open().first = Meddler(parcel.open())
-    assert parcel.open() is parcel.open()
-    assert vars(pickle.loads(pickle.dumps(parcel)).open()) == {}
+def test_a_shared_object_is_loaded_once_and_passed_on_as_it_was_first_pickled():
+    pickled = _Pickled(pickle.dumps(Plain()))
+    pickled.load().first = Meddler(pickled.load())
+    assert pickled.load() is pickled.load()
+    assert vars(pickle.loads(pickle.dumps(pickled)).load()) == {}
 
 
 def test_caches_that_each_process_builds_are_left_out_and_others_travel():

@@ -5,61 +5,78 @@ import math
 from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 
+# The side of the widest window, in cells. A larger number is most likely meant in metres.
 MAX_WINDOW = 129
 
 
-def join_names(items: Iterable[object], most: int = 12) -> str:
-    """Quote the first few items for a message."""
+def join_names(items: Iterable[object], limit: int = 12) -> str:
+    """List the first `limit` items for a message, with strings in quotes, and count the rest.
+
+    >>> join_names(["clay", "silt", "sand"], 2)
+    "'clay', 'silt' and 1 more"
+    """
     quoted = [repr(item) if isinstance(item, str) else str(item) for item in items]
-    rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
-    return ", ".join(quoted[:most]) + rest
-
-
-def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(map(str, names))
+    text = ", ".join(quoted[:limit])
+    if len(quoted) > limit:
+        text += f" and {len(quoted) - limit} more"
+    return text
 
 
 def require_known(names: Iterable[str], known: Collection[str], what: str) -> None:
-    """Refuse names that are not in `known`, suggesting the nearest spelling."""
+    """Refuse names that are not in `known`, suggesting the nearest spelling. `what` says what they are names of."""
     unknown = [name for name in names if name not in known]
     if not unknown:
         return
     by_spelling = {name.strip().lower(): name for name in known}
-    close = difflib.get_close_matches(str(unknown[0]).lower(), by_spelling, n=1)
-    hint = f" Did you mean {by_spelling[close[0]]!r}?" if close else ""
-    raise ValueError(f"Unknown {what} {join_names(unknown)}.{hint} Choose from: {join_names(known, 30)}.")
+    matches = difflib.get_close_matches(str(unknown[0]).lower(), by_spelling, n=1)
+    hint = f" Did you mean {by_spelling[matches[0]]!r}?" if matches else ""
+    raise ValueError(f"Unknown {what} {join_names(unknown)}.{hint} Choose from: {join_names(known, limit=30)}.")
 
 
 def require_unique(names: Iterable[str], what: str, remedy: str) -> None:
-    ordered = list(names)
-    if len(set(ordered)) < len(ordered):
-        repeated = sorted({name for name in ordered if ordered.count(name) > 1})
+    """Refuse names that occur twice. `what` says what they are names of, and `remedy` ends the message."""
+    names = list(names)
+    if len(set(names)) < len(names):
+        repeated = sorted({name for name in names if names.count(name) > 1})
         raise ValueError(f"Duplicate {what} {join_names(repeated)}. {remedy}")
 
 
 def require_choice(name: str, value: object, choices: Collection[object]) -> None:
+    """Refuse a `value` of the argument `name` that is not among the `choices`."""
+    # A list, since a set or a dict would fail on a value that cannot be hashed.
     if value not in list(choices):
         raise ValueError(f"{name} must be one of {join_names(choices)}, not {value!r}.")
 
 
+def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
+    """Return one name, or several, as a tuple of strings."""
+    if isinstance(names, str):
+        return (names,)
+    return tuple(str(name) for name in names)
+
+
 def as_integer(name: str, value: object, minimum: int = 1) -> int:
+    """Return the argument `name` as an int, or raise unless it is a whole number of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
     return int(value)
 
 
 def as_float(name: str, value: object, *, below: float = math.inf, zero: bool = True) -> float:
-    """Return `value` if it lies from 0 (excluded unless `zero`) up to, but not at, `below`."""
+    """Return the argument `name` as a float, or raise unless ``0 <= value < below``. `zero` says if 0 is allowed."""
     if isinstance(value, Real) and 0 <= float(value) < below and (zero or value != 0):
         return float(value)
-    upper = f" and below {below:g}" if below < math.inf else ""
-    raise ValueError(f"{name} must be a number {'of at least' if zero else 'above'} 0{upper}, not {value!r}.")
+    allowed = "of at least 0" if zero else "above 0"
+    if below < math.inf:
+        allowed += f" and below {below:g}"
+    raise ValueError(f"{name} must be a number {allowed}, not {value!r}.")
 
 
 def as_windows(windows: int | Iterable[int]) -> tuple[int, ...]:
-    """Return distinct odd window sizes, smallest first."""
-    given = windows if isinstance(windows, Iterable) else [windows]
-    sizes = sorted({as_integer("A window", size) for size in given})
+    """Return the distinct window sizes, smallest first, or raise unless all are odd and within the limit."""
+    if not isinstance(windows, Iterable):
+        windows = [windows]
+    sizes = sorted({as_integer("A window", size) for size in windows})
     if not sizes:
         raise ValueError("windows is empty. Give at least one odd size, such as windows=(3, 9).")
     for size in sizes:

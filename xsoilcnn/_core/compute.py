@@ -12,6 +12,9 @@ from xsoilcnn._core.checks import require_choice
 from xsoilcnn._core.workers import active_client
 
 Function = TypeVar("Function", bound=Callable[..., object])
+Precision = Literal["float32", "bfloat16"]
+# A name such as "cuda", a torch.device, or None for the CPU.
+Device = Any
 
 
 def kernel(function: Function) -> Function:
@@ -19,36 +22,33 @@ def kernel(function: Function) -> Function:
 
     Of the fast-math flags only fused multiply-add is on: the others would hide NaN.
     """
-    return _compiled(function, {"contract"})
+    return _compile(function, fastmath={"contract"})
 
 
 def summing_kernel(function: Function) -> Function:
-    """A `kernel` that may add in any order, so that its sums use vector instructions."""
-    return _compiled(function, {"contract", "reassoc"})
+    """Compile `function` as `kernel` does, but let it add in any order, so that its sums use vector instructions."""
+    return _compile(function, fastmath={"contract", "reassoc"})
 
 
-def _compiled(function: Function, flags: set[str]) -> Function:
-    compile_ = partial(numba.njit, nogil=True, fastmath=flags, error_model="numpy")
+def _compile(function: Function, fastmath: set[str]) -> Function:
+    njit = partial(numba.njit, nogil=True, fastmath=fastmath, error_model="numpy")
     try:
-        return cast(Function, compile_(cache=True)(function))
+        return cast(Function, njit(cache=True)(function))
     except RuntimeError:
         # numba can write no cache, as in a read-only container, so each process compiles anew.
-        return cast(Function, compile_()(function))
-
-
-Precision = Literal["float32", "bfloat16"]
-# A name such as "cuda", a torch.device, or None for the processor.
-Device = Any
+        return cast(Function, njit()(function))
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """The device on which torch computes, such as "cpu" or "cuda:1", and the precision that it uses."""
+
     device: str = "cpu"
     precision: Precision = "float32"
 
     @classmethod
-    def of(cls, device: Device, precision: Precision = "float32") -> "Hardware":
-        """Check a user's choice. On a cluster, only the workers need to have the device."""
+    def from_arguments(cls, device: Device, precision: Precision = "float32") -> "Hardware":
+        """Check a user's ``device=`` and ``precision=``. On a cluster, only the workers need to have the device."""
         require_choice("precision", precision, get_args(Precision))
         name = "cpu" if device is None else str(device)
         if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
@@ -57,16 +57,22 @@ class Hardware:
             require_device(name)
         return cls(name, precision)
 
+    of = from_arguments  # RENAMED
+
 
 CPU = Hardware()
 
 
 def require_device(device: str) -> None:
-    if device.startswith("cuda"):
-        import torch
+    """Refuse a GPU that this machine lacks. Torch is not imported for the CPU."""
+    if not device.startswith("cuda"):
+        return
+    import torch
 
-        if int(device.partition(":")[2] or 0) >= (found := torch.cuda.device_count()):
-            raise ValueError(
-                f"device={device!r} was asked for, but torch {torch.__version__} finds {found} GPUs here. "
-                "Leave device out, or install a CUDA build of torch on a machine that has one."
-            )
+    gpu_number = int(device.partition(":")[2] or 0)
+    n_gpus = torch.cuda.device_count()
+    if gpu_number >= n_gpus:
+        raise ValueError(
+            f"device={device!r} was asked for, but torch {torch.__version__} finds {n_gpus} GPUs here. "
+            "Leave device out, or install a CUDA build of torch on a machine that has one."
+        )

@@ -12,9 +12,11 @@ import numpy as np
 # Raise one when its layout changes, keep reading the older, and add fixtures with tests/stored/make.py.
 VERSIONS = {"samples": 2, "run": 2, "selection": 1, "model": 2, "store": 2, "zones": 1}
 WRITER = f"xsoilcnn {version('xsoilcnn')}"
+# Arrays are hashed in slabs of this size, which bounds the copies.
 VALUES_PER_SLAB = 2**20
-# An attribute of a map and its bands: a digest of the model that made them.
+# The attribute of a map and its bands that holds a digest of the model that made them.
 MODEL_ATTRIBUTE = "xsoilcnn_model"
+HEADER_FIELDS = ("format", "format_version", "written_by")
 
 
 class FormatError(ValueError):
@@ -22,16 +24,17 @@ class FormatError(ValueError):
 
 
 def damage_error(subject: object, cause: object = "") -> FormatError:
+    """Return the error for a damaged `subject`, such as a file, which tells the user what to do."""
+    detail = f" ({cause})" if cause else ""
     return FormatError(
-        f"{subject} is missing, cut short or altered{f' ({cause})' if cause else ''}. "
-        "Restore it from a copy, or make it again in a new place."
+        f"{subject} is missing, cut short or altered{detail}. Restore it from a copy, or make it again in a new place."
     )
 
 
 @contextmanager
-def reporting_damage(subject: object, *others: type[Exception]) -> Iterator[None]:
-    """Report a missing or misshapen field, and `others` errors, as damage to `subject`."""
-    errors: tuple[type[Exception], ...] = (LookupError, TypeError, AttributeError, *others)
+def reporting_damage(subject: object, *other_errors: type[Exception]) -> Iterator[None]:
+    """Turn the errors that a missing or misshapen field causes, and `other_errors`, into a `damage_error`."""
+    errors: tuple[type[Exception], ...] = (LookupError, TypeError, AttributeError, *other_errors)
     try:
         yield
     except FormatError:
@@ -41,38 +44,57 @@ def reporting_damage(subject: object, *others: type[Exception]) -> Iterator[None
 
 
 def dump_record(kind: str, fields: Mapping[str, Any], indent: int | None = None) -> str:
-    """`fields` as a record. Arrays become lists."""
+    """Return `fields` as JSON, with the format's name and version and a checksum.
+
+    `kind` is a key of `VERSIONS`. Arrays become lists.
+    """
     header = {"format": f"xsoilcnn {kind}", "format_version": VERSIONS[kind], "written_by": WRITER}
-    record = json.loads(json.dumps(header | dict(fields), default=lambda array: array.tolist()))
+    # The checksum must be that of the values as they are read back.
+    text = json.dumps(header | dict(fields), default=lambda array: array.tolist())
+    record = json.loads(text)
     return json.dumps(record | {"checksum": digest(record)}, indent=indent)
 
 
 def load_record(kind: str, text: str | bytes, subject: object) -> dict[str, Any]:
-    """The fields that `seal` was given."""
+    """Return the fields that `dump_record` was given, or raise a `FormatError` that names `subject`."""
+    expected_format = f"xsoilcnn {kind}"
     with reporting_damage(subject, ValueError):
         record = json.loads(text)
-        # Before the checksum, which a later version may define otherwise.
-        if record["format"] == f"xsoilcnn {kind}" and record["format_version"] > VERSIONS[kind]:
+        # The version is checked first, since a later one may define the checksum otherwise.
+        if record["format"] == expected_format and record["format_version"] > VERSIONS[kind]:
             raise FormatError(
                 f"{subject} has format version {record['format_version']}, from {record['written_by']}, and {WRITER} "
                 f"reads up to {VERSIONS[kind]}. Upgrade xsoilcnn."
             )
-        if record.pop("checksum") != digest(record):
+        checksum = record.pop("checksum")
+        if checksum != digest(record):
             raise damage_error(subject, "its checksum differs")
-        if record["format"] != f"xsoilcnn {kind}":
-            raise FormatError(f"{subject} has the format {record['format']!r}, not 'xsoilcnn {kind}'. Check the path.")
-    return {name: value for name, value in record.items() if name not in {"format", "format_version", "written_by"}}
+        if record["format"] != expected_format:
+            raise FormatError(
+                f"{subject} has the format {record['format']!r}, not '{expected_format}'. Check the path."
+            )
+    return {name: value for name, value in record.items() if name not in HEADER_FIELDS}
 
 
 def digest(*parts: Any) -> str:
-    """The SHA-256 of arrays and JSON values. Files hold it, so it must be the same on every machine and release."""
+    """Return the SHA-256 of arrays and JSON values.
+
+    Files hold it, so it must be the same on every machine and in every release.
+    """
     sha = hashlib.sha256()
     for part in parts:
-        is_array = isinstance(part, np.ndarray)
-        sha.update(json.dumps(part.shape if is_array else part, sort_keys=True).encode())
-        flat = part.reshape(-1) if is_array else np.empty(0)
-        for slab in (flat[start : start + VALUES_PER_SLAB] for start in range(0, len(flat), VALUES_PER_SLAB)):
-            # Integers come in several widths, and NaN in many bit patterns.
-            plain = np.where(np.isnan(slab), np.nan, slab) if slab.dtype.kind == "f" else slab.astype(np.int64)
-            sha.update(plain.astype(plain.dtype.newbyteorder("<"), copy=False).data)
+        if not isinstance(part, np.ndarray):
+            sha.update(json.dumps(part, sort_keys=True).encode())
+            continue
+        sha.update(json.dumps(part.shape).encode())
+        values = part.reshape(-1)
+        for start in range(0, len(values), VALUES_PER_SLAB):
+            sha.update(_portable_bytes(values[start : start + VALUES_PER_SLAB]))
     return sha.hexdigest()
+
+
+def _portable_bytes(values: np.ndarray) -> memoryview:
+    """Return little-endian bytes, with one bit pattern for NaN and one width for integers."""
+    is_float = values.dtype.kind == "f"
+    values = np.where(np.isnan(values), np.nan, values) if is_float else values.astype(np.int64)
+    return values.astype(values.dtype.newbyteorder("<"), copy=False).data

@@ -1,4 +1,7 @@
-"""Rows in groups that are kept or dealt whole. A grouping is one integer per row, counted from 0."""
+"""Putting rows into groups, and drawing or splitting whole groups.
+
+A grouping is an array of shape (n_rows,) that holds each row's group number, counted from 0.
+"""
 
 import math
 from fractions import Fraction
@@ -7,50 +10,79 @@ import numpy as np
 
 
 def number_groups(*keys: np.ndarray) -> np.ndarray:
-    """Number the distinct combinations of numeric `keys`, in sorted order."""
+    """Group rows by the distinct combinations of numeric `keys`, and number the groups in sorted order.
+
+    >>> number_groups(np.array([7, 3, 7, 7]), np.array([0, 0, 1, 0])).tolist()
+    [1, 0, 2, 1]
+    """
     groups = np.zeros(len(keys[0]), np.int64)
     for key in keys:
         values, codes = np.unique(key, return_inverse=True)
-        groups = np.unique(groups * len(values) + codes, return_inverse=True)[1]
+        _, groups = np.unique(groups * len(values) + codes, return_inverse=True)
     return groups
 
 
 def square_blocks(x: np.ndarray, y: np.ndarray, size: float) -> np.ndarray:
     """Group points by squares of side `size`, laid out from their lowest x and y."""
-    return number_groups(np.floor((x - x.min()) / size), np.floor((y - y.min()) / size))
+    block_columns = np.floor((x - x.min()) / size)
+    block_rows = np.floor((y - y.min()) / size)
+    return number_groups(block_columns, block_rows)
 
 
-def halve_groups(points: np.ndarray, times: int) -> np.ndarray:
-    """Group (point, axis) `points` that lie together, by halving each group `times` times across its widest axis."""
-    groups, numbers = [np.arange(len(points))], np.empty(len(points), np.int64)
-    for _ in range(times):
-        ranked = (own[np.argsort(points[own, points[own].var(axis=0).argmax()], kind="stable")] for own in groups)
-        groups = [half for own in ranked for half in np.array_split(own, 2) if len(half)]
-    for number, own in enumerate(groups):
-        numbers[own] = number
-    return numbers
+def bisect_points(points: np.ndarray, n_levels: int) -> np.ndarray:
+    """Group points that lie together, into up to ``2 ** n_levels`` groups of nearly equal size.
+
+    `points` has shape (n_points, n_axes). At each level, every group is halved along its axis of greatest variance.
+    """
+    rows_by_group = [np.arange(len(points))]
+    for _ in range(n_levels):
+        halves: list[np.ndarray] = []
+        for rows in rows_by_group:
+            widest_axis = points[rows].var(axis=0).argmax()
+            sorted_rows = rows[np.argsort(points[rows, widest_axis], kind="stable")]
+            halves.extend(half for half in np.array_split(sorted_rows, 2) if len(half))
+        rows_by_group = halves
+    groups = np.empty(len(points), np.int64)
+    for group, rows in enumerate(rows_by_group):
+        groups[rows] = group
+    return groups
 
 
-def share_of(fraction: float, rows: int) -> int:
-    """ceil(fraction · rows), for the fraction as it was written: 0.07 of 100 is 7, not 8."""
-    return math.ceil(Fraction(str(fraction)) * rows)
+halve_groups = bisect_points  # RENAMED
 
 
-def draw_groups(groups: np.ndarray, rows: int, rng: np.random.Generator) -> np.ndarray:
-    """Mark random whole groups until they hold at least `rows` rows."""
+def n_rows_in_fraction(fraction: float, n_rows: int) -> int:
+    """Return ``ceil(fraction * n_rows)``, for the fraction as it was written: 0.07 of 100 is 7, not 8."""
+    return math.ceil(Fraction(str(fraction)) * n_rows)
+
+
+share_of = n_rows_in_fraction  # RENAMED
+
+
+def draw_groups(groups: np.ndarray, n_rows: int, rng: np.random.Generator) -> np.ndarray:
+    """Draw whole groups at random until they hold at least `n_rows` rows, and return a mask of those rows."""
     labels, sizes = np.unique(groups, return_counts=True)
     order = rng.permutation(len(labels))
-    held_before = np.cumsum(sizes[order]) - sizes[order]
-    return np.isin(groups, labels[order[held_before < rows]])
+    n_drawn_before = np.cumsum(sizes[order]) - sizes[order]
+    drawn_labels = labels[order[n_drawn_before < n_rows]]
+    return np.isin(groups, drawn_labels)
 
 
-def deal_groups(groups: np.ndarray, parts: int, rng: np.random.Generator) -> np.ndarray:
-    """Give each row a part. Whole groups go, largest first, to the part that holds the fewest rows."""
-    _, members, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    order = rng.permutation(len(sizes))
-    order = order[np.argsort(-sizes[order], kind="stable")]
-    held, part_of = [0] * parts, np.empty(len(sizes), np.int64)
-    for group, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
-        part_of[group] = part = held.index(min(held))
-        held[part] += size
-    return part_of[members]
+def split_groups_evenly(groups: np.ndarray, n_parts: int, rng: np.random.Generator) -> np.ndarray:
+    """Split whole groups into `n_parts` parts with nearly equal numbers of rows, and return each row's part.
+
+    The groups go, largest first and in random order among equals, to the part that has the fewest rows.
+    """
+    _, group_of_row, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    shuffled = rng.permutation(len(sizes))
+    largest_first = shuffled[np.argsort(-sizes[shuffled], kind="stable")]
+    part_sizes = [0] * n_parts
+    part_of_group = np.empty(len(sizes), np.int64)
+    for group, size in zip(largest_first.tolist(), sizes[largest_first].tolist(), strict=True):
+        smallest_part = part_sizes.index(min(part_sizes))
+        part_of_group[group] = smallest_part
+        part_sizes[smallest_part] += size
+    return part_of_group[group_of_row]
+
+
+deal_groups = split_groups_evenly  # RENAMED
