@@ -35,11 +35,14 @@ def world():
 @given(st.integers(-3, 29), st.integers(-3, 36), st.integers(4, 33), st.integers(4, 40), st.booleans(), st.booleans())
 def test_bounds(model, top, left, rows, columns, ascending, stored):
     cube = (make_cube().sortby("y") if ascending else make_cube()).chunk(11)
-    west, north = WEST + 100 * left, NORTH - 100 * top
-    extent = west, north - 100 * rows, west + 100 * columns, north
+    west = WEST + 100 * left
+    north = NORTH - 100 * top
+    east = west + 100 * columns
+    south = north - 100 * rows
+    extent = (west, south, east, north)
     part = cube.dsm.predict(model, bands=BANDS, extent=extent, tile_size=9, store=MemoryStore() if stored else None)
     whole = cube.dsm.predict(model, bands=BANDS).compute()
-    inside = whole.sel(x=(whole.x > west) & (whole.x < extent[2]), y=(whole.y > extent[1]) & (whole.y < north))
+    inside = whole.sel(x=(whole.x > west) & (whole.x < east), y=(whole.y > south) & (whole.y < north))
     xr.testing.assert_allclose(part.drop_vars("spatial_ref"), inside.drop_vars("spatial_ref"), rtol=2e-5, atol=2e-5)
 
 
@@ -110,7 +113,8 @@ def test_bad_extents(cube, model):
     ],
 )
 def test_polygons_across_the_seam_and_round_a_pole(world, polygon, crs, shape):
-    part = world[0].dsm.predict(world[1], bands="di", extent=gpd.GeoSeries([polygon], crs=crs)).di
+    cube, model, _ = world
+    part = cube.dsm.predict(model, bands="di", extent=gpd.GeoSeries([polygon], crs=crs)).di
     assert part.shape == shape
     assert part.notnull().all()
 

@@ -38,7 +38,7 @@ class Resampler:
     """Carries layers from `source` to `target`. Each target chunk reads only the cells around it."""
 
     def __init__(self, source: Grid, target: Grid, chunks: Chunks) -> None:
-        if source.has_crs_of(target):
+        if source.has_same_crs(target):
             source = replace(source, crs=target.crs)
         self._source, self._target, self._chunks = source, target, chunks
         self._to_source = transformer(target.crs, source.crs)

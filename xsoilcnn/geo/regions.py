@@ -1,4 +1,7 @@
-"""Polygons to report by, laid on a grid. There, x counts columns and y counts rows, from the north-west corner."""
+"""The polygons that totals are reported by, laid on a grid.
+
+A shape *in cells* has an x that counts columns and a y that counts rows, from the grid's north-west corner.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,17 +11,28 @@ import pandas as pd
 from pyproj import CRS, Transformer
 
 from xsoilcnn._core.checks import join_names
-from xsoilcnn.geo.geodesy import densified, polygon_area
-from xsoilcnn.geo.grid import Grid, GridSlice, transformer
+from xsoilcnn.geo.geodesy import densify, polygon_area
+from xsoilcnn.geo.grid import EDGE_TOLERANCE, LONGITUDE_SHIFTS, Grid, GridSlice, transformer
 from xsoilcnn.tables.files import read_shapes
 from xsoilcnn.tables.names import named_columns, require_column
 
-TURNS = (-360, 0, 360)
+# Larger coordinates cannot be degrees, in whichever range the longitudes are written.
+MAX_DEGREES = 720
 
 
 @dataclass(frozen=True, eq=False)
 class Regions:
-    """Per region: its label, its `shapes` in cells and cut to the grid, and its whole true area in m²."""
+    """Labelled polygons on a grid.
+
+    Attributes
+    ----------
+    labels
+        The label of each region.
+    shapes
+        Each region's shapely geometry, in cells and cut to the grid.
+    areas
+        Each region's true area in m², including any part that lies off the grid.
+    """
 
     grid: Grid
     labels: pd.Index
@@ -26,85 +40,86 @@ class Regions:
     areas: np.ndarray
 
     @classmethod
-    def on(cls, grid: Grid, source: Any, label: str | None) -> "Regions":
-        import shapely
+    def from_polygons(cls, grid: Grid, source: Any, label: str | None) -> "Regions":
+        """Read polygons and lay them on `grid`. They are labelled by the column `label`, or else by their index."""
+        regions = _read_regions(source, grid.crs, label)
+        to_grid = transformer(regions.crs, grid.crs)
+        grid_box = _box_around_grid(grid, regions.crs) if regions.crs.is_geographic else None
+        shapes = np.empty(len(regions), object)
+        areas = np.zeros(len(regions))
+        for index, repaired in enumerate(regions.make_valid()):
+            polygon = _union_of_polygons(repaired)
+            if polygon.is_empty:
+                shapes[index] = polygon
+                continue
+            shapes[index] = _to_cells(_to_grid_crs(polygon, grid, to_grid, grid_box), grid)
+            areas[index] = polygon_area(polygon, regions.crs)
+        return cls(grid, regions.index, shapes, areas)
 
-        given = _read(source, grid.crs, label)
-        to_grid, whole = transformer(given.crs, grid.crs), list(map(_polygons, given.make_valid()))
-        window = _window(grid, given.crs)
-        shapes = np.empty(len(whole), object)
-        shapes[:] = [shape if shape.is_empty else _in_cells(shape, window, to_grid, grid) for shape in whole]
-        areas = np.array([0.0 if shapely.is_empty(shape) else polygon_area(shape, given.crs) for shape in whole])
-        return cls(grid, given.index, shapes, areas)
+    on = from_polygons  # RENAMED
 
     def reaches_edge(self, region: int) -> bool:
-        """Whether a part of it may lie off the grid."""
+        """Return whether a region touches the grid's edge, so that a part of it may lie beyond."""
         left, top, right, bottom = self.shapes[region].bounds
-        return bool(min(left, top, self.grid.columns - right, self.grid.rows - bottom) < 1e-6)
+        return bool(min(left, top, self.grid.columns - right, self.grid.rows - bottom) < EDGE_TOLERANCE)
 
 
-def covered_cells(shapes: np.ndarray, span: GridSlice) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each shape, the flat positions of the cells of `span` that it touches, and the share of each it covers."""
+def covered_cells(shapes: np.ndarray, cells: GridSlice) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each shape in cells, return the flat positions of the `cells` it touches, and the share of each it covers."""
     import shapely
     from exactextract import exact_extract
     from exactextract.raster import NumPyRasterSource
 
     # exactextract's y points north, and its cell ids run from the north-west.
-    local = shapely.transform(shapes, lambda xy: (xy - (span.left, span.top + span.rows)) * (1, -1))
-    raster = NumPyRasterSource(np.zeros((span.rows, span.columns), np.int8), 0, 0, span.columns, span.rows)
-    features = [{"type": "Feature", "properties": {}, "geometry": shape.__geo_interface__} for shape in local]
-    found = exact_extract(raster, features, ["cell_id", "coverage"])
-    return [(np.asarray(own["properties"]["cell_id"], np.int64), own["properties"]["coverage"]) for own in found]
+    local_shapes = shapely.transform(shapes, lambda xy: (xy - (cells.left, cells.bottom)) * (1, -1))
+    raster = NumPyRasterSource(np.zeros((cells.rows, cells.columns), np.int8), 0, 0, cells.columns, cells.rows)
+    features = [{"type": "Feature", "properties": {}, "geometry": shape.__geo_interface__} for shape in local_shapes]
+    results = [feature["properties"] for feature in exact_extract(raster, features, ["cell_id", "coverage"])]
+    return [(np.asarray(result["cell_id"], np.int64), result["coverage"]) for result in results]
 
 
-def within(shape: Any, span: GridSlice) -> Any:
+def clip_to_cells(shape: Any, cells: GridSlice) -> Any:
+    """Return the part of a shape in cells that lies in the rectangle `cells`."""
     import shapely
 
-    return _polygons(shape & shapely.box(span.left, span.top, span.left + span.columns, span.top + span.rows))
+    return _union_of_polygons(shape & shapely.box(cells.left, cells.top, cells.right, cells.bottom))
 
 
-def _read(source: Any, crs: CRS, label: str | None) -> Any:
+within = clip_to_cells  # RENAMED
+
+
+def _read_regions(source: Any, crs: CRS, label: str | None) -> Any:
+    """Return the user's regions as a GeoSeries whose index holds their labels."""
     import geopandas as gpd
 
-    source = read_shapes(source, crs, "regions")
-    if not isinstance(source, gpd.GeoDataFrame | gpd.GeoSeries) or not len(source):
+    regions = read_shapes(source, crs, "regions")
+    if not isinstance(regions, gpd.GeoDataFrame | gpd.GeoSeries) or not len(regions):
         raise ValueError("regions must be one or more polygons: a GeoDataFrame, a file, or shapes in the map's CRS.")
-    if others := set(source.geom_type.dropna()) - {"Polygon", "MultiPolygon", "GeometryCollection"}:
+    other_types = set(regions.geom_type.dropna()) - {"Polygon", "MultiPolygon", "GeometryCollection"}
+    if other_types:
         raise ValueError(
-            f"The regions include {join_names(sorted(others))} geometries, which have no area. Buffer them."
+            f"The regions include {join_names(sorted(other_types))} geometries, which have no area. Buffer them."
         )
-    if source.crs.is_geographic and np.nan_to_num(np.abs(source.total_bounds)).max() > 720:
-        raise ValueError(f"The regions' coordinates are too large for their CRS, {source.crs.name}. Correct the CRS.")
+    if regions.crs.is_geographic and np.nan_to_num(np.abs(regions.total_bounds)).max() > MAX_DEGREES:
+        raise ValueError(f"The regions' coordinates are too large for their CRS, {regions.crs.name}. Correct the CRS.")
     if label is not None:
-        source = named_columns(source if isinstance(source, gpd.GeoDataFrame) else source.to_frame(), [label])
-        require_column(source, label, "label column")
-        return source.set_index(label).geometry
-    return source.geometry.rename_axis("region") if source.index.names == [None] else source.geometry
+        table = regions if isinstance(regions, gpd.GeoDataFrame) else regions.to_frame()
+        table = named_columns(table, [label])
+        require_column(table, label, "label column")
+        return table.set_index(label).geometry
+    if regions.index.names == [None]:
+        return regions.geometry.rename_axis("region")
+    return regions.geometry
 
 
-def _polygons(*shapes: Any) -> Any:
-    """Without the lines and points that repairing or cutting leaves."""
+def _box_around_grid(grid: Grid, geographic_crs: CRS) -> Any:
+    """Return a box in degrees that holds the grid. Shapes beyond it could fold onto a projected grid."""
     import shapely
 
-    parts = shapely.get_parts(shapely.get_parts(shapes))
-    return shapely.union_all([shapely.Polygon(), *parts[shapely.get_dimensions(parts) == 2]])
-
-
-def _cut(shape: Any, window: Any) -> Any:
-    """The part of a shape in degrees that lies in `window`, whichever turn of the globe it was written in."""
-    from shapely.affinity import translate
-
-    return _polygons(*(translate(shape, turn) & window for turn in TURNS))
-
-
-def _window(grid: Grid, crs: CRS) -> Any:
-    """A box round the grid if `crs` is in degrees. Shapes beyond it could fold onto a projected grid."""
-    import shapely
-
-    if not crs.is_geographic:
-        return None
-    west, south, east, north = bounds = transformer(grid.crs, crs).transform_bounds(*grid.bounds, densify_pts=200)
-    east += 360 * (east < west)
+    bounds = transformer(grid.crs, geographic_crs).transform_bounds(*grid.bounds, densify_pts=200)
+    west, south, east, north = bounds
+    if east < west:
+        east += 360
     if grid.crs.is_geographic:
         return shapely.box(west, south, east, north)
     if not np.isfinite(bounds).all() or east - west > 180:
@@ -112,32 +127,80 @@ def _window(grid: Grid, crs: CRS) -> Any:
     return shapely.box(west - 1, max(south - 1, -90), east + 1, min(north + 1, 90))
 
 
-def _in_cells(shape: Any, window: Any, to_grid: Transformer, grid: Grid) -> Any:
+def _to_grid_crs(shape: Any, grid: Grid, to_grid: Transformer, grid_box: Any) -> Any:
+    """Transform a region to the grid's CRS. `grid_box` is None for a projected region, and else `_box_around_grid`."""
     import shapely
 
-    shape = shape if window is None else _cut(shape, window)
-    if window is None and grid.crs.is_geographic:
-        rings = map(shapely.get_rings, shapely.get_parts(densified(shape)))
-        filled = ([_in_degrees(ring, to_grid, grid) for ring in own] for own in rings)
-        shape = _polygons(*(outer - _polygons(*holes) for outer, *holes in filled))
-    elif to_grid.name != "noop":
-        shape = shapely.transform(densified(shape), lambda xy: np.column_stack(to_grid.transform(*xy.T)))
-        if not np.isfinite(shapely.get_coordinates(shape)).all():
-            return shapely.Polygon()
-        shape = _polygons(shapely.make_valid(shape))
-    shape = _cut(shape, shapely.box(*grid.bounds)) if grid.crs.is_geographic else shape
-    cells = shapely.transform(shape, lambda xy: (xy - (grid.west, grid.north)) / (grid.cell_width, -grid.cell_height))
-    return within(_polygons(shapely.make_valid(cells)), GridSlice(0, 0, *grid.shape))
+    if grid_box is not None:
+        shape = _clip_in_degrees(shape, grid_box)
+    elif grid.crs.is_geographic:
+        return _projected_to_degrees(shape, grid, to_grid)
+    if to_grid.name == "noop":
+        return shape
+    shape = shapely.transform(densify(shape), lambda xy: np.column_stack(to_grid.transform(*xy.T)))
+    if not np.isfinite(shapely.get_coordinates(shape)).all():
+        return shapely.Polygon()
+    return _repair(shape)
 
 
-def _in_degrees(ring: Any, to_grid: Transformer, grid: Grid) -> Any:
-    """What a projected ring encloses on a grid in degrees, where it may cross the antimeridian or circle a pole."""
+def _projected_to_degrees(shape: Any, grid: Grid, to_grid: Transformer) -> Any:
+    """Transform a projected region to a grid in degrees, ring by ring, since each may tear there."""
+    import shapely
+
+    polygons = []
+    for polygon in shapely.get_parts(densify(shape)):
+        outer, *holes = [_fill_ring_in_degrees(ring, grid, to_grid) for ring in shapely.get_rings(polygon)]
+        polygons.append(outer - _union_of_polygons(*holes))
+    return _union_of_polygons(*polygons)
+
+
+def _fill_ring_in_degrees(ring: Any, grid: Grid, to_grid: Transformer) -> Any:
+    """Return what a projected ring encloses on a grid in degrees. It may cross the antimeridian or circle a pole."""
     import shapely
 
     x, y = to_grid.transform(*shapely.get_coordinates(ring).T)
     if not np.isfinite(x + y).all():
         raise ValueError("A region reaches beyond the globe in its own CRS. Check the CRS, or cut the region.")
     x = np.unwrap(x, period=360)
-    if abs(x[-1] - x[0]) > 180:
-        x, y = np.r_[x, x[-1], x[0]], np.r_[y, [np.copysign(90, y.mean())] * 2]
-    return _cut(_polygons(shapely.make_valid(shapely.Polygon(np.column_stack([x, y])))), shapely.box(*grid.bounds))
+    circles_pole = abs(x[-1] - x[0]) > 180
+    if circles_pole:
+        # The ring ends a whole turn from its start, so it is closed along the pole.
+        pole = np.copysign(90, y.mean())
+        x = np.append(x, [x[-1], x[0]])
+        y = np.append(y, [pole, pole])
+    polygon = _repair(shapely.Polygon(np.column_stack([x, y])))
+    return _clip_in_degrees(polygon, shapely.box(*grid.bounds))
+
+
+def _to_cells(shape: Any, grid: Grid) -> Any:
+    """Convert a shape in the grid's CRS to one in cells, cut to the grid."""
+    import shapely
+
+    if grid.crs.is_geographic:
+        shape = _clip_in_degrees(shape, shapely.box(*grid.bounds))
+    shape = shapely.transform(shape, lambda xy: (xy - (grid.west, grid.north)) / (grid.cell_width, -grid.cell_height))
+    return clip_to_cells(_repair(shape), GridSlice(0, 0, *grid.shape))
+
+
+def _clip_in_degrees(shape: Any, box: Any) -> Any:
+    """Return the part of a shape that lies in `box`, in whichever range its longitudes were written."""
+    from shapely.affinity import translate
+
+    parts = [translate(shape, shift) & box for shift in sorted(LONGITUDE_SHIFTS)]
+    return _union_of_polygons(*parts)
+
+
+def _repair(shape: Any) -> Any:
+    """Return a valid polygon for one that may cross itself."""
+    import shapely
+
+    return _union_of_polygons(shapely.make_valid(shape))
+
+
+def _union_of_polygons(*shapes: Any) -> Any:
+    """Join the polygons in `shapes`, without the lines and points that repairing or cutting leaves."""
+    import shapely
+
+    # A collection may hold multipolygons, so it is taken apart twice.
+    parts = shapely.get_parts(shapely.get_parts(shapes))
+    return shapely.union_all([shapely.Polygon(), *parts[shapely.get_dimensions(parts) == 2]])
