@@ -15,8 +15,9 @@ from sklearn.linear_model import Ridge
 import xsoilcnn as xs
 from tests.helpers import fitted_model, make_cube, make_points, on_grid, quick_fit
 from tests.samples.test_depths import CUBE, OPTIONS, SOIL, make_layers
+from xsoilcnn.bands.band_set import BandSet
 from xsoilcnn.mapping.totals import error_field
-from xsoilcnn.targets.transforms import Transform
+from xsoilcnn.targets.scales import Transform
 from xsoilcnn.uncertainty.aggregation import BlockMoments, ErrorField, block_sums
 from xsoilcnn.uncertainty.variogram import Variogram
 
@@ -185,8 +186,8 @@ def test_a_map_in_tonnes_a_hectare_sums_to_tonnes_whatever_the_areas_units(fitte
 
 def test_a_lazy_map_runs_once_and_only_under_the_regions(fitted, monkeypatch):
     (model, maps), tiles = fitted, []
-    compute = xs.training.bands.BandSet.compute
-    monkeypatch.setattr("xsoilcnn.bands.band_set.BandSet.compute", lambda *a, **k: tiles.append(1) or compute(*a, **k))
+    compute = BandSet.compute
+    monkeypatch.setattr(BandSet, "compute", lambda *a, **k: tiles.append(1) or compute(*a, **k))
     shape = shapely.box(WEST + 500, NORTH - 900, WEST + 1500, NORTH - 100)
     lazy = PLANE.dsm.predict(model, tile_size=10, probe=False)
     pd.testing.assert_frame_equal(lazy.dsm.totals(shape, model), maps.dsm.totals(shape, model), rtol=1e-6)

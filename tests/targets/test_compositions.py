@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from xsoilcnn.targets.transforms import from_log_ratios, to_log_ratios
+from xsoilcnn.targets.compositions import from_log_ratios, to_log_ratios
 
 
 @given(st.integers(2, 7), st.integers(0, 2**16))

@@ -11,9 +11,9 @@ from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import KFold
 
 import xsoilcnn as xs
-from xsoilcnn.targets.transforms import Transform
+from xsoilcnn.targets.scales import Transform
+from xsoilcnn.targets.seed_statistics import ensemble_statistics
 from xsoilcnn.uncertainty.coverage import fifths
-from xsoilcnn.uncertainty.statistics import ensemble_statistics
 
 
 def weighted_rank(values, weights, level):

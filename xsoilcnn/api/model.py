@@ -140,14 +140,16 @@ class Model:
 
     def check_intervals(self, levels: Sequence[float] = (0.9, 0.95)) -> verification.IntervalCheck:
         """Measure every interval on the test rows or, without any, on each fold with the others' calibration."""
-        return verification.check_intervals(self._fitted, levels, calibration.every_kind(self._fitted))
+        return verification.check_intervals(self._fitted, levels, calibration.available_interval_kinds(self._fitted))
 
     def smearing(
         self, method: SmearingMethod = "global", *, target: str | None = None, source: str | None = None
     ) -> Smearing:
         """The smearing factor, with its diagnostic by fifth of the prediction."""
         name = self._target(target)
-        return calibration.smearing(self._fitted, method, calibration.smearing_rows(self._fitted, source, name), name)
+        return calibration.fit_smearing(
+            self._fitted, method, calibration.smearing_rows(self._fitted, source, name), name
+        )
 
     def check_smearing(self, *, source: str | None = None) -> pd.DataFrame:
         """The bias of the total, overall and by fifth, of the median and of each mean; on rows as `check_intervals`."""
@@ -213,7 +215,7 @@ class Model:
     def applicability(self, weights: Weights | Importance = None, *, source: str | None = None) -> Applicability:
         """The model's area of applicability, for ``cube.dsm.aoa``; optionally weighted, as by an `importance`."""
         weights = weights.weights() if isinstance(weights, Importance) else weights
-        return Applicability.of(calibration.source_named(self._fitted, source).dissimilarity, weights)
+        return Applicability.of(calibration.cv_named(self._fitted, source).dissimilarity, weights)
 
     def error_profile(
         self, variable: Variable = "di", *, target: str | None = None, source: str | None = None, **options: Any

@@ -1,8 +1,8 @@
-"""Computing bands for a set of cells, doing only the work that they need."""
+"""Calibrated bands, and computing them for a set of cells."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from enum import Flag, auto
 from typing import Any
 
 import numpy as np
@@ -12,59 +12,83 @@ from pyproj import Transformer
 from xsoilcnn._core.compute import CPU, Hardware
 from xsoilcnn.applicability.assessment import Assessment
 from xsoilcnn.applicability.dissimilarity import Dissimilarity
+from xsoilcnn.bands.distribution import DISTRIBUTIONS, Distribution, Predict
 from xsoilcnn.ensemble.fitted_model import SeedEnsemble
 from xsoilcnn.geo.extent import Area
-from xsoilcnn.targets.transforms import Transforms
-from xsoilcnn.uncertainty.statistics import target_statistics
+from xsoilcnn.targets.kinds import TargetSet
 
-# A committee's (member, row, target) predictions of the valid cells.
-Predict = Callable[[SeedEnsemble], np.ndarray]
+# Takes the `Distribution` of some cells, and returns a value for each cell, or one for all.
+PlaneFunction = Callable[[Any], np.ndarray | float]
 
 
-class Cells:
-    """The valid cells of a tile or of samples. Whatever is asked of them is worked out once."""
+class Needs(Flag):
+    """What a band is computed from."""
 
-    def __init__(self, bands: "BandSet", predict: Predict, centres: Callable[[], np.ndarray]) -> None:
-        self._bands, self._predict, self._centres = bands, predict, centres
-        self._statistics: dict[int, list[dict[str, np.ndarray]]] = {}
-        self.members = cache(predict)
-
-    def statistics(self, target: int, committee: SeedEnsemble | None = None) -> dict[str, np.ndarray]:
-        """The native statistics of a committee's members; by default, the final one's."""
-        committee = committee or self._bands.final
-        assert committee is not None
-        if id(committee) not in self._statistics:
-            each = target_statistics(self._predict(committee), self._bands.transform, committee.clamps)
-            self._statistics[id(committee)] = each
-        return self._statistics[id(committee)][target]
-
-    @cached_property
-    def assessment(self) -> Assessment:
-        with_density = any(band.name == "lpd" for band in self._bands.bands)
-        return Assessment(self._bands.dissimilarity, self._centres(), with_density, self._bands.hardware.device)
+    NOTHING = 0
+    # The trained members of the final ensemble.
+    MEMBERS = auto()
+    # The training rows that the dissimilarity index is measured against.
+    REFERENCE_ROWS = auto()
+    # A count of those rows near each cell, which slows the search for the nearest.
+    DENSITY = auto()
 
 
 @dataclass(frozen=True, eq=False)
 class Band:
-    """`planes` holds a function of the cells for each target; or one, for a band of the predictors alone."""
+    """One variable of a map, calibrated and ready to compute.
+
+    Attributes
+    ----------
+    name, attrs
+        The name and the attributes of the variable.
+    planes
+        A function for each target, or a single one if the band depends on the predictors alone.
+    needs
+        What those functions use.
+    fill_value
+        The value of cells that have no prediction.
+    """
 
     name: str
     attrs: dict[str, Any]
-    planes: tuple[Callable[[Cells], np.ndarray | float], ...]
-    from_members: bool = True
+    planes: tuple[PlaneFunction, ...]
+    needs: Needs = Needs.MEMBERS
+    fill_value: float = np.nan
+
+
+def any_needs(bands: Sequence[Band], need: Needs) -> bool:
+    """Return whether any of `bands` has this need."""
+    return any(need in band.needs for band in bands)
 
 
 @dataclass(frozen=True, eq=False)
 class BandSet:
-    """Requested bands with all that they need and nothing else: the one object that travels to each worker.
+    """The requested bands, with what they are computed from. It is the one object that travels to each worker.
 
-    `axes` are the dimensions that the targets span. With an `area`, only its cells are mapped.
+    Attributes
+    ----------
+    bands
+        The bands, in the order of their planes.
+    dissimilarity
+        The training rows that cells are compared with.
+    final
+        The final ensemble, without its members unless a band needs them. It is None if only the AOA is mapped.
+    transform
+        The model's targets.
+    axes
+        The size of each dimension that the targets span.
+    area
+        If given, only its cells are mapped.
+    hardware
+        Where, and at what precision, the bands are computed.
+    to_model
+        The way from the cube's CRS to that of the training points, if the model needs one.
     """
 
     bands: tuple[Band, ...]
     dissimilarity: Dissimilarity
     final: SeedEnsemble | None = None
-    transform: Transforms = Transforms()  # noqa: RUF009
+    transform: TargetSet = field(default_factory=TargetSet)
     axes: dict[str, int] = field(default_factory=dict)
     area: Area | None = None
     hardware: Hardware = CPU
@@ -72,28 +96,60 @@ class BandSet:
 
     @property
     def n_planes(self) -> int:
+        """The number of values that are computed for each cell."""
         return sum(len(band.planes) for band in self.bands)
 
     @property
     def needs_members(self) -> bool:
-        return any(band.from_members for band in self.bands)
+        """Whether any band runs the model."""
+        return any_needs(self.bands, Needs.MEMBERS)
 
     def compute(self, valid: np.ndarray, predict: Predict, centres: Callable[[], np.ndarray]) -> np.ndarray:
-        """Return float32 (plane, *valid.shape). `centres` gives the valid cells' raw (row, predictor) values."""
-        cells, result = Cells(self, predict, centres), np.full((self.n_planes, *valid.shape), np.nan, np.float32)
-        functions = [(band.name, function) for band in self.bands for function in band.planes]
-        for plane, (name, function) in zip(result, functions, strict=True):
-            plane[...] = 0 if name == "valid_mask" else np.nan
-            if valid.any():
-                with np.errstate(over="ignore"):
-                    plane[valid] = function(cells)
-        return result
+        """Compute all planes of all bands.
 
-    def variables(self, planes: Any, dims: Sequence[Any]) -> dict[str, xr.Variable]:
-        """Label the NumPy or Dask `planes`, whose other axes are `dims`."""
-        variables, start = {}, 0
+        Parameters
+        ----------
+        valid
+            A mask of any shape, which is true for the cells that get a prediction.
+        predict
+            The function that runs an ensemble on the valid cells.
+        centres
+            The function that returns their raw predictors, of shape (n_cells, n_predictors).
+
+        Returns
+        -------
+        float32 array of shape (n_planes, *valid.shape)
+        """
+        distribution = self._distribution(predict, centres)
+        has_cells = valid.any()
+        planes = np.empty((self.n_planes, *valid.shape), np.float32)
+        functions = [(band, function) for band in self.bands for function in band.planes]
+        for plane, (band, function) in zip(planes, functions, strict=True):
+            plane[...] = band.fill_value
+            if has_cells:
+                # A value beyond the range of float32 becomes infinite.
+                with np.errstate(over="ignore"):
+                    plane[valid] = function(distribution)
+        return planes
+
+    def variables(self, planes: Any, dims: Sequence[Hashable]) -> dict[str, xr.Variable]:
+        """Split a NumPy or Dask array of shape (n_planes, ...) into the bands. `dims` names its other axes."""
+        variables = {}
+        start = 0
         for band in self.bands:
-            axes, end = self.axes if len(band.planes) > 1 else {}, start + len(band.planes)
-            data = planes[start:end].reshape(*axes.values(), *planes.shape[1:]) if axes else planes[start]
-            variables[band.name], start = xr.Variable((*axes, *dims), data, band.attrs), end
+            stop = start + len(band.planes)
+            if len(band.planes) > 1 and self.axes:
+                values = planes[start:stop].reshape(*self.axes.values(), *planes.shape[1:])
+                variables[band.name] = xr.Variable((*self.axes, *dims), values, band.attrs)
+            else:
+                variables[band.name] = xr.Variable(tuple(dims), planes[start], band.attrs)
+            start = stop
         return variables
+
+    def _distribution(self, predict: Predict, centres: Callable[[], np.ndarray]) -> Distribution:
+        def assess() -> Assessment:
+            with_density = any_needs(self.bands, Needs.DENSITY)
+            return Assessment(self.dissimilarity, centres(), with_density, self.hardware.device)
+
+        distribution_class = DISTRIBUTIONS[self.transform.distribution] if self.transform.targets else Distribution
+        return distribution_class(self.transform, self.final, predict, assess)

@@ -1,4 +1,4 @@
-"""The calibrated ensemble: all that a map needs."""
+"""A fitted model: the final ensemble of seeds, and the held-out predictions that calibrate its bands."""
 
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -14,12 +14,25 @@ from xsoilcnn.geo.geodesy import Space
 from xsoilcnn.geo.grid import Resolution
 from xsoilcnn.learners.protocol import Engine, Learner, Member
 from xsoilcnn.samples.recipe import Recipe
-from xsoilcnn.targets.transforms import Clamp, Transforms
+from xsoilcnn.targets.kinds import TargetSet
+from xsoilcnn.targets.scales import Clamp
 
 
 @dataclass(frozen=True, eq=False)
 class SeedEnsemble:
-    """One configuration trained on one set of rows under several seeds, with each target's clamp."""
+    """One configuration, trained on one set of rows under several seeds.
+
+    Attributes
+    ----------
+    learner
+        The configuration.
+    encoding
+        How raw predictors become the members' inputs.
+    members
+        What was learned, one for each seed.
+    clamps
+        The range that each target's predictions are kept in.
+    """
 
     learner: Learner
     encoding: Encoding
@@ -28,14 +41,21 @@ class SeedEnsemble:
 
     @property
     def window(self) -> int:
+        """The side of the largest window that the members read, in cells."""
         return self.learner.used_windows[-1]
+
+    @property
+    def n_outputs(self) -> int:
+        """The number of values that a member predicts for each row, which is one for each numeric target."""
+        return len(self.clamps)
 
     @cached_property
     def engine(self) -> Engine:
-        return self.learner.engine(self.members, len(self.encoding.channels), len(self.clamps))
+        """The object that runs all members on tiles or patches."""
+        return self.learner.engine(self.members, len(self.encoding.channels), self.n_outputs)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Workers build their own engine."""
+        """Pickle only the fields, so that each worker builds an engine for itself."""
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
@@ -45,12 +65,16 @@ class CVResult:
 
     Attributes
     ----------
+    design
+        The name of the resampling design.
     rows
         The out-of-fold predictions, with each one's group, cross-fold DI, and position among the training rows.
+    dissimilarity
+        The dissimilarity index, with the threshold that these folds give.
     fold_models
-        For CV+, a committee per fold; otherwise none.
+        An ensemble for each fold if CV+ is possible, and otherwise none.
     reserved_by_fold
-        (fold, line): the fold models' native predictions for the lines of `FittedModel.reserved`.
+        The fold models' native predictions for the rows of `FittedModel.reserved`, of shape (n_folds, n_rows).
     """
 
     design: str
@@ -62,21 +86,25 @@ class CVResult:
 
 @dataclass(frozen=True, eq=False)
 class FittedModel:
-    """The final committee, with what calibrates and describes it.
+    """All that a map needs: the final ensemble, with what calibrates and describes it.
 
     Attributes
     ----------
+    recipe
+        How the training samples were made.
+    final
+        The ensemble that predicts.
     sources
-        By name. The first is the model's own run.
+        The cross-validations that can calibrate bands, by name. The first is that of the run that made the model.
     reserved
-        Its predictions of the calibration and test rows.
+        The final ensemble's predictions of the calibration and test rows.
     training
-        A line per training row: `x`, `y`, `sample`, `group`, and `observed_<t>` and `predicted_<t>` for each target's
-        position. For samples from a cube, also what the probe compares.
+        The training rows, with the columns `x`, `y`, `sample` and `group`, and `observed_<t>` and `predicted_<t>` for
+        the target at each position t. For samples from a cube, it also holds what the probe compares.
     dropped
         The points that preparation lost.
     selection
-        The frozen choice behind it, and the values that the search tried.
+        The frozen choice of configuration, and the values that the search tried.
     """
 
     recipe: Recipe
@@ -88,38 +116,65 @@ class FittedModel:
     selection: dict[str, Any]
 
     @property
-    def transform(self) -> Transforms:
+    def target_set(self) -> TargetSet:
+        """The targets, with their kinds and scales."""
         return self.recipe.transform
+
+    transform = target_set  # RENAMED
 
     @property
     def space(self) -> Space:
-        """Where distances between its rows are measured."""
+        """The space in which distances between rows are measured."""
         return Space(CRS.from_wkt(self.recipe.crs))
 
     @property
+    def primary_source(self) -> str:
+        """The name of the cross-validation that calibrates bands by default."""
+        return next(iter(self.sources))
+
+    @property
     def primary_cv(self) -> CVResult:
-        return next(iter(self.sources.values()))
+        """The cross-validation that calibrates bands by default."""
+        return self.sources[self.primary_source]
 
     @property
     def predictions(self) -> pd.DataFrame:
+        """All held-out predictions: the out-of-fold rows, then the calibration and test rows."""
         return pd.concat([self.primary_cv.rows.drop(columns="position"), self.reserved])
 
-    def at_training_rows(self, target: str) -> pd.DataFrame:
-        """As `predictions`, for all rows that the final committee learned from; also those that lack `target`."""
-        position, rows = self.recipe.targets.index(target), self.training.set_index("sample")
-        values = {name: rows[f"{name}_{position}"] for name in ("observed", "predicted")}
-        return rows[["group", "x", "y"]].assign(role="train", fold=-1, target=target, **values)
+    def has_role(self, role: str) -> bool:
+        """Return whether the design reserved any rows for the role "calibration" or "test"."""
+        return bool((self.reserved.role == role).any())
+
+    def training_predictions(self, target: str) -> pd.DataFrame:
+        """Return a table like `predictions` of all rows that the final ensemble learned from.
+
+        It includes the rows where `target` was not measured.
+        """
+        position = self.recipe.targets.index(target)
+        rows = self.training.set_index("sample")
+        return rows[["group", "x", "y"]].assign(
+            role="train",
+            fold=-1,
+            target=target,
+            observed=rows[f"observed_{position}"],
+            predicted=rows[f"predicted_{position}"],
+        )
+
+    at_training_rows = training_predictions  # RENAMED
 
     @cached_property
     def memo(self) -> dict[Any, Any]:
-        """Calibrations that were already worked out from its rows."""
+        """A cache for calibrations and digests that were worked out from the model's rows."""
         return {}
 
     def require_resolution(self, resolution: Resolution | None, subject: str) -> None:
-        own = self.recipe.resolution
-        if own is not None and resolution is not None and not own.matches(resolution):
-            raise ValueError(
-                f"{subject} a resolution of {resolution}, but the model was trained at {own}, so its windows would "
-                "cover other ground. Resample with xs.open_predictors(..., like=a_grid_at_that_resolution), "
-                "or train at this one."
-            )
+        """Refuse cells of another size than in training. `subject` opens the message, as in "The cube has"."""
+        trained_at = self.recipe.resolution
+        if trained_at is None or resolution is None or trained_at.matches(resolution):
+            return
+        raise ValueError(
+            f"{subject} a resolution of {resolution}, but the model was trained at {trained_at}, so its windows would "
+            "cover other ground. Resample with xs.open_predictors(..., like=a_grid_at_that_resolution), "
+            "or train at this one."
+        )

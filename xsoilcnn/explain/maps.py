@@ -9,8 +9,9 @@ import numpy as np
 import xarray as xr
 from numpy.lib.stride_tricks import sliding_window_view
 
-from xsoilcnn.bands.band_set import Band, Cells
+from xsoilcnn.bands.band_set import Band
 from xsoilcnn.bands.catalogue import model_bands
+from xsoilcnn.bands.distribution import Distribution
 from xsoilcnn.cube.predictors import flag_attributes
 from xsoilcnn.ensemble.fitted_model import FittedModel, SeedEnsemble
 from xsoilcnn.explain.attribution import Attribution
@@ -152,7 +153,7 @@ def _checked_study(explanation: Explanation) -> ExplainData:
     size = min(method.backgrounds, method.max_draws * len(final.members), len(reference))
     rows = _typical_rows(reference, size, method.random_state)
     shares = np.resize(rows, (len(final.members), min(size, method.max_draws)))
-    lines = ensemble.at_training_rows(target).iloc[rows[:CHECKED_ROWS]]
+    lines = ensemble.training_predictions(target).iloc[rows[:CHECKED_ROWS]]
     assignments = [
         Assignment(replace(final, members=(member,)), lines if member is final.members[0] else lines[:0], share)
         for member, share in zip(final.members, shares, strict=True)
@@ -195,12 +196,12 @@ def _strided(request: Request, stride: int) -> tuple[GridCoords, dict[Any, slice
     return GridCoords(coarse, frame.y[down], frame.x[across], frame.steps), {frame.dims[0]: down, frame.dims[1]: across}
 
 
-def _layer(explainer: SeedEnsemble, layer: int, cells: Cells) -> np.ndarray:
-    return cells.members(explainer)[layer, :, 0]
+def _layer(explainer: SeedEnsemble, layer: int, distribution: Distribution) -> np.ndarray:
+    return distribution.outputs(explainer)[layer, :, 0]
 
 
 def _attributes(ensemble: FittedModel, target: str, names: tuple[str, ...]) -> dict[str, dict[str, Any]]:
-    recipe, transform = ensemble.recipe, ensemble.transform[target].name
+    recipe, transform = ensemble.recipe, ensemble.target_set[target].name
     modelled, units = f"{transform}({target})", recipe.units[recipe.targets.index(target)]
     modelled, scale = (modelled, {"units": "1"}) if transform else (target, {"units": units})
     adds_up = "Summed over the variables and added to `reference`, they give `modelled`."

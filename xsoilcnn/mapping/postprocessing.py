@@ -12,8 +12,8 @@ from xsoilcnn._core.formats import MODEL_ATTRIBUTE
 from xsoilcnn._core.workers import as_one_key
 from xsoilcnn.applicability.error_profile import ErrorProfile
 from xsoilcnn.applicability.estimator import profile_values
-from xsoilcnn.bands.axes import band_units, targets_in
-from xsoilcnn.bands.catalogue import smeared_means
+from xsoilcnn.bands.axes import band_units, target_positions
+from xsoilcnn.bands.band_kinds import calibrate_means
 from xsoilcnn.ensemble import calibration
 from xsoilcnn.ensemble.fitted_model import FittedModel
 from xsoilcnn.ensemble.storage import fingerprint, require_made_by
@@ -27,18 +27,20 @@ def smear_map(maps: xr.Dataset, ensemble: FittedModel, method: SmearingMethod, s
     if "ensemble_median" not in maps:
         raise ValueError("The map has no band ensemble_median. Rename your median band to that.")
     median = maps["ensemble_median"]
-    present = targets_in(median, ensemble.recipe)
+    present = target_positions(median, ensemble.recipe)
     require_made_by(ensemble, maps, "ensemble_median")
     if any(factor != 1 for factor in band_units(median, ensemble.recipe)[1].values.ravel()):
         raise ValueError(
             "The map's units are not the model's, in which its mean is calibrated. Smear, and then convert."
         )
     targets = present.values.ravel().tolist()
-    means, attrs = smeared_means(ensemble, method, source, targets)
-    if any(set(mean.needs) - set(targets) for mean in means):
+    means, attrs = calibrate_means(ensemble, method, source, targets)
+    if any(set(mean.inputs) - set(targets) for mean in means):
         raise ValueError("The mean of a part depends on all parts of its composition. Smear first, and then select.")
     planes = [median.variable[dict(zip(present.dims, at, strict=True))] for at in np.ndindex(present.shape)]
-    smeared = [_cell_by_cell(mean.function, *(planes[targets.index(t)] for t in mean.needs)).data for mean in means]
+    smeared = [
+        _cell_by_cell(mean.from_medians, *(planes[targets.index(t)] for t in mean.inputs)).data for mean in means
+    ]
     stacked = np.stack(smeared).reshape(present.shape + planes[0].shape)
     mean = xr.DataArray(stacked, dims=present.dims + planes[0].dims).transpose(*median.dims)
     return _labelled(mean, median, "smeared_mean", attrs | {MODEL_ATTRIBUTE: fingerprint(ensemble)})
@@ -47,7 +49,7 @@ def smear_map(maps: xr.Dataset, ensemble: FittedModel, method: SmearingMethod, s
 def model_error_profile(ensemble: FittedModel, profile: ErrorProfile, target: str, source: str | None) -> ErrorProfile:
     from scipy.spatial import KDTree
 
-    own = calibration.source_named(ensemble, source)
+    own = calibration.cv_named(ensemble, source)
     if profile.variable == "distance":
         space, points = ensemble.space, _training_points(ensemble)
         values = np.full(len(points), np.nan)
@@ -56,7 +58,7 @@ def model_error_profile(ensemble: FittedModel, profile: ErrorProfile, target: st
     else:
         values = profile_values(own.dissimilarity, profile.variable)
     profile.threshold_ = own.dissimilarity.threshold
-    rows = calibration.rows_of(own.rows, target, "cv")
+    rows = calibration.select_rows(own.rows, target, "cv")
     return profile.fit(rows.observed, rows.predicted, values[rows.position])
 
 

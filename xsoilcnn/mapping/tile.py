@@ -10,7 +10,7 @@ from xsoilcnn._core.compute import kernel
 from xsoilcnn._core.workers import reuse_freed_memory
 from xsoilcnn.bands.axes import target_coords
 from xsoilcnn.bands.band_set import BandSet
-from xsoilcnn.bands.catalogue import describe
+from xsoilcnn.bands.catalogue import add_map_metadata
 from xsoilcnn.cube.predictors import find_complete
 from xsoilcnn.cube.tiles import centre_cells
 from xsoilcnn.ensemble.fitted_model import FittedModel, SeedEnsemble
@@ -74,7 +74,7 @@ def predict_samples(dataset: xr.Dataset, ensemble: FittedModel, bands: BandSet) 
     variables = bands.variables(bands.compute(valid, predict, lambda: centre_cells(raw)[valid]), ["sample"])
     taken = {*variables, *target_coords(ensemble.recipe)}
     coords = {name: c.variable for name, c in dataset.coords.items() if c.dims == ("sample",) and name not in taken}
-    return describe(ensemble, xr.Dataset(variables, coords))
+    return add_map_metadata(ensemble, xr.Dataset(variables, coords))
 
 
 def way_to_model(ensemble: FittedModel, crs: CRS) -> Transformer | None:

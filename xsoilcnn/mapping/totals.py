@@ -10,7 +10,8 @@ import pandas as pd
 import xarray as xr
 
 from xsoilcnn._core.checks import as_float, join_names, require_choice, require_known
-from xsoilcnn.bands.axes import band_units, targets_in
+from xsoilcnn.bands.axes import band_units, target_positions
+from xsoilcnn.bands.band_kinds import mean_band_names
 from xsoilcnn.cube.axes import with_regular_axes
 from xsoilcnn.cube.stores import require_complete
 from xsoilcnn.ensemble import calibration
@@ -25,7 +26,6 @@ from xsoilcnn.uncertainty.aggregation import ErrorField
 logger = logging.getLogger(__name__)
 
 COLUMNS = ["area", "mean", "total", "lower", "upper", "outside_aoa", "unmapped_area"]
-MEANS = ("smeared_mean", "smeared_mean_total", "smeared_mean_level", "ensemble_mean", "ensemble_median")
 # A polygon's area and the sum of its cells' differ by rounding, and by the curvature of their edges.
 SAME_AREA, FOLDED = 1e-4, 1.05
 SIDE_IN_MEMORY = 1024
@@ -51,7 +51,7 @@ def region_totals(
     last = [dim for dim in (maps["aoa"].dims if "aoa" in maps else ()) if dim not in frame.dims]
     band = band.transpose(..., *last, *frame.dims)
     planes = {dim: band.sizes[dim] for dim in band.dims[:-2]}
-    targets = targets_in(band, ensemble.recipe).set_dims(planes).values.ravel().tolist()
+    targets = target_positions(band, ensemble.recipe).set_dims(planes).values.ravel().tolist()
     require_made_by(ensemble, maps, str(band.name))
     labels, factors = band_units(band, ensemble.recipe)
     if (factors != 1).any():
@@ -84,12 +84,12 @@ def region_totals(
 def error_field(ensemble: FittedModel, target: int) -> ErrorField:
     """From the out-of-fold errors of a target's mean."""
     if (key := (ErrorField, target)) not in ensemble.memo:
-        names, mean = ensemble.recipe.targets, calibration.mean_of(ensemble, "global", None, target)
-        rows = {t: calibration.rows_of(ensemble.primary_cv.rows, names[t], "cv") for t in mean.needs}
-        means, own = mean.function(*(part.predicted.to_numpy() for part in rows.values())), rows[target]
+        names, mean = ensemble.recipe.targets, calibration.fit_mean(ensemble, "global", None, target)
+        rows = {t: calibration.select_rows(ensemble.primary_cv.rows, names[t], "cv") for t in mean.inputs}
+        means, own = mean.from_medians(*(part.predicted.to_numpy() for part in rows.values())), rows[target]
         points = ensemble.space.embed(own.x.to_numpy(), own.y.to_numpy())
         observed, folds = own.observed.to_numpy(), own.fold.to_numpy()
-        scale, clamp = ensemble.transform[target], ensemble.final.clamps[target]
+        scale, clamp = ensemble.target_set[target], ensemble.final.clamps[target]
         ensemble.memo[key] = ErrorField.fit(points, observed, means, folds, scale, clamp, names[target])
     return ensemble.memo[key]
 
@@ -114,7 +114,7 @@ def _line(
 
 def _mean_band(maps: xr.Dataset, ensemble: FittedModel, name: str | None) -> xr.DataArray:
     present = list(map(str, maps.data_vars))
-    if name is None and not (name := next((mean for mean in MEANS if mean in present), None)):
+    if name is None and not (name := next((mean for mean in mean_band_names() if mean in present), None)):
         raise ValueError(
             f"The map has no mean among {join_names(present)}. Map it with the default bands, or pass band=."
         )
@@ -122,9 +122,9 @@ def _mean_band(maps: xr.Dataset, ensemble: FittedModel, name: str | None) -> xr.
     band = maps[name]
     if name.startswith("smeared_mean") or band.attrs.get("summable") == "yes":
         return band
-    if name not in MEANS:
+    if name not in mean_band_names():
         raise ValueError(f"{name!r} is no mean, so its sum is no total. Leave band= out.")
-    targets = targets_in(band, ensemble.recipe).values.ravel()
+    targets = target_positions(band, ensemble.recipe).values.ravel()
     if transformed := [ensemble.recipe.targets[t] for t in targets if ensemble.recipe.scales[t]]:
         raise ValueError(
             f"{name} of {join_names(transformed)} is a back-transformed median, whose sum is biased. Map smeared_mean, "

@@ -18,8 +18,8 @@ from xsoilcnn.samples.depths import DepthColumns, Layer, find_layers, number_pla
 from xsoilcnn.samples.points import Points
 from xsoilcnn.tables.cells import as_text, numeric_column, row_name
 from xsoilcnn.tables.names import require_column
+from xsoilcnn.targets.scales import LOGIT
 from xsoilcnn.targets.transforms import (
-    PART,
     TEXTURE,
     ScaleName,
     TransformName,
@@ -74,7 +74,7 @@ class Targets:
         parts = _parts(composition, names, list(transform) if isinstance(transform, Mapping) else [])
         # A part that is 0 was measured, and takes a small share. Only a negative minimum, a code, applies to parts.
         minima |= {name: None for name in parts if (minima.get(name) or 0) >= 0}
-        scales |= dict.fromkeys(parts, PART)
+        scales |= dict.fromkeys(parts, LOGIT)
         labels = dict(zip(names, target_units(units, names), strict=True)) | dict.fromkeys(parts, "%")
         return cls(
             names,

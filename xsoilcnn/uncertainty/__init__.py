@@ -1,1 +1,1 @@
-"""Ensemble statistics, conformal intervals, smearing and the area of applicability."""
+"""Conformal intervals, smeared means, and the errors of regional totals."""

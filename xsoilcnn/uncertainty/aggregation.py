@@ -9,7 +9,7 @@ import numpy as np
 
 from xsoilcnn._core.compute import kernel
 from xsoilcnn._core.groups import halve_groups
-from xsoilcnn.targets.transforms import PART, Transform
+from xsoilcnn.targets.scales import Transform
 from xsoilcnn.uncertainty.conformal import trend
 from xsoilcnn.uncertainty.variogram import Variogram
 
@@ -184,7 +184,7 @@ class ErrorField:
         if not transform.name:
             return np.clip(mean + reach * standard_error, *self.clamp)
         spread, shift = standard_error / self.size(centre).item(), 0.0
-        if transform.name != PART:
+        if transform.is_logarithmic:
             spread = math.sqrt(math.log1p(spread**2))
             shift = spread**2 / 2
         return transform.inverse(transform.forward(centre) - shift + reach * spread, self.clamp)

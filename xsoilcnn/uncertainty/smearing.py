@@ -12,7 +12,8 @@ from xsoilcnn._core.checks import require_choice
 from xsoilcnn._core.compute import kernel
 from xsoilcnn._core.display import Summarised, Summary
 from xsoilcnn._core.groups import halve_groups
-from xsoilcnn.targets.transforms import PART, ScaleName, Transform, to_centred
+from xsoilcnn.targets.compositions import to_centred
+from xsoilcnn.targets.scales import ScaleName, Transform
 from xsoilcnn.uncertainty.coverage import fifths
 
 SmearingMethod = Literal["global", "level", "total"]
@@ -20,7 +21,7 @@ SmearingMethod = Literal["global", "level", "total"]
 MIN_RESIDUALS, MIN_RESIDUALS_BY_LEVEL = 30, 250
 # A composition's residuals are halved this often, and each group's mean stands for it.
 HALVINGS = 6
-NO_TRANSFORM = "Smearing undoes the bias of a log transform, and there is none: use ensemble_mean."
+NO_TRANSFORM_MESSAGE = "Smearing undoes the bias of a log transform, and there is none: use ensemble_mean."
 
 
 class Smearing(Summarised):
@@ -56,8 +57,8 @@ class Smearing(Summarised):
         """Take native values of at least `fewest` rows that the predicting model did not train on."""
         require_choice("method", self.method, get_args(SmearingMethod))
         if self.transform is None:
-            raise ValueError(NO_TRANSFORM)
-        if self.transform == PART:
+            raise ValueError(NO_TRANSFORM_MESSAGE)
+        if not Transform(self.transform).is_logarithmic:
             raise ValueError("The parts of a composition have no single factor. Map smeared_mean for their means.")
         scale, pairs = Transform(self.transform), np.array([observed, predicted], np.float64)
         pairs = pairs[:, np.isfinite(pairs).all(axis=0)]
