@@ -15,6 +15,7 @@ from xsoilcnn.api.run import Run
 from xsoilcnn.api.zoning import load_zones, soil_zones
 from xsoilcnn.applicability.error_profile import ErrorProfile
 from xsoilcnn.applicability.estimator import Applicability
+from xsoilcnn.cube.derived import DerivedLayer, Slope, WindowMean
 from xsoilcnn.cube.opening import open_predictors
 from xsoilcnn.ensemble.verification import IntervalCheck
 from xsoilcnn.evaluation import metrics
@@ -89,6 +90,7 @@ __all__ = [
     "ContextImportance",
     "Correlogram",
     "DSMAccessor",
+    "DerivedLayer",
     "Design",
     "Distances",
     "Engine",
@@ -121,6 +123,7 @@ __all__ = [
     "Run",
     "Scored",
     "ShapImportance",
+    "Slope",
     "Smearing",
     "SoilZones",
     "SpaceTimeCV",
@@ -130,6 +133,7 @@ __all__ = [
     "TabularLearner",
     "Tile",
     "Variogram",
+    "WindowMean",
     "XsoilcnnWarning",
     "block_bootstrap",
     "block_bootstrap_by_size",

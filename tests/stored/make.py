@@ -68,6 +68,9 @@ def models(cube, points):
         "rf": fit(xs.RandomForest(3), "ph", transform=None, clamp=(0, 14), na_below={"elevation": -100}),
         "context_forest": fit(xs.ContextForest(3), parts, transform=None, composition=parts),
         "sklearn": fit(make_pipeline(StandardScaler(), Ridge())),
+        "derived": fit(
+            xs.ContextForest(3), derived=[xs.WindowMean("ndvi", 7), xs.Slope("elevation")], na_below={"ndvi": -1}
+        ),
     }
 
 
@@ -86,7 +89,7 @@ def write(root):
     cube.dsm.prepare(points, "soc", store=root / "samples/prepared.zarr", **options)
     np.savez(root / "samples/expected.npz", patches=samples.patches, soc=samples.soc, dropped=samples.dsm.dropped.index)
 
-    # test_stored_fixtures.py repeats this call.
+    # test_fixtures.py repeats this call.
     configs = [xs.CNN(conv_channels=(3,), embedding_dim=4, max_epochs=2), xs.RandomForest(3)]
     run = samples.dsm.train(configs, resampling=xs.SpatialCV(k=2), n_seeds=1, output_dir=root / "run/run")
     run.finalize(1, select="cfg_001").predictions.to_parquet(root / "run/predictions.parquet")

@@ -21,8 +21,8 @@ from sklearn.tree import DecisionTreeRegressor
 
 import xsoilcnn as xs
 from tests.helpers import assert_same_map, make_cube, make_points
-from tests.stored.test_fixtures import unpack
-from xsoilcnn._core.formats import VERSIONS, digest, dump_record
+from tests.stored.test_fixtures import STORED_VERSIONS, unpack
+from xsoilcnn._core.formats import digest, dump_record
 from xsoilcnn._core.storage import Location
 from xsoilcnn._core.zarr_chunks import WholeStore
 from xsoilcnn.learners.foreign_estimators import dump_estimators, load_estimators
@@ -33,7 +33,7 @@ BANDS = ["ensemble_median", "pi90_upper", "aoa"]
 
 @pytest.fixture
 def old(tmp_path):
-    return unpack(f"v{max(VERSIONS.values())}", tmp_path)
+    return unpack(STORED_VERSIONS[-1], tmp_path)
 
 
 def spoiled(file, delete=True):

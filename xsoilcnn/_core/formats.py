@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 # Raise one when its layout changes, keep reading the older, and add fixtures with tests/stored/make.py.
-VERSIONS = {"samples": 2, "run": 2, "selection": 1, "model": 2, "store": 2, "zones": 1}
+VERSIONS = {"samples": 3, "run": 3, "selection": 1, "model": 3, "store": 2, "zones": 1}
 WRITER = f"xsoilcnn {version('xsoilcnn')}"
 # Arrays are hashed in slabs of this size, which bounds the copies.
 VALUES_PER_SLAB = 2**20

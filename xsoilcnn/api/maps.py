@@ -57,7 +57,7 @@ def predict(
     model
         Its predictors are matched to the cube's variables by name. Other variables are not read.
         A predictor may be a constant, such as ``cube.assign(depth=0.3)``. If any has a time dimension, the map
-        keeps it.
+        keeps it. Derived layers are computed again from the cube's own.
     bands
         By default ``ensemble_median``, ``ensemble_sd``, ``smeared_mean`` (log transforms), ``pi90_lower``,
         ``pi90_upper``, ``di`` and ``aoa``. Others include ``ensemble_mean``, ``valid_mask``, ``lpd``,
@@ -206,7 +206,11 @@ def aoa(
     wanted = BandSet(
         tuple(predictor_band(core, name) for name in dict.fromkeys(names)), core, hardware=Hardware.of(device)
     )
-    request = Request.of(cube, wanted, extent, tile_size)
+    fitted = None if isinstance(model, Applicability) else fitted_model_of(model)
+    request = Request.of(cube, wanted, extent, tile_size, recipe=fitted.recipe if fitted else None)
+    if fitted and fitted.recipe.derived:
+        # Unlike the cells' own values, derived layers depend on the cells' size.
+        fitted.require_resolution(request.layers.grid.resolution, "The cube has")
     if store is None:
         maps = map_lazily(request)
     else:

@@ -10,34 +10,41 @@ from xsoilcnn.geo.grid import GridSlice
 
 
 def read_block(layers: Layers, names: list[str], step: int, span: GridSlice) -> np.ndarray:
-    """Raw (predictor, row, column) values of `span` at a time `step`; NaN where it leaves the grid.
+    """Read the values on `span` at a time `step`, with shape (n_predictors, n_rows, n_columns).
 
-    Only the span's own graph is built and run, a chunk at a time, so the cube may be of any size.
+    Cells beyond the grid are NaN. Only the span's own graph is built and run, a chunk at a time, so the cube may be
+    of any size.
     """
     inside = layers.grid.clip(span)
     part = layers.part(inside, names, step)
     stack = part.stack(names, part.chunks(len(names)))[0]
+
     block = np.empty((len(names), span.rows, span.columns), np.float32)
     if inside != span:
         block.fill(np.nan)
-    sink: Any = _Sink(block[:, inside.top - span.top :, inside.left - span.left :])
-    if not layers.is_persisted:
+    on_grid = block[:, *inside.moved(-span.top, -span.left).slices]
+    if layers.is_persisted:
+        on_grid[...] = _compute_on_cluster(stack)
+    else:
+        sink: Any = _Sink(on_grid)
         da.store(stack, sink, lock=False, scheduler="synchronous", optimize_graph=False)
-        return block
+    return block
+
+
+def _compute_on_cluster(stack: da.Array) -> np.ndarray:
+    """Compute an array whose inputs a cluster holds, whether or not this runs in one of that cluster's tasks."""
     from distributed import get_worker, worker_client
 
     try:
         get_worker()
     except ValueError:
-        sink.values[:, : inside.rows, : inside.columns] = stack.compute()
-    else:
-        with worker_client() as client:
-            sink.values[:, : inside.rows, : inside.columns] = client.compute(stack).result()
-    return block
+        return stack.compute()
+    with worker_client() as client:
+        return client.compute(stack).result()
 
 
 class _Sink:
-    """Keeps Dask from hashing, or copying, the array that it fills."""
+    """A target for ``da.store`` that keeps Dask from hashing, or copying, the array that it fills."""
 
     def __init__(self, values: np.ndarray) -> None:
         self.values = values

@@ -7,6 +7,7 @@ import xarray as xr
 
 from xsoilcnn._core.workers import as_one_key
 from xsoilcnn.bands.catalogue import describe
+from xsoilcnn.cube.layers import chunks_with_rim
 from xsoilcnn.cube.tiles import map_tiles
 from xsoilcnn.ensemble.fitted_model import FittedModel
 from xsoilcnn.mapping.probe import Probe, plan_probe, probe_note
@@ -22,7 +23,7 @@ def map_lazily(request: Request, ensemble: FittedModel | None = None, probe: boo
     outer = span if (span.rows, span.columns) == layers.grid.shape else layers.grid.clip(span.grown(rim))
     part, inner = layers.part(outer, request.names), span.moved(-outer.top, -outer.left)
     rows, columns = request.frame.chunks(request.tile or layers.tile(request.depth))
-    chunks = _with_rim(rows, inner.top, outer.rows), _with_rim(columns, inner.left, outer.columns)
+    chunks = chunks_with_rim(rows, inner.top, outer.rows), chunks_with_rim(columns, inner.left, outer.columns)
     stack = part.stack(request.names, chunks)
 
     shared = as_one_key(bands, "model")
@@ -36,7 +37,3 @@ def map_lazily(request: Request, ensemble: FittedModel | None = None, probe: boo
     planes = map_tiles(function, stack, part.grid, request.halo, bands.n_planes, bands=shared)
     maps = request.dataset(request.frame.flip(planes[..., *inner.slices]).swapaxes(0, 1))
     return describe(ensemble, maps).assign_attrs(probe=probe_note(planned)) if ensemble else maps
-
-
-def _with_rim(sizes: tuple[int, ...], before: int, total: int) -> tuple[int, ...]:
-    return tuple(size for size in (before, *sizes, total - before - sum(sizes)) if size)

@@ -32,7 +32,8 @@ class Probe:
     """What the profiles at `cells` (time, row, column) gave in training.
 
     `channels` are their encoded centres, and `gaps` their counts of missing values. `expected` is (profile, target)
-    on the modelled scale, and `scale` the targets' spread there.
+    on the modelled scale, and `scale` the targets' spread there. `is_context` marks the channels of derived layers
+    whose inputs are all compared themselves.
     """
 
     cells: np.ndarray
@@ -42,6 +43,7 @@ class Probe:
     gaps: np.ndarray
     expected: np.ndarray
     scale: np.ndarray
+    is_context: np.ndarray
 
     def __call__(self, bands: BandSet, patches: np.ndarray) -> BandSet:
         """Hand on `bands`, unless a third of the (profile, predictor, y, x) `patches` differ from training."""
@@ -51,11 +53,22 @@ class Probe:
         present = ~find_missing(centres, encoding.predictors)[:, [channel.predictor for channel in encoding.channels]]
         shifts = np.abs(encoding.encode_table(centres) - self.channels)
         moved = present & (shifts > PREDICTOR_TOLERANCE * bands.dissimilarity.reference.std(axis=0))
+        # Cutting or masking a cube rightly changes a derived layer nearby, while its inputs stay the same.
+        other_context = moved & self.is_context
+        moved &= ~self.is_context
         failing, seen = moved.any(axis=1), present.any(axis=1)
         if not seen.any():
             logger.warning("The cube has no data at any probed training profile, so it is mapped unchecked.")
         # Masking a cube, or filling its gaps, rightly changes the predictions nearby.
         comparable = present.all(axis=1) & (find_missing(patches, encoding.predictors).sum(axis=(1, 2, 3)) == self.gaps)
+        comparable &= ~other_context.any(axis=1)
+        if other_context[~failing].any():
+            logger.warning(
+                "The derived layers %s differ from training at %d probed profiles, as near the edge of a cube that was "
+                "cut or masked. To map a part with its real surroundings, pass the whole cube and extent=.",
+                join_names(encoding.predictors_behind(other_context[~failing].any(axis=0))),
+                other_context[~failing].any(axis=1).sum(),
+            )
         for profile in np.flatnonzero(comparable & ~failing) if bands.needs_members else ():
             only_median = replace(bands, bands=(self.median,), area=None, hardware=Hardware(bands.hardware.device))
             mapped = predict_tile(patches[profile], self.transforms[profile], bands=only_median, edge="fill")[:, 0, 0]
@@ -114,11 +127,20 @@ def plan_probe(ensemble: FittedModel, layers: Layers, span: GridSlice) -> Probe 
         known.gaps.to_numpy()[chosen],
         expected[chosen],
         np.array([np.nanstd(ensemble.transform[t].forward(own)) for t, own in enumerate(observed.T)]),
+        _context_channels(ensemble),
     )
 
 
 def probe_note(planned: Probe | str) -> str:
     return planned if isinstance(planned, str) else NOTE.format(len(planned.cells))
+
+
+def _context_channels(fitted: FittedModel) -> np.ndarray:
+    """Mark the channels of those derived layers whose inputs all have channels too."""
+    encoding = fitted.final.encoding
+    names = [encoding.predictors[channel.predictor].name for channel in encoding.channels]
+    context = {layer.name for layer in fitted.recipe.derived if set(layer.inputs) <= set(names)}
+    return np.array([name in context for name in names], bool)
 
 
 def _spread_out(cells: np.ndarray) -> np.ndarray:

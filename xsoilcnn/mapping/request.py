@@ -16,7 +16,7 @@ from xsoilcnn.geo.grid import GridSlice
 from xsoilcnn.mapping.tile import halo_for, way_to_model
 from xsoilcnn.samples.dataset import require_predictors
 from xsoilcnn.samples.declarations import require_whole_codes
-from xsoilcnn.samples.recipe import EDGES, Edge
+from xsoilcnn.samples.recipe import EDGES, Edge, Recipe
 
 TileSize = int | tuple[int, int] | None
 
@@ -40,10 +40,16 @@ class Request:
         tile_size: TileSize,
         ensemble: FittedModel | None = None,
         edge: Edge | None = None,
+        recipe: Recipe | None = None,
     ) -> "Request":
+        """Check a request. `recipe` lists any derived layers to compute, and is by default that of the model."""
+        recipe = recipe or (ensemble.recipe if ensemble else None)
         edge = edge or (ensemble.recipe.edge if ensemble else "fill")
         require_choice("edge", edge, EDGES)
         layers, predictors = Layers(cube), bands.dissimilarity.encoding.predictors
+        layers = layers.as_predictors(predictors, bands.dissimilarity.training_values)
+        if recipe:
+            layers = layers.with_derived(recipe.derived, recipe.derived_inputs)
         require_predictors(predictors, layers.available, "The cube lacks")
         require_whole_codes(predictors, {predictor.name: layers.attrs(predictor.name) for predictor in predictors})
         if ensemble:
@@ -57,7 +63,6 @@ class Request:
         tile = None if tile_size is None else (as_integer("tile_size", rows), as_integer("tile_size", columns))
         span, area = resolve_extent(layers.grid, extent)
         to_model = way_to_model(ensemble, layers.grid.crs) if ensemble else None
-        layers = layers.as_predictors(predictors, bands.dissimilarity.training_values)
         return cls(layers, replace(bands, area=area, to_model=to_model), span, tile, edge)
 
     @property

@@ -43,7 +43,7 @@ def sample_ids(table: pd.DataFrame) -> np.ndarray:
     return index.to_numpy() if usable else np.arange(len(table))
 
 
-def assemble(
+def assemble_samples(
     patches: np.ndarray | da.Array,
     points: Points,
     observed: np.ndarray,

@@ -1,7 +1,10 @@
-"""Where patches wait between the look that decides which points to keep, and their use."""
+"""Where patches wait between the scan that decides which points to keep, and their use: in memory or in a store.
+
+Both caches work alike. `writer` takes each fragment during the scan, `patches` joins those of the kept points, and
+`finish` turns the assembled samples into the result of ``prepare``.
+"""
 
 import uuid
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,86 +14,119 @@ import xarray as xr
 
 from xsoilcnn._core.formats import reporting_damage
 from xsoilcnn._core.storage import Location, StorageOptions, array_names, with_array_names, with_original_names
-from xsoilcnn.samples.patches import Windows, merge, patch_chunks
+from xsoilcnn.samples.patches import Windows, merge_fragments, patch_chunks
 from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE, Recipe
+from xsoilcnn.samples.scan import FragmentWriter, PatchScan
 
-VALUES_IN_MEMORY = 2**27  # 512 MB of float32
-SCRATCH, ARRAYS = "xsoilcnn_scratch", "xsoilcnn_arrays"
+# In an unfinished store: the group that holds the fragments, and the attribute with the writing call's token.
+SCRATCH = "xsoilcnn_scratch"
+# In a finished store: the group that lists its arrays.
+ARRAYS = "xsoilcnn_arrays"
 
 
-class InMemory:
-    """Fragments come back with the look, so the cube is read once."""
+class MemoryCache:
+    """Keeps the fragments that the scan cut in memory, so that the cube is read once."""
 
-    def keeper(self, windows: Windows) -> Callable[[int, np.ndarray], Any]:
-        return _hand_back
+    def writer(self, windows: Windows) -> FragmentWriter:
+        """Return the function that takes each fragment during the scan."""
+        return _return_fragment
 
-    def patches(self, windows: Windows, kept: np.ndarray, fragments: list[Any]) -> da.Array:
-        position = np.where(kept, np.cumsum(kept) - 1, -1)
+    def patches(self, scan: PatchScan, is_kept: np.ndarray) -> da.Array:
+        """Return the patches of those scanned points that are kept. This empties ``scan.written``."""
+        fragment_points = scan.windows.fragment_points
+        sample_numbers = _sample_numbers(is_kept)
+        positions = (sample_numbers[points] for points in fragment_points)
         # Popped, so that each fragment is freed as it is copied.
-        used_up = (fragments.pop(0) for _ in windows.fragments)
-        patches = merge(int(kept.sum()), (position[points] for points in windows.fragments), used_up)
+        fragments = (scan.written.pop(0) for _ in fragment_points)
+        patches = merge_fragments(int(is_kept.sum()), positions, fragments)
         return da.from_array(patches, patch_chunks(patches.shape), name=False)
 
     def finish(self, samples: xr.Dataset) -> xr.Dataset:
+        """Return the samples as they are."""
         return samples
 
 
-class InStore:
-    """Fragments go to a scratch array of the samples' own store, so neither memory nor reading grows."""
+class StoreCache:
+    """Keeps the fragments in a scratch array of the samples' own store, so that neither memory nor reading grows."""
 
     def __init__(self, location: Location) -> None:
         attributes = location.attributes()
         if attributes is not None and SCRATCH not in attributes:
-            holding = "samples" if RECIPE_ATTRIBUTE in attributes else "other data"
-            raise FileExistsError(f"{location} already holds {holding}. Choose a new store.")
+            contents = "samples" if RECIPE_ATTRIBUTE in attributes else "other data"
+            raise FileExistsError(f"{location} already holds {contents}. Choose a new store.")
         self._location = location
         self._token = uuid.uuid4().hex
         # What a killed call left is taken over. If that call still runs, it notices before it finishes.
         self._is_taken_over = attributes is not None
 
-    def keeper(self, windows: Windows) -> Callable[[int, np.ndarray], Any]:
-        self._starts = np.cumsum([0, *map(len, windows.fragments)])
-        if not (self._is_taken_over or self._location.create_group({SCRATCH: self._token})):
-            raise FileExistsError(f"Another call is writing samples to {self._location}. Choose a new store.")
+    def writer(self, windows: Windows) -> FragmentWriter:
+        """Claim the store, and return the function that writes each fragment to it during the scan."""
+        is_claimed = self._is_taken_over or self._location.create_group({SCRATCH: self._token})
+        if not is_claimed:
+            raise self._other_call_error()
         root = self._location.group()
         root.attrs[SCRATCH] = self._token
-        shape = windows.shape[1:]
-        layout = {"shape": (int(self._starts[-1]), *shape), "chunks": (1, *shape), "dtype": "float32"}
         for leftover in list(root.array_keys()):
             del root[leftover]
-        self._scratch = root.create_group(SCRATCH, overwrite=True).create_array(
-            "fragments", fill_value=np.nan, **layout
-        )
-        return partial(_write_fragment, self._scratch, self._starts)
 
-    def patches(self, windows: Windows, kept: np.ndarray, fragments: list[Any]) -> da.Array:
-        position = np.where(kept, np.cumsum(kept) - 1, -1)[np.concatenate(windows.fragments)]
-        chunks = patch_chunks((int(kept.sum()), *windows.shape[1:]))
-        gather = partial(_gather, self._scratch, position)
-        return da.map_blocks(gather, chunks=chunks, meta=np.empty((0,) * 4, np.float32))
+        # The fragments lie one after another, with a row for each of their windows.
+        starts = np.cumsum([0, *map(len, windows.fragment_points)])
+        patch_shape = windows.shape[1:]
+        self._scratch = root.create_group(SCRATCH, overwrite=True).create_array(
+            "fragments",
+            shape=(int(starts[-1]), *patch_shape),
+            chunks=(1, *patch_shape),
+            dtype="float32",
+            fill_value=np.nan,
+        )
+        return partial(_write_fragment, self._scratch, starts)
+
+    def patches(self, scan: PatchScan, is_kept: np.ndarray) -> da.Array:
+        """Return the patches of those scanned points that are kept, lazily read from the scratch array."""
+        sample_of_row = _sample_numbers(is_kept)[np.concatenate(scan.windows.fragment_points)]
+        chunks = patch_chunks((int(is_kept.sum()), *scan.windows.shape[1:]))
+        read_chunk = partial(_read_patches, self._scratch, sample_of_row)
+        return da.map_blocks(read_chunk, chunks=chunks, meta=np.empty((0, 0, 0, 0), np.float32))
 
     def finish(self, samples: xr.Dataset) -> xr.Dataset:
-        from xsoilcnn._core.zarr_chunks import write_whole
+        """Write the samples to the store, and return them opened from there."""
+        from xsoilcnn._core.zarr_chunks import write_checked
 
         location = self._location
-        # Without its recipe, a store that is cut short here cannot pass for samples.
         if (location.attributes() or {}).get(SCRATCH) != self._token:
-            raise FileExistsError(f"Another call is writing samples to {location}. Choose a new store.")
+            raise self._other_call_error()
         samples = with_array_names(samples, array_names(map(str, samples.variables)))
-        write_whole(samples.drop_attrs(deep=False).assign_attrs({SCRATCH: self._token}), location)
+        # The recipe is written last, so a store that is cut short cannot pass for samples.
+        write_checked(samples.drop_attrs(deep=False).assign_attrs({SCRATCH: self._token}), location)
+
         root = location.group()
         del root[SCRATCH]
-        # In a group, which a copy by xarray lacks, as it does the empty chunks.
+        # The list is in a group, which a copy by xarray lacks, as it lacks the empty chunks.
         root.create_group(ARRAYS, attributes={"names": list(samples.variables)}, overwrite=True)
         root.attrs.put({key: value for key, value in root.attrs.items() if key != SCRATCH} | samples.attrs)
         location.consolidate()
         return open_samples(location.place, storage_options=location.options)
+
+    def _other_call_error(self) -> FileExistsError:
+        return FileExistsError(f"Another call is writing samples to {self._location}. Choose a new store.")
 
 
 def open_samples(store: Any, *, storage_options: StorageOptions = None) -> xr.Dataset:
     """Open the samples that ``prepare(store=...)`` wrote, lazily.
 
     Unlike ``xr.open_zarr``, which reads a lost chunk as NaN or zeros, it raises an error for one.
+
+    Parameters
+    ----------
+    store : str, path or Zarr store
+        The store, by path or URL.
+    storage_options : dict, optional
+        Options for the file system of a URL, such as credentials.
+
+    Returns
+    -------
+    xarray.Dataset
+        The samples, laid out as ``cube.dsm.prepare`` returns them.
 
     Examples
     --------
@@ -101,22 +137,29 @@ def open_samples(store: Any, *, storage_options: StorageOptions = None) -> xr.Da
     ...     print(xs.open_samples(store).dsm.recipe.windows)
     (3,)
     """
-    from xsoilcnn._core.zarr_chunks import open_whole
+    from xsoilcnn._core.zarr_chunks import open_checked
 
     location = Location(store, storage_options)
-    if RECIPE_ATTRIBUTE not in (location.attributes() or {}) or location.subgroup(ARRAYS) is None:
+    has_recipe = RECIPE_ATTRIBUTE in (location.attributes() or {})
+    if not has_recipe or location.subgroup(ARRAYS) is None:
         raise FileNotFoundError(
             f"No samples that prepare(store=...) finished at {location}, or their zarr.json is damaged. Prepare them "
             "again. Open samples that xarray wrote with xarray."
         )
     with reporting_damage(f"The group {ARRAYS} of {location}"):
         names = location.subgroup(ARRAYS).attrs["names"]
-    samples = with_original_names(open_whole(location, names, {}))
-    Recipe.of(samples)
+    samples = with_original_names(open_checked(location, names, {}))
+    # A damaged recipe is refused now, and not at its first use.
+    Recipe.from_dataset(samples)
     return samples
 
 
-def _hand_back(index: int, fragment: np.ndarray) -> np.ndarray:
+def _sample_numbers(is_kept: np.ndarray) -> np.ndarray:
+    """Return each scanned point's position among the kept ones, or -1 if it is dropped."""
+    return np.where(is_kept, np.cumsum(is_kept) - 1, -1)
+
+
+def _return_fragment(index: int, fragment: np.ndarray) -> np.ndarray:
     return fragment
 
 
@@ -124,7 +167,10 @@ def _write_fragment(scratch: Any, starts: np.ndarray, index: int, fragment: np.n
     scratch[starts[index] : starts[index + 1]] = fragment
 
 
-def _gather(scratch: Any, position: np.ndarray, block_info: Any) -> np.ndarray:
-    start, end = block_info[None]["array-location"][0]
-    lines = np.flatnonzero((start <= position) & (position < end))
-    return merge(end - start, (position[line, None] - start for line in lines), scratch.oindex[lines][:, None])
+def _read_patches(scratch: Any, sample_of_row: np.ndarray, block_info: Any) -> np.ndarray:
+    """Join the rows of the scratch array that belong to one chunk of the samples."""
+    start, stop = block_info[None]["array-location"][0]
+    rows = np.flatnonzero((start <= sample_of_row) & (sample_of_row < stop))
+    # Each row goes in as a fragment of one window, since a sample may have several rows.
+    positions = sample_of_row[rows, None] - start
+    return merge_fragments(stop - start, positions, scratch.oindex[rows][:, None])

@@ -80,7 +80,7 @@ def require_unswapped_on_data(
         raise _swapped_error(points, "on cells with data", examined, complete, fits)
 
 
-def misplacement(points: Points, grid: Grid) -> str:
+def describe_misplacement(points: Points, grid: Grid) -> str:
     first = np.argmax(np.isfinite(points.x + points.y))
     return (
         f"One point is at ({points.x[first]:g}, {points.y[first]:g}) in {points.crs.name}, and the cube has "

@@ -7,9 +7,11 @@ import xarray as xr
 from pyproj import CRS
 
 from xsoilcnn._core.formats import dump_record, load_record, reporting_damage
+from xsoilcnn.cube.derived import DerivedLayer, derived_from_record, derived_to_record
 from xsoilcnn.cube.predictors import Predictor
 from xsoilcnn.geo.grid import Resolution
 from xsoilcnn.samples.depths import Layer, depth_label
+from xsoilcnn.samples.targets import Targets
 from xsoilcnn.targets.transforms import ScaleName, Transforms
 
 Edge = Literal["fill", "strict"]
@@ -24,18 +26,34 @@ class Recipe:
 
     Attributes
     ----------
-    targets, units, scales
-        One entry for each output. With `depths`, those are each property's layers in turn, as in "soc_0-5cm".
-    resolution
+    targets : tuple of str
+        The name of each output. With `depths`, those are each property's layers in turn, as in "soc_0-5cm".
+    units, scales : tuple
+        Each output's units, and the scale that it is modelled on.
+    windows : tuple of int
+        The patch sides in cells, smallest first.
+    predictors : tuple of Predictor
+        Each predictor's name, type and rules for missing values.
+    crs : str
+        The CRS of the samples' coordinates, as WKT.
+    resolution : Resolution or None
         The cube's cell size, or None for samples from a table.
-    profile, time
+    edge : {"fill", "strict"}
+        Whether a cell needs only its own values, or its whole window.
+    profile, time : str or None
         The columns that hold each row's profile id and date, where those apply.
-    origin
+    origin : (float, float) or None
         The west and north edges of the cube's grid.
-    renamed
+    renamed : dict
         The variable that holds each column whose own name was taken.
-    options
+    options : dict
         Choices that shaped the rows and play no further part, for the record.
+    depths : tuple of (float, float)
+        The top and bottom of each layer in cm, if the targets are by depth.
+    derived : tuple of DerivedLayer
+        Those of the predictors that are computed from other layers of the cube.
+    derived_inputs : tuple of Predictor
+        The layers that those are computed from. They need not be predictors themselves.
     """
 
     targets: tuple[str, ...]
@@ -52,35 +70,32 @@ class Recipe:
     renamed: dict[str, str] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
     depths: tuple[Layer, ...] = ()
+    derived: tuple[DerivedLayer, ...] = ()
+    derived_inputs: tuple[Predictor, ...] = ()
 
-    @property
-    def transform(self) -> Transforms:
-        return Transforms(self.targets, self.scales, len(self.depths) or 1)
-
-    @property
-    def properties(self) -> tuple[str, ...]:
-        """The targets as the user named them, without their depths."""
-        suffix = f"_{depth_label(self.depths[0])}" if self.depths else ""
-        return tuple(name.removesuffix(suffix) for name in self.targets[:: len(self.depths) or 1])
-
-    @property
-    def on_sphere(self) -> bool:
-        return CRS.from_wkt(self.crs).is_geographic
-
-    @property
-    def categorical(self) -> list[str]:
-        return [predictor.name for predictor in self.predictors if predictor.type == "categorical"]
-
-    @property
-    def rules(self) -> list[Any]:
-        """What gives the stored values their meaning. Spelled out for digests, which a new field must not change."""
-        return [[p.name, p.type, p.na_below, p.nodata, p.limits, p.labels] for p in self.predictors]
-
-    def to_json(self) -> str:
-        return dump_record("samples", asdict(self))
+    def __post_init__(self) -> None:
+        # A recipe that is narrowed to fewer predictors no longer needs the others' inputs.
+        names = {predictor.name for predictor in self.predictors}
+        derived = tuple(layer for layer in self.derived if layer.name in names)
+        needed = {name for layer in derived for name in layer.inputs}
+        inputs = tuple(predictor for predictor in self.derived_inputs if predictor.name in needed)
+        object.__setattr__(self, "derived", derived)
+        object.__setattr__(self, "derived_inputs", inputs)
 
     @classmethod
-    def of(cls, samples: xr.Dataset) -> "Recipe":
+    def from_dataset(cls, samples: xr.Dataset) -> "Recipe":
+        """Read the recipe from the attributes of samples.
+
+        Parameters
+        ----------
+        samples : xarray.Dataset
+            The result of ``cube.dsm.prepare`` or ``xs.from_table``.
+
+        Returns
+        -------
+        Recipe
+            How the samples were made.
+        """
         if not isinstance(samples, xr.Dataset) or RECIPE_ATTRIBUTE not in samples.attrs:
             raise ValueError(
                 "These are not samples: they have no recipe in their attributes. "
@@ -88,13 +103,99 @@ class Recipe:
             )
         return cls.from_json(samples.attrs[RECIPE_ATTRIBUTE])
 
+    of = from_dataset  # RENAMED
+
     @classmethod
     def from_json(cls, text: str, subject: str = "The samples' recipe") -> "Recipe":
+        """Read a stored recipe, of this or any earlier format version.
+
+        Parameters
+        ----------
+        text : str
+            The record that `to_json` wrote.
+        subject : str, default "The samples' recipe"
+            What to call it in error messages.
+
+        Returns
+        -------
+        Recipe
+            The recipe, once its checksum is verified.
+        """
         fields = load_record("samples", text, subject)
         with reporting_damage(subject):
-            fields |= {key: tuple(fields[key]) for key in ("targets", "units", "scales", "windows")}
+            for key in ("targets", "units", "scales", "windows"):
+                fields[key] = tuple(fields[key])
             fields["depths"] = tuple(map(tuple, fields["depths"]))
             fields["predictors"] = tuple(map(Predictor.from_dict, fields["predictors"]))
-            fields["resolution"] = fields["resolution"] and Resolution(**fields["resolution"])
-            fields["origin"] = fields["origin"] and tuple(fields["origin"])
+            if fields["resolution"]:
+                fields["resolution"] = Resolution(**fields["resolution"])
+            if fields["origin"]:
+                fields["origin"] = tuple(fields["origin"])
+            # Format versions 1 and 2 have no derived layers.
+            fields["derived"] = tuple(derived_from_record(record, subject) for record in fields.get("derived", ()))
+            fields["derived_inputs"] = tuple(map(Predictor.from_dict, fields.get("derived_inputs", ())))
             return cls(**fields)
+
+    def to_json(self) -> str:
+        """Write the recipe as it is stored.
+
+        Returns
+        -------
+        str
+            A JSON record with a format version and a checksum.
+        """
+        derived = [derived_to_record(layer) for layer in self.derived]
+        return dump_record("samples", asdict(self) | {"derived": derived})
+
+    @property
+    def transform(self) -> Transforms:
+        """The way between the targets' units and the scales that they are modelled on."""
+        return Transforms(self.targets, self.scales, len(self.depths) or 1)
+
+    @property
+    def properties(self) -> tuple[str, ...]:
+        """The targets as the user named them, without their depths."""
+        if not self.depths:
+            return self.targets
+        at_first_depth = self.targets[:: len(self.depths)]
+        suffix = f"_{depth_label(self.depths[0])}"
+        return tuple(name.removesuffix(suffix) for name in at_first_depth)
+
+    @property
+    def on_sphere(self) -> bool:
+        """Whether the coordinates are longitudes and latitudes."""
+        return CRS.from_wkt(self.crs).is_geographic
+
+    @property
+    def categorical(self) -> list[str]:
+        """The names of the predictors that hold classes."""
+        return [predictor.name for predictor in self.predictors if predictor.type == "categorical"]
+
+    @property
+    def rules(self) -> list[Any]:
+        """What gives the predictors' values their meaning, for digests."""
+        rules: list[Any] = [_predictor_rule(predictor) for predictor in self.predictors]
+        rules += [derived_to_record(layer) for layer in self.derived]
+        rules += [_predictor_rule(predictor) for predictor in self.derived_inputs]
+        return rules
+
+
+def make_recipe(
+    targets: Targets, predictors: tuple[Predictor, ...], crs: CRS, windows: tuple[int, ...], **fields: Any
+) -> Recipe:
+    """Build the recipe of new samples, from a cube or from a table. `fields` are any others of `Recipe`."""
+    return Recipe(
+        targets=targets.names,
+        units=targets.each(targets.units),
+        scales=targets.each(targets.scales),
+        depths=targets.depths,
+        predictors=predictors,
+        crs=crs.to_wkt(),
+        windows=windows,
+        **fields,
+    )
+
+
+def _predictor_rule(predictor: Predictor) -> list[Any]:
+    # Spelled out, since a new field of `Predictor` must not change the digests that files hold.
+    return [predictor.name, predictor.type, predictor.na_below, predictor.nodata, predictor.limits, predictor.labels]
