@@ -37,10 +37,12 @@ def wide_table(n=150, seed=0, **options):
 
 
 def converted(table):
+    """The table in conventional units."""
     return table.assign(**{name: table[name] / 10 for name in table if "|" in name})
 
 
 def soil_cube(rows=30, columns=40, seed=1):
+    """A cube in stored units, and each cell's zone by carbon."""
     row, column = np.indices((rows, columns))
     truth = (row // 7 + column // 11) % 3 + 1
-    return on_grid({name: own.astype("float32") for name, own in stored_values(truth, seed).items()}), truth
+    return on_grid({name: values.astype("float32") for name, values in stored_values(truth, seed).items()}), truth

@@ -14,10 +14,10 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import xsoilcnn as xs
 from tests.helpers import read_reference
+from xsoilcnn.mixtures.bic import rank_models
 from xsoilcnn.mixtures.covariances import FAMILIES, count_parameters
 from xsoilcnn.mixtures.hierarchy import starting_partitions
-from xsoilcnn.mixtures.mixture import Data, Moments, run_em
-from xsoilcnn.mixtures.search import ranking
+from xsoilcnn.mixtures.mixture import CentredData, Moments, run_em
 
 CASES = ["1d", "meuse", "soilgrids", "2000x8"]
 SHARED_AXES = {"EVE", "VVE"}  # Their M-step has local optima, so mclust's values are bounds.
@@ -26,14 +26,15 @@ seeds = st.integers(0, 2**16)
 
 def blobs(seed, n=300, d=3, components=3, apart=3):
     rng = np.random.default_rng(seed)
-    labels, shapes = np.arange(n) % components, rng.normal(size=(components, d, d)) / 3 + np.eye(d)
+    labels = np.arange(n) % components
+    shapes = rng.normal(size=(components, d, d)) / 3 + np.eye(d)
     noise = np.einsum("nij,nj->ni", shapes[labels], rng.normal(size=(n, d)))
     return rng.normal(0, apart, (components, d))[labels] + noise, labels
 
 
 def em(rows, labels, family, tolerance=1e-5, steps=10_000):
-    data = Data(rows)
-    return run_em(data, family, Moments.of(data.columns, np.asarray(labels)), tolerance, steps).mixture
+    data = CentredData(rows)
+    return run_em(data, family, Moments.from_partition(data.columns, np.asarray(labels)), tolerance, steps).mixture
 
 
 def reference(shared, case):
@@ -46,7 +47,10 @@ def reference(shared, case):
 def test_em_from_the_stored_start_matches_mclust(shared, case):
     stored, rows = reference(shared, case)
     for family, run in stored["em"]["runs"].items():
-        first, default, tight = (em(rows, stored["em"]["start"], family, *a) for a in [(0.0, 1), (1e-5,), (1e-12,)])
+        start = stored["em"]["start"]
+        first = em(rows, start, family, tolerance=0.0, steps=1)
+        default = em(rows, start, family)
+        tight = em(rows, start, family, tolerance=1e-12)
         if family in SHARED_AXES:
             assert tight.loglik >= run["loglik_tight"] - 1e-6
             continue
@@ -97,12 +101,16 @@ def test_each_m_step_obeys_its_constraints_and_cannot_be_nudged_higher(family):
     shapes = np.linalg.eigvalsh(covariances) / volumes[:, None]
     commute = all(np.allclose(a @ b, b @ a) for a, b in combinations(covariances, 2))
     assert np.allclose(volumes, volumes[0]) == (family[0] == "E")
-    assert ("I" if np.allclose(shapes, 1) else "E" if np.allclose(shapes, shapes[0]) else "V") == family[1]
-    assert ("I" if np.allclose(covariances, covariances * np.eye(4)) else "E" if commute else "V") == family[2]
+    assert np.allclose(shapes, 1) == (family[1] == "I")
+    assert np.allclose(shapes, shapes[0]) == (family[1] != "V")
+    assert np.allclose(covariances, covariances * np.eye(4)) == (family[2] == "I")
+    assert commute == (family[2] != "V")
 
-    def likelihood(own):
+    def likelihood(matrices):
         groups = [rows[labels == k] for k in range(3)]
-        return sum(multivariate_normal(g.mean(axis=0), c).logpdf(g).sum() for g, c in zip(groups, own, strict=True))
+        return sum(
+            multivariate_normal(g.mean(axis=0), c).logpdf(g).sum() for g, c in zip(groups, matrices, strict=True)
+        )
 
     rng = np.random.default_rng(0)
     for _ in range(10):
@@ -124,11 +132,11 @@ def test_the_likelihood_never_falls_and_is_scipys(seed, family, d):
     last = fits[-1]
     joint = [multivariate_normal(m, c).logpdf(1e4 + rows) for m, c in zip(last.means, last.covariances, strict=True)]
     joint = np.log(last.weights)[:, None] + joint
-    own = last.membership(1e4 + rows.T)
+    membership = last.membership(1e4 + rows.T)
     assert last.loglik == pytest.approx(logsumexp(joint, axis=0).sum(), rel=1e-10)
-    np.testing.assert_allclose(own.log_density, logsumexp(joint, axis=0), atol=1e-8)
-    np.testing.assert_allclose(own.posterior, np.exp(joint - logsumexp(joint, axis=0)), atol=1e-9)
-    np.testing.assert_array_equal(own.component, joint.argmax(axis=0))
+    np.testing.assert_allclose(membership.log_density, logsumexp(joint, axis=0), atol=1e-8)
+    np.testing.assert_allclose(membership.posterior, np.exp(joint - logsumexp(joint, axis=0)), atol=1e-9)
+    np.testing.assert_array_equal(membership.component, joint.argmax(axis=0))
 
 
 @given(seeds, st.integers(2, 3))
@@ -138,16 +146,18 @@ def test_the_hierarchy_is_the_greedy_one(seed, d):
     points = left * np.sqrt(singular)
 
     def term(members):
-        scatter, n = np.cov(points[members].T, bias=True) * len(members), len(members)
+        n = len(members)
+        scatter = np.cov(points[members].T, bias=True) * n
         return n * np.log(np.linalg.det(scatter / n) + (scatter.trace() + np.mean(points**2)) / n)
 
-    labels, ours = np.r_[:12, 0, 0, 5], starting_partitions(rows, range(1, 14))
+    labels = np.r_[:12, 0, 0, 5]
+    ours = starting_partitions(rows, range(1, 14))
     assert max(ours) == 12
     for count in range(11, 1, -1):
         groups = {label: np.flatnonzero(labels == label) for label in set(labels)}
-        own = {label: term(members) for label, members in groups.items()}
+        terms = {label: term(members) for label, members in groups.items()}
         a, b = min(
-            combinations(groups, 2), key=lambda p: term(np.r_[groups[p[0]], groups[p[1]]]) - own[p[0]] - own[p[1]]
+            combinations(groups, 2), key=lambda p: term(np.r_[groups[p[0]], groups[p[1]]]) - terms[p[0]] - terms[p[1]]
         )
         labels[labels == b] = a
         assert len(set(zip(ours[count], labels, strict=True))) == count
@@ -157,7 +167,8 @@ def test_the_hierarchy_is_the_greedy_one(seed, d):
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("degrees", [0, 45])
 def test_two_parallel_elongated_clusters_are_two_zones(seed, degrees):
-    side, angle = np.arange(300) % 2, np.radians(degrees)
+    side = np.arange(300) % 2
+    angle = np.radians(degrees)
     rows = np.random.default_rng(seed).normal(size=(300, 2)) * [10, 0.25] + np.outer(side, [0, 2])
     search = xs.MixtureSearch(range(1, 5))
     labels = search.fit_predict(rows @ [[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
@@ -208,12 +219,13 @@ def test_one_feature_has_two_families_and_any_ties():
     assert (list(search.bic_), search.family_, search.n_components_) == (["E", "V"], "V", 2)
     assert list(xs.MixtureSearch(2, ["EII", "EEE", "VVV"]).fit(values).bic_) == ["E", "V"]
     tied = np.r_[np.zeros(50), 1, 2, 3, np.full(50, 4)][:, None]
-    assert {count: len(set(own)) for count, own in starting_partitions(tied, range(4, 8)).items()} == {4: 4, 5: 5}
+    partitions = starting_partitions(tied, range(4, 8))
+    assert {count: len(set(labels)) for count, labels in partitions.items()} == {4: 4, 5: 5}
 
 
 def test_one_component_in_two_spellings_is_one_model():
     bic = pd.DataFrame({"EII": [-5, -9], "VII": [-5, np.nan], "VVV": [-8, -7]}, [1, 2])
-    assert ranking(bic).to_dict() == {(1, "EII"): -5, (2, "VVV"): -7, (1, "VVV"): -8, (2, "EII"): -9}
+    assert rank_models(bic).to_dict() == {(1, "EII"): -5, (2, "VVV"): -7, (1, "VVV"): -8, (2, "EII"): -9}
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ import xsoilcnn as xs
 from tests.helpers import forbid_computing, make_cube, make_points, on_grid, quick_fit
 from tests.zoning import QUICK, soil_cube, wide_table
 from xsoilcnn.geo.coordinates import GridCoords
-from xsoilcnn.zones.cubes import even_sample
+from xsoilcnn.zones.sampling import even_sample
 
 CUBE, TRUTH = soil_cube()
 OPTIONS = QUICK | {"order_by": "soc", "sample_size": 300}
@@ -30,9 +30,8 @@ def zones():
 
 
 def sample_of(cube, size, chunks=-1, seed=0):
-    return even_sample(
-        da.from_array(cube.to_dataarray().values[None], (1, -1, chunks, chunks)), GridCoords.of(cube).grid, size, seed
-    )
+    stack = da.from_array(cube.to_dataarray().values[None], (1, -1, chunks, chunks))
+    return even_sample(stack, GridCoords.of(cube).grid, size, seed)
 
 
 def test_a_fitted_result_maps_lazily_in_either_units(zones):
@@ -54,11 +53,9 @@ def test_every_cell_equals_its_row_for_any_chunks_and_directions(zones, seed, do
     cube = soil_cube(70, 75, seed)[0]
     cube = cube * share + cube.roll(x=11) * (1 - share)
     cube["soc|0_5cm"] = cube["soc|0_5cm"].where(rng.random(share.shape) > 0.1).where(cube.y < cube.y[rng.integers(40)])
-    cube = (
-        cube.astype("float32")
-        .isel(y=slice(None, None, -1 if flipped else 1))
-        .transpose(*["y", "x"][:: 1 - 2 * flipped])
-    )
+    cube = cube.astype("float32")
+    if flipped:
+        cube = cube.isel(y=slice(None, None, -1)).transpose("x", "y")
     maps = cube.chunk(y=down, x=across).dsm.zones(zones).compute()
     table = cube.to_dataframe(["y", "x"])
     sites = zones.predict(table)
@@ -121,7 +118,8 @@ def test_the_sample_is_even_over_the_land_whatever_the_chunks(seed):
     assert sample.shape == (3, 250)
     assert np.isfinite(sample).all()
     # Random points would come much closer to each other, and leave wider gaps.
-    spacing, tree = np.sqrt(land.sum() / 250), KDTree(sample[:2].T)
+    spacing = np.sqrt(land.sum() / 250)
+    tree = KDTree(sample[:2].T)
     assert tree.query(sample[:2].T, 2)[0][:, 1].min() > 0.7 * spacing
     assert tree.query(np.c_[cube.x.values[column[land]], cube.y.values[row[land]]])[0].max() < 1.5 * spacing
     assert sample_of(cube, 10**6).shape[1] == land.sum()
@@ -153,10 +151,10 @@ def test_a_predicted_contaminant_is_zoned_by_its_estimate():
     assert list(zones.features) == ["log cadmium", "log zinc"]
     assert both.dsm.zones(zones).zone.notnull().all()
 
-    one = both.sel(target="cadmium").compute()
-    maps = one.where(one.aoa == 1).dsm.zones(log="ensemble_median", n_components=3).compute()
-    np.testing.assert_array_equal(maps.zone.notnull(), one.aoa == 1)
-    by_zone = one.ensemble_median.groupby(maps.zone)
+    cadmium = both.sel(target="cadmium").compute()
+    maps = cadmium.where(cadmium.aoa == 1).dsm.zones(log="ensemble_median", n_components=3).compute()
+    np.testing.assert_array_equal(maps.zone.notnull(), cadmium.aoa == 1)
+    by_zone = cadmium.ensemble_median.groupby(maps.zone)
     assert (by_zone.max().values[:-1] < by_zone.min().values[1:]).all()
 
 
@@ -199,8 +197,10 @@ def test_the_example_finds_zones_that_hang_together(shared, tmp_path, monkeypatc
     script = Path(__file__).parents[2] / "examples/soil_zones.py"
     monkeypatch.setattr(sys, "argv", ["", str(shared / "data/soilgrids"), "--out", str(tmp_path / "zones.png")])
     result = runpy.run_path(str(script))
+    bic_ax, profile_ax, map_ax = plt.gcf().axes[:3]
     plt.close("all")
-    zone, profiles = result["maps"].zone.values, result["zones"].profiles
+    zone = result["maps"].zone.values
+    profiles = result["zones"].profiles
     assert np.isnan(zone).sum() == 37_673
     assert profiles.Clay_5_15.is_monotonic_increasing
     assert np.ptp(profiles.Soil_carbon_5_15) > 2 * result["zones"].values.Soil_carbon_5_15.std()
@@ -208,4 +208,14 @@ def test_the_example_finds_zones_that_hang_together(shared, tmp_path, monkeypatc
     assert profiles.pH_5_15.between(5, 6).all()
     by_chance = np.sum((profiles.n_sites / 2000) ** 2)
     assert np.mean(zone[1:] == zone[:-1]) > 2 * by_chance
-    assert (tmp_path / "zones.png").stat().st_size > 10_000
+
+    assert plt.imread(tmp_path / "zones.png").ndim == 3
+    bic = result["zones"].bic
+    *family_lines, best_marker = bic_ax.lines
+    assert [line.get_label() for line in family_lines] == list(bic)
+    np.testing.assert_array_equal([line.get_ydata() for line in family_lines], bic.T)
+    np.testing.assert_array_equal(best_marker.get_xydata(), [[len(profiles), bic.max(axis=None)]])
+    values = result["zones"].values
+    z_scores = (profiles[list(values)] - values.mean()) / values.std()
+    np.testing.assert_allclose(profile_ax.images[0].get_array(), z_scores.T)
+    np.testing.assert_array_equal(map_ax.images[0].get_array().filled(np.nan), zone)

@@ -13,7 +13,9 @@ from tests.helpers import read_reference
 from tests.zoning import QUICK, converted, wide_table
 
 TABLE, TRUTH = wide_table()
-SOC, PH, TEXTURE = "soc|0_5cm", "phh2o|0_5cm", ["clay|0_5cm", "sand|0_5cm", "silt|0_5cm"]
+SOC = "soc|0_5cm"
+PH = "phh2o|0_5cm"
+TEXTURE = ["clay|0_5cm", "sand|0_5cm", "silt|0_5cm"]
 
 
 def fit(table=TABLE, **options):
@@ -65,7 +67,7 @@ def test_zones_are_numbered_by_the_chosen_variables():
 def test_a_zoned_variable_orders_by_its_zoned_depths_in_any_spelling(spelling):
     means = {"Zinc|0_5cm": [100, 200], "Zinc|5_15cm": [900, 100], "Zinc|15_30cm": [900, 100]}
     rng = np.random.default_rng(0)
-    table = pd.DataFrame({name: rng.normal(own, 5, (30, 2)).ravel() for name, own in means.items()})
+    table = pd.DataFrame({name: rng.normal(pair, 5, (30, 2)).ravel() for name, pair in means.items()})
     zones = xs.soil_zones(table, depths="0_5cm", order_by=spelling, n_components=2)
     np.testing.assert_allclose(zones.profiles["Zinc|0_5cm"], [100, 200], atol=3)
 
@@ -116,11 +118,11 @@ def test_laboratory_values_and_overshooting_predictions_are_not_converted():
 
 def test_a_lone_part_of_a_texture_in_other_units_is_asked_about():
     resampled = TABLE[TEXTURE[:1]] + 0.25
-    for fitted_on, given in [(resampled, resampled / 10), (resampled // 10, resampled)]:
+    for fitted_on, new_sites in [(resampled, resampled / 10), (resampled // 10, resampled)]:
         zones = fit(fitted_on, order_by=None)
         pd.testing.assert_frame_equal(zones.predict(fitted_on), zones.classification)
         with pytest.raises(ValueError, match="may be in other units"):
-            zones.predict(given)
+            zones.predict(new_sites)
 
 
 def test_mixed_and_resampled_units_are_told_apart(zones):
@@ -144,11 +146,11 @@ def test_new_sites_may_come_in_either_units(zones):
 
 
 def test_units_that_cannot_be_told_are_asked_for():
-    for fitted_on, given, stored in [(TABLE, converted(TABLE), False), (converted(TABLE), TABLE, True)]:
+    for fitted_on, new_sites, stored in [(TABLE, converted(TABLE), False), (converted(TABLE), TABLE, True)]:
         zones = fit(fitted_on, variables="soc")
         with pytest.raises(ValueError, match="Pass convert_units=True"):
-            zones.predict(given)
-        np.testing.assert_array_equal(zone_of(zones.predict(given, convert_units=stored)), TRUTH)
+            zones.predict(new_sites)
+        np.testing.assert_array_equal(zone_of(zones.predict(new_sites, convert_units=stored)), TRUTH)
 
 
 def test_new_sites_in_mixed_units_are_read_as_at_fitting_or_asked_about(zones):
@@ -164,7 +166,8 @@ def test_scaling_logs_and_components_follow_their_definitions(zones):
     np.testing.assert_allclose(zones.features.agg(["mean", "std"]).T, [[0, 1]] * 4, atol=1e-12)
     np.testing.assert_allclose(fit(scale=False, log="soc").features[f"log {SOC}"], np.log(TABLE[SOC] / 10))
     assert zones.pca is None
-    reduced, expected = fit(pca=0.95), PCA(0.95).fit(zones.features)
+    reduced = fit(pca=0.95)
+    expected = PCA(0.95).fit(zones.features)
     np.testing.assert_allclose(reduced.pca.variance_share, expected.explained_variance_ratio_)
     np.testing.assert_allclose(reduced.features, expected.transform(zones.features), atol=1e-9)
     np.testing.assert_array_equal(zone_of(reduced.predict(TABLE)), zone_of(reduced.classification))
@@ -174,8 +177,8 @@ def test_scaling_logs_and_components_follow_their_definitions(zones):
 def test_overlapping_zones_flag_their_boundary():
     values = np.random.default_rng(0).normal([10, 13], 1, (200, 2)).ravel()
     zones = xs.soil_zones(pd.DataFrame({"zinc": values}), n_components=2, families="E")
-    for threshold, own in [(0.7, zones), (0.9, zones.with_threshold(0.9))]:
-        sites = own.classification
+    for threshold, flagged in [(0.7, zones), (0.9, zones.with_threshold(0.9))]:
+        sites = flagged.classification
         np.testing.assert_array_equal(sites.uncertain, sites.max_posterior < threshold)
         assert sites.uncertain.any()
         assert np.abs(values[sites.uncertain.to_numpy(bool)] - 11.5).max() < 1
@@ -238,7 +241,9 @@ def test_texture_classes_give_zones_that_are_neither_lines_nor_empty():
 
 def test_rows_with_gaps_stay_unclassified_and_extreme_textures_are_zoned():
     table = converted(TABLE)
-    table.iloc[3, -1], table.iloc[8, 4], table.iloc[9, -2] = np.nan, np.nan, np.inf
+    table.iloc[3, -1] = np.nan
+    table.iloc[8, 4] = np.nan
+    table.iloc[9, -2] = np.inf
     table.loc[table.index[[20, 21]], TEXTURE] = [[100, 0, 0], [33, 33, 33]]
     zones = fit(table)
     assert np.flatnonzero(zones.classification.iloc[:, 1:].isna().all(axis=1)).tolist() == [3, 8, 9]
@@ -392,7 +397,8 @@ def test_an_index_that_mixes_numbers_and_text_is_saved_as_text(tmp_path):
 
 
 def test_saving_replaces_only_zones_and_only_when_asked(tmp_path, zones):
-    zones.save(path := tmp_path / "zones.zip")
+    path = tmp_path / "zones.zip"
+    zones.save(path)
     with pytest.raises(FileExistsError, match="overwrite=True"):
         zones.save(path)
     zones.with_threshold(0.9).save(path, overwrite=True)
@@ -409,7 +415,8 @@ def test_saving_replaces_only_zones_and_only_when_asked(tmp_path, zones):
 def test_damaged_and_newer_files_are_refused(tmp_path, zones):
     with pytest.raises(FileNotFoundError, match="No zones at"):
         xs.load_zones(tmp_path)
-    zones.save(path := tmp_path / "zones.zip")
+    path = tmp_path / "zones.zip"
+    zones.save(path)
     content = path.read_bytes()
     with zipfile.ZipFile(path) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}

@@ -1,75 +1,38 @@
-"""The search over numbers of components and covariance families, and the choice by BIC."""
+"""Search the numbers of components and the covariance families for the mixture with the best BIC."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING
 
 import dask
 import numpy as np
 import pandas as pd
+from dask.delayed import Delayed
 
 from xsoilcnn._core.checks import as_float, as_integer, join_names
-from xsoilcnn._core.display import axes_or_new
 from xsoilcnn._core.workers import as_one_key
-from xsoilcnn.mixtures.covariances import FAMILIES, choose_families, count_parameters, same_model
+from xsoilcnn.mixtures.bic import rank_models
+from xsoilcnn.mixtures.covariances import choose_families, count_parameters
 from xsoilcnn.mixtures.hierarchy import starting_partitions
-from xsoilcnn.mixtures.mixture import Data, Fit, Mixture, Moments, run_em
+from xsoilcnn.mixtures.mixture import CentredData, EMResult, Mixture, Moments, run_em
+from xsoilcnn.mixtures.rounding import is_thinner_than_rounding, rounding_covariance
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+# The number of components, and the covariance family.
+ModelKey = tuple[int, str]
 
-
-# Mixtures that fit the rounding of the data, and not the soil.
-#
-# SoilGrids gives pH in steps of 0.1, and a whole district may have six values. Thin components that each sit on one of
-# them beat every honest model by thousands in BIC, without ever being singular to machine precision.
-
-
-def rounding_covariance(columns: np.ndarray, groups: Iterable[list[int]] = ()) -> np.ndarray:
-    """The least covariance that (feature, row) values can resolve. It is 0 for a feature with few ties.
-
-    A normal density with less variance than step² / 2π gives one recorded value a probability above 1. The features of
-    each of `groups` were rounded together, as are the log-ratios of a texture that was judged by hand.
-    """
-    steps = np.array([_step(column[None]) for column in columns])
-    for group in groups:
-        steps[group] = np.maximum(steps[group], _step(columns[group]))
-    return np.diag(np.minimum(steps**2 / (2 * np.pi), columns.var(axis=1) / 4))
-
-
-def fits_rounding(mixture: Mixture, rounding: np.ndarray) -> bool:
-    """Whether a component is thinner than `rounding` in some direction."""
-    if mixture.n_components == 1 or not rounding.any():
-        return False
-    sizes = np.sqrt(np.einsum("kii->ki", mixture.covariances))
-    spare = (mixture.covariances - rounding) / sizes[:, :, None] / sizes[:, None, :]
-    return bool(np.linalg.eigvalsh(spare).min() < 0)
-
-
-def _step(columns: np.ndarray) -> float:
-    """The distance from the typical row's value to the next, if other rows share it. Two values are classes."""
-    from scipy.spatial import KDTree
-
-    # Arithmetic parts equal values: 20/40/40 and 19/38/38 are one texture.
-    grain = 1e-6 * columns.std(axis=1).max() or 1.0
-    distinct, counts = np.unique(np.rint(columns.T / grain) * grain, axis=0, return_counts=True)
-    if len(distinct) <= 2 or 2 * np.sum(counts == 1) > counts.sum():
-        return 0.0
-    steps = np.where(counts > 1, KDTree(distinct).query(distinct, 2)[0][:, 1], 0)
-    return float(np.median(np.repeat(steps, counts)))
-
-
-Key = tuple[int, str]
-
-HIERARCHY_ROWS = 2000
-# The start holds a covariance for each of those rows: a gigabyte at the most features.
-MAX_COMPONENTS, MAX_FEATURES = 100, 256
+MAX_COMPONENTS = 100
+# The hierarchy compares all pairs of its rows, so it is built on a sample of at most so many.
+MAX_HIERARCHY_ROWS = 2000
+# The hierarchy holds a covariance for each of its rows, which is a gigabyte at this many features.
+MAX_FEATURES = 256
 # mclust's start, and a fully sphered one. The first alone often cuts across parallel, elongated clusters.
-SPHERING = (0.5, 1.0)
-REFINED, REFINED_TOLERANCE = 5, 1e-8
-VALUES_PER_PARAMETER = 2
-GRADES = {2: "weak", 6: "positive", 10: "strong", np.inf: "very strong"}
+SPHERING_POWERS = (0.5, 1.0)
+# EM can stall several units of BIC short of its optimum, which is enough to decide between the leading models. So many
+# of them are run on to the tighter tolerance.
+N_REFINED = 5
+REFINED_TOLERANCE = 1e-8
+# With fewer data values per parameter, BIC would give each of a few rows its own component.
+MIN_VALUES_PER_PARAMETER = 2
 
 
 def search_mixtures(
@@ -79,51 +42,69 @@ def search_mixtures(
     tolerance: float = 1e-5,
     random_state: int = 42,
     rounding: np.ndarray | None = None,
-    least_rows: int = 0,
-    intervals: bool = False,
+    min_component_rows: int = 0,
+    require_intervals: bool = False,
 ) -> tuple[Mixture, pd.DataFrame]:
-    """The best mixture of finite (row, feature) values, and the BIC of each (count, family); NaN if it has no fit.
+    """Fit a mixture for each number of components and each family, and choose the one with the largest BIC.
 
-    `rounding` is the least covariance that the data resolve. By default their ties tell. Where there is a choice of
-    counts, a positive `least_rows` is what a component with a covariance of its own must win; any other must win one.
-    With `intervals`, no component of one feature may win rows on both sides of another.
+    Parameters
+    ----------
+    rows : ndarray of shape (n_rows, n_features)
+        Finite values.
+    n_components, families, tolerance, random_state
+        As in `MixtureSearch`.
+    rounding : ndarray of shape (n_features, n_features), optional
+        The least covariance that the data resolve. By default it is estimated from their ties.
+    min_component_rows : int
+        If positive, a component must be the likeliest for so many rows where covariances vary, and otherwise for one.
+        The lowest of `n_components` is exempt.
+    require_intervals : bool
+        For one feature: reject a fit in which a component is the likeliest on both sides of another.
+
+    Returns
+    -------
+    mixture : Mixture
+        The best.
+    bic : DataFrame
+        The BIC by number of components and family, with NaN where there is no acceptable fit.
     """
-    counts, names = as_counts(n_components), choose_families(families, *rows.shape)
-    if rows.shape[1] > MAX_FEATURES:
+    n_rows, n_features = rows.shape
+    counts = as_component_counts(n_components)
+    families = choose_families(families, n_rows, n_features)
+    if n_features > MAX_FEATURES:
         raise ValueError(
-            f"A mixture of {rows.shape[1]} features is past the limit of {MAX_FEATURES}. Choose fewer variables, or "
+            f"A mixture of {n_features} features is past the limit of {MAX_FEATURES}. Choose fewer variables, or "
             "reduce them to principal components, as soil_zones(pca=0.95) does."
         )
     tolerance = as_float("tol", tolerance, below=1, zero=False)
-    data = Data(rows)
-    # In sorted order, so that the order of the rows makes no difference.
-    chosen = np.lexsort(data.columns)
-    if len(chosen) > HIERARCHY_ROWS:
-        chosen = np.random.default_rng(random_state).choice(chosen, HIERARCHY_ROWS, replace=False)
-    starts = [dask.delayed(_starts)(data.columns[:, chosen], counts, power) for power in SPHERING]
-    rounding = rounding_covariance(rows.T) if rounding is None else rounding
-    fitter = as_one_key(_Fitter(data, rounding, counts[0], least_rows, intervals), "fitter")
-    by_family = dask.compute(*(fitter.fit_family(name, starts, tolerance) for name in names))
-    fits = {key: fit for own in by_family for key, fit in own.items()}
+    if rounding is None:
+        rounding = rounding_covariance(rows.T)
 
-    # EM can stall several units of BIC short of its optimum, which is enough to decide between the leaders.
-    refined: set[Key] = set()
-    while True:
-        bic = _bic_table(fits, counts, names)
-        leaders = list(ranking(bic).index[:REFINED])
-        if not leaders:
-            raise ValueError(_why_none(rows, counts, names))
+    data = CentredData(rows)
+    starts = _delayed_starts(data, counts, random_state)
+    fitter = as_one_key(_Fitter(data, rounding, counts[0], min_component_rows, require_intervals), "fitter")
+    fits: dict[ModelKey, EMResult] = {}
+    for family_fits in dask.compute(*(fitter.fit_family(family, starts, tolerance) for family in families)):
+        fits.update(family_fits)
+
+    # Refining changes the ranking, so it goes on until the best two models are both refined.
+    refined: set[ModelKey] = set()
+    while fits:
+        bic = _bic_table(fits, counts, families)
+        leaders = list(rank_models(bic).index[:N_REFINED])
         if refined.issuperset(leaders[:2]):
             return fits[leaders[0]].mixture, bic
-        due, tight = [key for key in leaders if key not in refined], min(tolerance, REFINED_TOLERANCE)
-        fits.update(zip(due, dask.compute(*(fitter.fit(key[1], fits[key].moments, tight) for key in due)), strict=True))
-        refined.update(due)
+        unrefined = {model: fits.pop(model) for model in leaders if model not in refined}
+        fits.update(_refine(fitter, unrefined, min(tolerance, REFINED_TOLERANCE)))
+        refined.update(unrefined)
+    raise ValueError(_no_fit_message(rows, counts, families))
 
 
-def as_counts(n_components: int | Iterable[int]) -> list[int]:
-    given = n_components if isinstance(n_components, Iterable) else [n_components]
+def as_component_counts(n_components: int | Iterable[int]) -> list[int]:
+    """Check one or several numbers of components, and return them sorted and without repeats."""
+    requested = n_components if isinstance(n_components, Iterable) else [n_components]
     counts = set()
-    for count in given:
+    for count in requested:
         if as_integer("A number of components", count) > MAX_COMPONENTS:
             raise ValueError(f"{count} components are past the limit of {MAX_COMPONENTS}. Try fewer, as range(1, 10).")
         counts.add(int(count))
@@ -132,76 +113,93 @@ def as_counts(n_components: int | Iterable[int]) -> list[int]:
     return sorted(counts)
 
 
-def ranking(bic: pd.DataFrame) -> pd.Series:
-    """The distinct models' BIC by (count, family), best first."""
-    entries = pd.Series(bic.to_numpy().ravel(), pd.MultiIndex.from_product([bic.index, bic.columns])).dropna()
-    repeats = pd.Series([(count, same_model(family, count)) for count, family in entries.index]).duplicated()
-    return entries[~repeats.to_numpy(bool)].sort_values(ascending=False, kind="stable")
-
-
-def grade(gap: float) -> str:
-    """The usual word for a difference in BIC (Kass and Raftery 1995).
-
-    >>> grade(1.9), grade(2), grade(7), grade(25)
-    ('weak', 'positive', 'strong', 'very strong')
-    """
-    return next(word for limit, word in GRADES.items() if gap < limit)
-
-
-def _bic_table(fits: Mapping[Key, Fit | None], counts: Sequence[int], families: Sequence[str]) -> pd.DataFrame:
-    found = {key: fit.mixture.bic for key, fit in fits.items() if fit}
-    lines = [[found.get((count, family), np.nan) for family in families] for count in counts]
-    return pd.DataFrame(lines, pd.Index(counts, name="n_components"), pd.Index(families, name="family"))
-
-
-def _starts(subset: np.ndarray, counts: Sequence[int], sphering: float) -> list[Moments]:
-    return [Moments.of(subset, labels) for labels in starting_partitions(subset.T, counts, sphering).values()]
-
-
 @dataclass(frozen=True, eq=False)
 class _Fitter:
-    """With few rows, BIC would give each a component of its own. So counts above the `fewest` must earn their place."""
+    """Runs EM on one set of data, and rejects degenerate fits. `search_mixtures` describes the options.
 
-    data: Data
+    Some checks spare a mixture of `lowest_count` components, the fewest that were asked for, so that there is a result.
+    """
+
+    data: CentredData
     rounding: np.ndarray
-    fewest: int
-    least_rows: int
-    intervals: bool
+    lowest_count: int
+    min_component_rows: int
+    require_intervals: bool
 
-    def fit(self, family: str, start: Moments, tolerance: float) -> Fit | None:
-        """None if the fit is singular, or as good as."""
-        fit = run_em(self.data, family, start, tolerance)
-        if np.isnan(fit.mixture.loglik) or fits_rounding(fit.mixture, self.rounding):
-            return None
-        must_earn = self.least_rows and len(start.counts) > self.fewest
-        if not (must_earn or self.intervals):
-            return fit
-        won = fit.mixture.membership(self.data.columns + self.data.centre[:, None]).component.astype(int)
-        sizes = np.bincount(won, minlength=len(start.counts))
-        # A wide component can take both tails, which would put clean soil in the highest zone.
-        if self.intervals and np.count_nonzero(np.diff(won[self.data.columns[0].argsort()])) >= np.count_nonzero(sizes):
-            return None
-        return None if must_earn and sizes.min() < (self.least_rows if "V" in family else 1) else fit
-
-    def fit_family(self, family: str, starts: Sequence[list[Moments]], tolerance: float) -> dict[Key, Fit]:
-        """For each count, the better of its fits."""
-        best: dict[Key, Fit] = {}
+    def fit_family(self, family: str, starts: Sequence[list[Moments]], tolerance: float) -> dict[ModelKey, EMResult]:
+        """Fit one family from all the starts, and return the likeliest fit for each number of components."""
+        best: dict[ModelKey, EMResult] = {}
         for start in chain.from_iterable(starts):
-            key = count, _ = len(start.counts), family
-            parameters = count_parameters(family, *start.means.shape)
-            if count > self.fewest and parameters * VALUES_PER_PARAMETER > self.data.columns.size:
+            n_components, n_features = start.means.shape
+            n_values_needed = MIN_VALUES_PER_PARAMETER * count_parameters(family, n_components, n_features)
+            if n_components > self.lowest_count and n_values_needed > self.data.columns.size:
                 continue
-            fit = self.fit(family, start, tolerance)
-            if fit and (key not in best or fit.mixture.loglik > best[key].mixture.loglik):
-                best[key] = fit
+            result = self.fit(family, start, tolerance)
+            if result is None:
+                continue
+            model = (n_components, family)
+            if model not in best or result.mixture.loglik > best[model].mixture.loglik:
+                best[model] = result
         return best
 
+    def fit(self, family: str, start: Moments, tolerance: float) -> EMResult | None:
+        """Run EM from one start. Return None if the fit is degenerate."""
+        result = run_em(self.data, family, start, tolerance)
+        return None if self._is_degenerate(result.mixture) else result
 
-def _why_none(rows: np.ndarray, counts: Sequence[int], families: Sequence[str]) -> str:
-    distinct = len(np.unique(rows, axis=0))
-    if distinct <= counts[0]:
+    def _is_degenerate(self, mixture: Mixture) -> bool:
+        if np.isnan(mixture.loglik) or is_thinner_than_rounding(mixture, self.rounding):
+            return True
+        must_check_sizes = self.min_component_rows > 0 and mixture.n_components > self.lowest_count
+        if not (must_check_sizes or self.require_intervals):
+            return False
+
+        labels = mixture.membership(self.data.columns + self.data.centre[:, None]).component.astype(int)
+        sizes = np.bincount(labels, minlength=mixture.n_components)
+        if self.require_intervals:
+            # A wide component can take both tails, which would put clean soil in the highest zone.
+            labels_by_value = labels[self.data.columns[0].argsort()]
+            n_intervals = 1 + np.count_nonzero(np.diff(labels_by_value))
+            if n_intervals > np.count_nonzero(sizes):
+                return True
+        min_size = self.min_component_rows if "V" in mixture.family else 1
+        return must_check_sizes and sizes.min() < min_size
+
+
+def _delayed_starts(data: CentredData, counts: Sequence[int], random_state: int) -> list[Delayed]:
+    """Return a task for each of the `SPHERING_POWERS`, which gives a start for each number of components."""
+    # Sorted, so that the order of the rows makes no difference.
+    sample = np.lexsort(data.columns)
+    if len(sample) > MAX_HIERARCHY_ROWS:
+        sample = np.random.default_rng(random_state).choice(sample, MAX_HIERARCHY_ROWS, replace=False)
+    return [dask.delayed(_starting_moments)(data.columns[:, sample], counts, power) for power in SPHERING_POWERS]
+
+
+def _starting_moments(columns: np.ndarray, counts: Sequence[int], sphering: float) -> list[Moments]:
+    partitions = starting_partitions(columns.T, counts, sphering)
+    return [Moments.from_partition(columns, labels) for labels in partitions.values()]
+
+
+def _refine(fitter: Delayed, fits: Mapping[ModelKey, EMResult], tolerance: float) -> dict[ModelKey, EMResult]:
+    """Run EM on from each of the `fits`, and return those that do not become degenerate."""
+    tasks = [fitter.fit(fit.mixture.family, fit.moments, tolerance) for fit in fits.values()]
+    results = dask.compute(*tasks)
+    return {model: result for model, result in zip(fits, results, strict=True) if result is not None}
+
+
+def _bic_table(fits: Mapping[ModelKey, EMResult], counts: Sequence[int], families: Sequence[str]) -> pd.DataFrame:
+    scores = np.full((len(counts), len(families)), np.nan)
+    for (count, family), fit in fits.items():
+        scores[counts.index(count), families.index(family)] = fit.mixture.bic
+    return pd.DataFrame(scores, pd.Index(counts, name="n_components"), pd.Index(families, name="family"))
+
+
+def _no_fit_message(rows: np.ndarray, counts: Sequence[int], families: Sequence[str]) -> str:
+    """Explain why no model could be fitted."""
+    n_distinct = len(np.unique(rows, axis=0))
+    if n_distinct <= counts[0]:
         return (
-            f"{counts[0]} component(s) need more than {counts[0]} distinct rows, and the data have {distinct}. "
+            f"{counts[0]} component(s) need more than {counts[0]} distinct rows, and the data have {n_distinct}. "
             "Ask for fewer, or give more rows."
         )
     return (
@@ -209,16 +207,3 @@ def _why_none(rows: np.ndarray, counts: Sequence[int], families: Sequence[str]) 
         f"{rows.shape[1]} features. Allow fewer components or simpler families such as 'EII', and leave out features "
         "that are constant, take few values or follow from others."
     )
-
-
-def plot_bic(bic: pd.DataFrame, ax: "Axes | None") -> "Axes":
-    """Families that differ only in volume share a colour."""
-    ax = axes_or_new(ax)
-    for family, column in bic.items():
-        pair, variable = divmod(FAMILIES.index(str(family).ljust(3, "I")), 2)
-        ax.plot(column, color=f"C{pair}", linestyle="-" if variable else "--", marker="o", markersize=3, label=family)
-    (count, family), best = next(iter(ranking(bic).items()))
-    ax.plot(count, best, "o", markersize=12, markerfacecolor="none", color="black")
-    ax.set(xlabel="Components", ylabel="BIC (larger is better)", xticks=bic.index, title=f"Best: {family} with {count}")
-    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize="small", frameon=False)
-    return ax

@@ -1,4 +1,4 @@
-"""The variable and depth that a column's or a layer's name stands for, and the choice among them."""
+"""Read the variable and the depth from the name of a column or a layer, and choose columns by them."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -9,19 +9,21 @@ from xsoilcnn._core.checks import join_names, require_known, require_unique
 from xsoilcnn.soilgrids.catalogue import PROPERTIES, depth_spelling
 from xsoilcnn.targets.transforms import TEXTURE
 
-_WITH_DEPTH = re.compile(
-    r"(.+?)\s*[|_ ]\s*(\d+\s*[-_–]\s*\d+\s*(?:cm)?)(?:_mean(?:_[15]000)?|(_q_\d+|_Q0\.\d+|_uncertainty))?",
+NAME_WITH_DEPTH = re.compile(
+    r"(?P<variable>.+?)\s*[|_ ]\s*"
+    r"(?P<depth>\d+\s*[-_–]\s*\d+\s*(?:cm)?)"
+    r"(?:_mean(?:_[15]000)?|(?P<statistic>_q_\d+|_Q0\.\d+|_uncertainty))?",
     re.DOTALL | re.IGNORECASE,
 )
-# As EnvRtype names its copies of SoilGrids' rasters.
-ALIASES = {"ph": "phh2o", "bulk_density": "bdod", "soil_carbon": "soc"}
+# SoilGrids' codes for the names that EnvRtype gives its copies of the rasters.
+SOILGRIDS_ALIASES = {"ph": "phh2o", "bulk_density": "bdod", "soil_carbon": "soc"}
 
 
 class Column(NamedTuple):
-    """`depth` is empty for a plain name, and `statistic` for a mean.
+    """A column's name and its parts. `depth` is empty for a plain name, and `statistic` is empty for a mean.
 
-    >>> Column.of("CLAY|0-5cm_mean").key, Column.of("Soil_carbon_5_15").key, Column.of("zinc").key
-    ('clay|0_5cm', 'Soil_carbon|5_15cm', 'zinc')
+    >>> [Column.from_name(name).key for name in ("CLAY|0-5cm_mean", "Soil_carbon_5_15", "zinc")]
+    ['clay|0_5cm', 'Soil_carbon|5_15cm', 'zinc']
     """
 
     name: str
@@ -31,101 +33,148 @@ class Column(NamedTuple):
 
     @classmethod
     @lru_cache(4096)
-    def of(cls, name: str) -> "Column":
-        if match := _WITH_DEPTH.fullmatch(name):
-            return cls(name, match[1], depth_spelling(match[2]), (match[3] or "").lower())
+    def from_name(cls, name: str) -> "Column":
+        """Split a name into its parts."""
+        match = NAME_WITH_DEPTH.fullmatch(name)
+        if match:
+            statistic = match["statistic"] or ""
+            return cls(name, match["variable"], depth_spelling(match["depth"]), statistic.lower())
         variable, _, depth = name.partition("|")
         return cls(name, variable.strip(), depth.strip())
 
     @property
     def key(self) -> str:
-        """The same for every spelling."""
+        """A form of the name that is the same for all its spellings."""
         variable = self.variable.lower() if self.variable.lower() in PROPERTIES else self.variable
         return f"{variable}|{self.depth}{self.statistic}" if self.depth else variable
 
     @property
     def code(self) -> str:
-        """SoilGrids' name for the variable, if it has one."""
-        return ALIASES.get(self.variable.lower(), self.variable.lower())
+        """SoilGrids' name for the variable if it has one, and otherwise the variable in lower case."""
+        return _soilgrids_code(self.variable)
 
     @property
     def divisor(self) -> int:
-        """What SoilGrids' integers are divided by; 1 for a column that is not named as one of its layers."""
+        """What SoilGrids' stored integers are divided by. It is 1 for a column not named as one of its layers."""
         if not self.depth or self.code not in PROPERTIES:
             return 1
         return 10 if self.statistic == "_uncertainty" else PROPERTIES[self.code].divisor
+
+    @property
+    def is_convertible(self) -> bool:
+        """Whether the column is named as a layer that SoilGrids stores in scaled units."""
+        return self.divisor != 1
+
+    def is_called(self, label: str) -> bool:
+        """Return whether `label` is the column's full name or its variable."""
+        return label in (self.name, self.variable)
+
+
+def parse_columns(names: Iterable[str]) -> list[Column]:
+    """Split each name into its parts."""
+    return [Column.from_name(name) for name in names]
 
 
 def choose_columns(
     names: Sequence[str], default: Sequence[str], variables: Sequence[str] | None, depths: Sequence[str] | None
 ) -> list[str]:
-    """Those of `names` that hold `variables`, or else the `default` ones, at `depths`.
+    """Return the `names` to zone: those that hold the `variables`, or else the `default` ones, at the `depths`."""
+    if variables is None:
+        chosen = _prefer_means(parse_columns(default))
+    else:
+        variables = respell(variables, names)
+        chosen = parse_columns(find_columns(names, variables, "variable"))
+    if depths is not None:
+        chosen = _select_depths(chosen, depths, variables or ())
+    if not chosen:
+        raise ValueError(f"None of {join_names(names)} is a soil property. Name those to zone with variables=.")
+    require_unique((column.key for column in chosen), "variable and depth", "Keep one column for each.")
+    return [column.name for column in chosen]
+
+
+def find_columns(names: Sequence[str], labels: Sequence[str], subject: str) -> list[str]:
+    """Return the `names` that the `labels` stand for. `subject` says what a label is, for errors.
 
     A variable stands for its means, at every depth. A column's full name stands for that column.
     """
-    variables = variables and spelled_as(variables, names)
-    if variables is None:
-        chosen = _means(map(Column.of, default))
-    else:
-        chosen = [Column.of(name) for name in columns_for(names, variables, "variable")]
-    if depths is not None:
-        wanted, present = list(map(depth_spelling, depths)), dict.fromkeys(own.depth for own in chosen if own.depth)
-        if not present:
-            raise ValueError("depths= was given, but no column is named with a depth, as 'clay|0_5cm' is.")
-        require_known(wanted, present, "depth")
-        chosen = [own for own in chosen if not own.depth or own.depth in wanted]
-        left = {label for own in chosen for label in (own.name, own.variable)}
-        if lost := [variable for variable in variables or () if variable not in left]:
-            raise ValueError(f"There is no {join_names(lost)} at {join_names(wanted)}. Add a depth, or leave it out.")
-    if not chosen:
-        raise ValueError(f"None of {join_names(names)} is a soil property. Name those to zone with variables=.")
-    require_unique((own.key for own in chosen), "variable and depth", "Keep one column for each.")
-    return [own.name for own in chosen]
+    columns = parse_columns(names)
+    labels = respell(labels, names)
+    known_variables = dict.fromkeys(column.variable for column in columns)
+    require_known((label for label in labels if label not in names), known_variables, subject)
+    matches = []
+    for label in labels:
+        matches += _prefer_means([column for column in columns if column.is_called(label)])
+    return list(dict.fromkeys(column.name for column in matches))
 
 
-def columns_for(names: Sequence[str], wanted: Sequence[str], what: str) -> list[str]:
-    """The columns that the `wanted` variables or full names stand for."""
-    columns, wanted = list(map(Column.of, names)), spelled_as(wanted, names)
-    require_known(
-        (label for label in wanted if label not in names), dict.fromkeys(own.variable for own in columns), what
-    )
-    found = (_means(own for own in columns if label in (own.name, own.variable)) for label in wanted)
-    return list(dict.fromkeys(own.name for group in found for own in group))
-
-
-def match_columns(fitted: Sequence[str], names: Iterable[str], subject: str) -> list[str]:
-    """The spelling in `names` of each `fitted` column."""
+def match_columns(fitted_names: Sequence[str], names: Iterable[str], subject: str) -> list[str]:
+    """Return the spelling in `names` of each column of a fit. `subject` says what has those names, for errors."""
     names = list(names)
-    by_key = {Column.of(name).key: name for name in names}
-    found = [name if name in names else by_key.get(Column.of(name).key) for name in fitted]
-    if absent := [name for name, own in zip(fitted, found, strict=True) if own is None]:
+    name_by_key = {column.key: column.name for column in parse_columns(names)}
+    matches = []
+    absent = []
+    for column in parse_columns(fitted_names):
+        if column.name in names:
+            matches.append(column.name)
+        elif column.key in name_by_key:
+            matches.append(name_by_key[column.key])
+        else:
+            absent.append(column.name)
+    if absent:
         raise ValueError(
             f"{subject} lacks {join_names(absent)}, which the zones were fitted on. It has {join_names(names, 30)}. "
             "Add or rename them."
         )
-    return list(map(str, found))
+    return matches
 
 
-def textures(names: Sequence[str]) -> dict[str, list[int]]:
-    """The positions of clay, sand and silt, by depth, wherever all three are there. Quantiles have no fixed sum."""
-    columns = list(map(Column.of, names))
-    at = {(own.code, own.depth): i for i, own in enumerate(columns) if not own.statistic}
-    depths = dict.fromkeys(own.depth for own in columns if all((part, own.depth) in at for part in TEXTURE))
-    return {depth: [at[part, depth] for part in TEXTURE] for depth in depths}
+def find_textures(names: Sequence[str]) -> dict[str, list[int]]:
+    """Return the positions of clay, sand and silt, for each depth that has all three.
+
+    Quantiles do not count, since they have no fixed sum.
+    """
+    columns = parse_columns(names)
+    positions = {(column.code, column.depth): i for i, column in enumerate(columns) if not column.statistic}
+    textures = {}
+    for depth in dict.fromkeys(column.depth for column in columns):
+        if all((part, depth) in positions for part in TEXTURE):
+            textures[depth] = [positions[part, depth] for part in TEXTURE]
+    return textures
 
 
-def spelled_as(wanted: Sequence[str], names: Sequence[str]) -> list[str]:
-    """Variables as the columns spell them, where only one spelling fits.
+def respell(labels: Sequence[str], names: Sequence[str]) -> list[str]:
+    """Spell each variable as the columns' `names` do, where only one of their spellings fits.
 
-    >>> spelled_as(["clay", "soc", "zinc"], ["Clay_5_15", "Soil_carbon_5_15"])
+    >>> respell(["clay", "soc", "zinc"], ["Clay_5_15", "Soil_carbon_5_15"])
     ['Clay', 'Soil_carbon', 'zinc']
     """
-    columns = list(map(Column.of, names))
-    alike = ({own.variable for own in columns if own.code == Column(label, label).code} for label in wanted)
-    return [own.pop() if len(own) == 1 else label for label, own in zip(wanted, alike, strict=True)]
+    columns = parse_columns(names)
+    respelled = []
+    for label in labels:
+        spellings = {column.variable for column in columns if column.code == _soilgrids_code(label)}
+        respelled.append(spellings.pop() if len(spellings) == 1 else label)
+    return respelled
 
 
-def _means(columns: Iterable[Column]) -> list[Column]:
-    """Without the quantiles, unless there is nothing else."""
-    columns = list(columns)
-    return [own for own in columns if not own.statistic] or columns
+def _soilgrids_code(variable: str) -> str:
+    return SOILGRIDS_ALIASES.get(variable.lower(), variable.lower())
+
+
+def _prefer_means(columns: list[Column]) -> list[Column]:
+    """Leave out the quantiles, unless there is nothing else."""
+    means = [column for column in columns if not column.statistic]
+    return means or columns
+
+
+def _select_depths(columns: list[Column], depths: Sequence[str], variables: Sequence[str]) -> list[Column]:
+    """Keep the columns that lie at one of the `depths` or have no depth. Each of the `variables` must keep one."""
+    wanted = [depth_spelling(depth) for depth in depths]
+    present = dict.fromkeys(column.depth for column in columns if column.depth)
+    if not present:
+        raise ValueError("depths= was given, but no column is named with a depth, as 'clay|0_5cm' is.")
+    require_known(wanted, present, "depth")
+    kept = [column for column in columns if not column.depth or column.depth in wanted]
+    lost = [variable for variable in variables if not any(column.is_called(variable) for column in kept)]
+    if lost:
+        raise ValueError(f"There is no {join_names(lost)} at {join_names(wanted)}. Add a depth, or leave it out.")
+    return kept

@@ -6,19 +6,23 @@ from typing import Any, Literal
 
 from xsoilcnn._core.checks import as_float, as_integer, as_names, require_choice
 from xsoilcnn.cube.predictors import ABSURD
-from xsoilcnn.mixtures.search import as_counts
+from xsoilcnn.mixtures.search import as_component_counts
 
 Nodata = float | Literal["auto"] | None
 Direction = Literal["high", "low"]
 
-PCA_SHARE = 0.95
-# Of a zone with its own covariance. A few sites that happen to lie close would otherwise be one.
-MIN_SITES = 6
+# The share of the variance that pca=True keeps.
+DEFAULT_PCA_SHARE = 0.95
+# A zone with its own covariance needs so many sites. A few that happen to lie close would otherwise be one.
+MIN_ZONE_SITES = 6
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The arguments of `soil_zones`, so that ``soil_zones(table, **vars(zones.settings))`` repeats it."""
+    """The arguments of `soil_zones`, so that ``soil_zones(table, **vars(zones.settings))`` repeats the call.
+
+    The fields' names are keys of the zones file.
+    """
 
     id: str | None
     variables: tuple[str, ...] | None
@@ -38,30 +42,58 @@ class Settings:
     random_state: int
 
     @classmethod
-    def of(cls, **given: Any) -> "Settings":
+    def from_arguments(cls, **arguments: Any) -> "Settings":
+        """Check a value for each field, as a user or a file gives it, and convert it to the field's type."""
         for name in ("variables", "depths", "families", "order_by"):
-            given[name] = None if given[name] is None else as_names(given[name])
-            if given[name] == ():
-                raise ValueError(f"{name} is empty. Name at least one, or leave it out.")
+            arguments[name] = _as_optional_names(name, arguments[name])
         for name in ("convert_units", "texture", "scale"):
-            require_choice(name, given[name], (True, False))
-            given[name] = bool(given[name])
-        require_choice("direction", given["direction"], ("high", "low"))
-        pca, nodata = given["pca"], given["nodata"]
-        pca = PCA_SHARE if pca is True else None if pca is False else pca
-        if not (pca is None or (isinstance(pca, Real) and 0 < float(pca) <= 1)):
-            raise ValueError(f"pca must be a share of the variance, above 0 and up to 1, or None; not {pca!r}.")
-        if not (isinstance(nodata, Real) or nodata in ("auto", None)):
-            raise ValueError(f"nodata must be a number, 'auto' or None, not {nodata!r}.")
-        if isinstance(nodata, Real):
-            nodata = float(nodata) if abs(float(nodata)) < ABSURD else None
-        given |= {
-            "n_components": tuple(as_counts(given["n_components"])),
-            "log": as_names(given["log"]),
-            "pca": pca and float(pca),
-            "nodata": nodata,
-            "threshold": as_float("threshold", given["threshold"], below=1, zero=False),
-            "sample_size": as_integer("sample_size", given["sample_size"], 2),
-            "random_state": as_integer("random_state", given["random_state"], 0),
-        }
-        return cls(**given)
+            require_choice(name, arguments[name], (True, False))
+            arguments[name] = bool(arguments[name])
+        require_choice("direction", arguments["direction"], ("high", "low"))
+        arguments.update(
+            pca=_as_pca_share(arguments["pca"]),
+            nodata=_as_nodata(arguments["nodata"]),
+            n_components=tuple(as_component_counts(arguments["n_components"])),
+            log=as_names(arguments["log"]),
+            threshold=as_float("threshold", arguments["threshold"], below=1, zero=False),
+            sample_size=as_integer("sample_size", arguments["sample_size"], 2),
+            random_state=as_integer("random_state", arguments["random_state"], 0),
+        )
+        return cls(**arguments)
+
+    def resolve_conversion(self, convert_units: bool | None) -> bool | None:
+        """Return whether to convert the units of new data, or None if their values are to decide.
+
+        Unless the caller asks for it, nothing is converted for zones that were fitted with ``convert_units=False``.
+        """
+        if convert_units is None and not self.convert_units:
+            return False
+        return convert_units
+
+
+def _as_optional_names(argument: str, value: Any) -> tuple[str, ...] | None:
+    if value is None:
+        return None
+    names = as_names(value)
+    if not names:
+        raise ValueError(f"{argument} is empty. Name at least one, or leave it out.")
+    return names
+
+
+def _as_pca_share(pca: Any) -> float | None:
+    if pca is None or pca is False:
+        return None
+    if pca is True:
+        return DEFAULT_PCA_SHARE
+    if not (isinstance(pca, Real) and 0 < float(pca) <= 1):
+        raise ValueError(f"pca must be a share of the variance, above 0 and up to 1, or None; not {pca!r}.")
+    return float(pca)
+
+
+def _as_nodata(nodata: Any) -> Nodata:
+    if isinstance(nodata, Real):
+        # NaN and absurdly large values are missing in any case.
+        return float(nodata) if abs(float(nodata)) < ABSURD else None
+    if nodata not in ("auto", None):
+        raise ValueError(f"nodata must be a number, 'auto' or None, not {nodata!r}.")
+    return nodata

@@ -1,4 +1,4 @@
-"""A user's table of sites: its ids, places and soil properties."""
+"""Read a user's table of sites: its ids, places and soil properties."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,61 +13,129 @@ from xsoilcnn.tables.coordinates import find_text_geometry, place_columns, read_
 from xsoilcnn.tables.files import TableSource, read_table
 from xsoilcnn.tables.names import COORDINATE_NAMES, coordinate_pairs, named_columns, plain, require_column
 
-ID_NAMES = ("env", "environmental_unit", "id", "site", "site_id")
-RESULTS = ("zone", "max_posterior", "uncertainty", "uncertain")
+USUAL_ID_NAMES = ("env", "environmental_unit", "id", "site", "site_id")
+# The columns of `SoilZones.classification`.
+RESULT_COLUMNS = ("zone", "max_posterior", "uncertainty", "uncertain")
 
 
 @dataclass(frozen=True, eq=False)
 class SiteTable:
-    """`ids` has the table's index and its id column, if any. `places` has x and y under their own names, if any."""
+    """A table with a row per site.
+
+    Attributes
+    ----------
+    table : DataFrame
+        All columns but geometries.
+    ids : DataFrame
+        The table's index, with its id column if it has one.
+    places : DataFrame
+        The x and y coordinates under the names that the table gives them, or no columns.
+    """
 
     table: pd.DataFrame
     ids: pd.DataFrame
     places: pd.DataFrame
 
     @classmethod
-    def read(cls, source: TableSource, id: str | None, needs_id: bool = True, names: Sequence[str] = ()) -> "SiteTable":
-        given = read_table(source, [id, *ID_NAMES], "sites")
-        # Without names, any column may be zoned.
-        wanted = [id, *(names or (str(name).strip() for name in given.columns[given.columns.duplicated()]))]
-        given = named_columns(given, wanted)
-        by_spelling = {plain(name): name for name in given.columns}
-        if id is None or not (needs_id or id in given):
-            id = next((by_spelling[name] for name in map(plain, ID_NAMES) if name in by_spelling), None)
-        table = pd.DataFrame(given.loc[:, given.dtypes != "geometry"])
-        table.attrs = given.attrs
-        if id is not None:
-            _require_ids(table, id)
-        places = _read_places(given, table)
-        return cls(table, without_file_rows(table[[id] if id else []]), without_file_rows(places))
+    def read(
+        cls, source: TableSource, id_column: str | None, needs_id: bool = True, names: Sequence[str] = ()
+    ) -> "SiteTable":
+        """Read a DataFrame or a file.
+
+        Parameters
+        ----------
+        source : DataFrame or path
+        id_column : str or None
+            With None, it is the first of the `USUAL_ID_NAMES` that the table has, if any.
+        needs_id : bool
+            Whether a table without `id_column` is an error. If not, the usual names are tried.
+        names : sequence of str
+            The columns that will be used, if they are known.
+        """
+        raw = read_table(source, [id_column, *USUAL_ID_NAMES], "sites")
+        if not names:
+            # Any column may be zoned, so a repeated name matters wherever it is.
+            names = [str(name).strip() for name in raw.columns[raw.columns.duplicated()]]
+        raw = named_columns(raw, [id_column, *names])
+        table = pd.DataFrame(raw.loc[:, raw.dtypes != "geometry"])
+        table.attrs = raw.attrs
+
+        if id_column is None or (not needs_id and id_column not in raw):
+            id_column = _find_id_column(raw)
+        if id_column is not None:
+            _require_unique_ids(table, id_column)
+        ids = table[[id_column] if id_column else []]
+        places = _read_places(raw, table)
+        return cls(table, without_file_rows(ids), without_file_rows(places))
 
     @property
-    def properties(self) -> list[str]:
-        """The columns that are zoned by default: a wide table's layers, or else all but ids and places."""
-        if wide := [name for name in self.table.columns if "|" in name]:
-            return wide
-        reserved = set(map(plain, [*ID_NAMES, *RESULTS, *np.ravel(COORDINATE_NAMES), *self.ids]))
-        reserved |= set(map(plain, place_columns(self.table)))
-        return [name for name, column in self.table.items() if plain(name) not in reserved and not _counts_rows(column)]
+    def default_columns(self) -> list[str]:
+        """The columns that are zoned by default: those named ``property|depth``, or else all but ids and places."""
+        with_depth = [name for name in self.table.columns if "|" in name]
+        if with_depth:
+            return with_depth
+        reserved = [
+            *USUAL_ID_NAMES,
+            *RESULT_COLUMNS,
+            *np.ravel(COORDINATE_NAMES),
+            *self.ids,
+            *place_columns(self.table),
+        ]
+        reserved_spellings = {plain(name) for name in reserved}
+        return [
+            name
+            for name, column in self.table.items()
+            if plain(name) not in reserved_spellings and not _is_row_counter(column)
+        ]
 
     def values(self, names: Sequence[str]) -> np.ndarray:
-        """As (column, row)."""
+        """Return the named columns as numbers, of shape (n_columns, n_rows)."""
         try:
             return np.array([numeric_column(self.table, name, "variable") for name in names])
         except ValueError as error:
             raise ValueError(f"{error} If it is no soil property, name those that are with variables=.") from None
 
 
-def _read_places(given: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
-    """From the geometry of `given`, or else the usual columns of `table`, or one of WKT. Zones need no places."""
-    pair = list(next(iter(coordinate_pairs(table.columns)), ()))
-    geometry = given.geometry if getattr(given, "active_geometry_name", None) else None
-    if geometry is None and not pair:
+def _find_id_column(table: pd.DataFrame) -> str | None:
+    """Return the column that has the first of the usual names for ids, in any spelling."""
+    name_by_spelling = {plain(name): name for name in table.columns}
+    for usual_name in USUAL_ID_NAMES:
+        if plain(usual_name) in name_by_spelling:
+            return name_by_spelling[plain(usual_name)]
+    return None
+
+
+def _require_unique_ids(table: pd.DataFrame, id_column: str) -> None:
+    require_column(table, id_column, "id column")
+    if id_column in RESULT_COLUMNS:
+        raise ValueError(f"The id column cannot be called {id_column!r}, as a column of the result is. Rename it.")
+    ids = as_text(table[id_column])
+    repeated = ids[ids.duplicated() & (ids != "")].unique()
+    if len(repeated):
+        raise ValueError(
+            f"The id column {id_column!r} has duplicate ids: {join_names(repeated)}. Give each row its own, name "
+            "another column with id=, or drop the column to go by the rows' order."
+        )
+
+
+def _read_places(raw: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
+    """Return the sites' coordinates. Zones need none, so what cannot be read is NaN, and no error.
+
+    They come from the geometry of `raw`, or else from the usual coordinate columns of `table`, or else from its WKT.
+    """
+    pairs = list(coordinate_pairs(table.columns))
+    pair = list(pairs[0]) if pairs else []
+    geometry = None
+    if getattr(raw, "active_geometry_name", None):
+        geometry = raw.geometry
+    elif not pair:
         geometry = find_text_geometry(table)
+
     if geometry is not None:
         west, south, east, north = geometry.bounds.to_numpy().T
-        pair = ["lon", "lat"] if geometry.crs and geometry.crs.is_geographic else ["x", "y"]
-        return pd.DataFrame(np.column_stack([west + east, south + north]) / 2, table.index, pair)
+        centres = np.column_stack([west + east, south + north]) / 2
+        is_geographic = geometry.crs and geometry.crs.is_geographic
+        return pd.DataFrame(centres, table.index, ["lon", "lat"] if is_geographic else ["x", "y"])
     if pair and "lat" in pair[1].lower():
         x, y = pair
         with suppress(ValueError):
@@ -75,19 +143,8 @@ def _read_places(given: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
     return table[pair].apply(pd.to_numeric, errors="coerce").astype(np.float64)
 
 
-def _require_ids(table: pd.DataFrame, id: str) -> None:
-    require_column(table, id, "id column")
-    if id in RESULTS:
-        raise ValueError(f"The id column cannot be called {id!r}, as a column of the result is. Rename it.")
-    text = as_text(table[id])
-    if len(repeated := text[text.duplicated() & (text != "")].unique()):
-        raise ValueError(
-            f"The id column {id!r} has duplicate ids: {join_names(repeated)}. "
-            "Give each row its own, name another column "
-            "with id=, or drop the column to go by the rows' order."
-        )
-
-
-def _counts_rows(column: pd.Series) -> bool:
-    """As an index that was saved with the table does."""
-    return column.dtype.kind in "iu" and len(column) > 3 and column.iloc[0] in (0, 1) and (column.diff()[1:] == 1).all()
+def _is_row_counter(column: pd.Series) -> bool:
+    """Return whether a column counts up from 0 or 1, as an index that was saved with the table does."""
+    if column.dtype.kind not in "iu" or len(column) <= 3:
+        return False
+    return column.iloc[0] in (0, 1) and (column.diff()[1:] == 1).all()
