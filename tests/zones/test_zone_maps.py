@@ -17,6 +17,7 @@ from scipy.spatial import KDTree
 import xsoilcnn as xs
 from tests.helpers import forbid_computing, make_cube, make_points, on_grid, quick_fit
 from tests.zoning import QUICK, soil_cube, wide_table
+from xsoilcnn.bands.band_kinds import BAND_KINDS
 from xsoilcnn.geo.coordinates import GridCoords
 from xsoilcnn.zones.sampling import even_sample
 
@@ -31,7 +32,7 @@ def zones():
 
 def sample_of(cube, size, chunks=-1, seed=0):
     stack = da.from_array(cube.to_dataarray().values[None], (1, -1, chunks, chunks))
-    return even_sample(stack, GridCoords.of(cube).grid, size, seed)
+    return even_sample(stack, GridCoords.from_xarray(cube).grid, size, seed)
 
 
 def test_a_fitted_result_maps_lazily_in_either_units(zones):
@@ -156,6 +157,13 @@ def test_a_predicted_contaminant_is_zoned_by_its_estimate():
     np.testing.assert_array_equal(maps.zone.notnull(), cadmium.aoa == 1)
     by_zone = cadmium.ensemble_median.groupby(maps.zone)
     assert (by_zone.max().values[:-1] < by_zone.min().values[1:]).all()
+
+
+def test_no_kind_of_band_is_zoned_beside_the_estimate():
+    layer = CUBE["soc|0_5cm"]
+    names = [*(kind.name for kind in BAND_KINDS), "pi50_upper_knndm", "expected_error", "finished"]
+    maps = xr.Dataset(dict.fromkeys(names, layer)).assign(distance=CUBE["phh2o|0_5cm"])
+    assert list(xs.soil_zones(maps, n_components=1).values) == ["ensemble_median", "distance"]
 
 
 def test_zones_export_and_plot_north_up(zones, tmp_path, ax):

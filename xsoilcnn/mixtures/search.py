@@ -10,7 +10,7 @@ import pandas as pd
 from dask.delayed import Delayed
 
 from xsoilcnn._core.checks import as_float, as_integer, join_names
-from xsoilcnn._core.workers import as_one_key
+from xsoilcnn._core.workers import as_shared_task
 from xsoilcnn.mixtures.bic import rank_models
 from xsoilcnn.mixtures.covariances import choose_families, count_parameters
 from xsoilcnn.mixtures.hierarchy import starting_partitions
@@ -82,7 +82,7 @@ def search_mixtures(
 
     data = CentredData(rows)
     starts = _delayed_starts(data, counts, random_state)
-    fitter = as_one_key(_Fitter(data, rounding, counts[0], min_component_rows, require_intervals), "fitter")
+    fitter = as_shared_task(_Fitter(data, rounding, counts[0], min_component_rows, require_intervals), "fitter")
     fits: dict[ModelKey, EMResult] = {}
     for family_fits in dask.compute(*(fitter.fit_family(family, starts, tolerance) for family in families)):
         fits.update(family_fits)

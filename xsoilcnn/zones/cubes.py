@@ -1,12 +1,12 @@
 """Read a cube or a predicted map as the layers of a zoning."""
 
-import re
 from collections.abc import Sequence
 
 import dask.array as da
 import xarray as xr
 
 from xsoilcnn._core.checks import join_names
+from xsoilcnn.bands.band_kinds import starts_with_band_name
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.predictors import is_categorical
 from xsoilcnn.cube.tiles import choose_tile
@@ -17,10 +17,8 @@ from xsoilcnn.zones.columns import parse_columns
 TILE_SHAPE = (512, 1024)
 # A predicted map's estimate is the first of these bands that it has.
 ESTIMATE_BANDS = ("ensemble_median", "ensemble_mean", "smeared_mean")
-# The bands of a predicted map. Of these, only the estimate is zoned by default.
-MAP_BANDS = re.compile(
-    r"(ensemble|smeared|pi\d\w*|di|aoa)(_.+)?|lpd|valid_mask|unseen_classes|expected_error|finished", re.DOTALL
-)
+# What a predicted map may hold beside the bands of `BAND_KINDS`: an error profile's layer, and a partial store's mask.
+OTHER_MAP_LAYERS = ("expected_error", "finished")
 
 
 class SoilLayers:
@@ -51,7 +49,7 @@ class SoilLayers:
             if name not in parts:
                 split_cube = _replace_band(split_cube, name, parts)
                 self._variables_of_band[name] = [column.variable for column in parse_columns(parts)]
-            is_map_band = estimate is not None and MAP_BANDS.fullmatch(name)
+            is_map_band = estimate is not None and (starts_with_band_name(name) or name in OTHER_MAP_LAYERS)
             if name == estimate or not (is_map_band or is_categorical(cube[name].attrs)):
                 self.default_names += parts
         self.layers = unsplit if split_cube is cube else Layers(split_cube, declared_only=True)

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from xsoilcnn._core.checks import join_names
-from xsoilcnn._core.workers import as_one_key
+from xsoilcnn._core.workers import as_shared_task
 from xsoilcnn.cube.predictors import flag_attributes
 from xsoilcnn.cube.tiles import map_tiles
 from xsoilcnn.zones.classifier import FIRST_POSTERIOR_PLANE, UNCERTAINTY_PLANE, ZONE_PLANE, Classifier
@@ -50,7 +50,7 @@ def _lazy_map(cube: xr.Dataset, classifier: Classifier, convert: bool | None) ->
         coords.grid,
         halo,
         classifier.n_planes,
-        classifier=as_one_key(classifier, "zones"),
+        classifier=as_shared_task(classifier, "zones"),
         convert=convert,
     )
     planes = coords.flip(planes[0])

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from xsoilcnn._core.display import aspect_at, axes_or_new, escape_mathtext, format_number
+from xsoilcnn._core.display import aspect_at_latitude, axes_or_new, escape_mathtext, format_number
 from xsoilcnn.geo.coordinates import GridCoords
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def plot_raster(maps: xr.Dataset, n_zones: int, ax: "Axes | None") -> "Axes":
     if "zone" not in getattr(maps, "data_vars", ()) or maps.sizes.get("zone_number", n_zones) != n_zones:
         raise ValueError("maps is not a map of these zones. Give the whole result of cube.dsm.zones(zones).")
     ax = axes_or_new(ax)
-    coords = GridCoords.of(maps)
+    coords = GridCoords.from_xarray(maps)
     west, south, east, north = coords.grid.bounds
     stride = math.ceil(max(coords.grid.shape) / MAX_DRAWN_SIDE)
     thinned = maps["zone"].transpose(*coords.dims)[::stride, ::stride]
@@ -92,6 +92,6 @@ def _zone_colours(n_zones: int) -> dict[str, Any]:
 def _label_map(ax: "Axes", artist: "ScalarMappable", n_zones: int, xy_names: Sequence[Any], latitude: float) -> None:
     """Add the labels and the colour bar, and set the aspect for this `latitude`, which is 0 for a projected map."""
     xlabel, ylabel = (escape_mathtext(str(name)) for name in xy_names)
-    ax.set(xlabel=xlabel, ylabel=ylabel, title="Soil zones", aspect=aspect_at(latitude))
+    ax.set(xlabel=xlabel, ylabel=ylabel, title="Soil zones", aspect=aspect_at_latitude(latitude))
     ax.locator_params(nbins=5)
     ax.figure.colorbar(artist, ax=ax, ticks=range(1, n_zones + 1), label="Zone")

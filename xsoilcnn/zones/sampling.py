@@ -12,7 +12,7 @@ import dask
 import dask.array as da
 import numpy as np
 
-from xsoilcnn._core.workers import chunk_edges, merged_in_tree
+from xsoilcnn._core.workers import chunk_edges, merge_in_tree
 from xsoilcnn.geo.grid import Grid
 
 # Takes values of shape (n_layers, n_cells), and returns the layers that a cell must have, with NaN for what is missing.
@@ -56,7 +56,7 @@ def even_sample(stack: da.Array, grid: Grid, size: int, seed: int, mask: Mask | 
         )
         candidates.append(dask.delayed(find_candidates)(chunk))
 
-    _, rows, columns, *values = merged_in_tree(partial(_keep_lowest_ranks, size), candidates).compute()
+    _, rows, columns, *values = merge_in_tree(partial(_keep_lowest_ranks, size), candidates).compute()
     x, y = grid.centres(rows, columns)
     return np.array([x, y, *values])[:, np.lexsort([columns, rows])]
 

@@ -11,7 +11,7 @@ from xsoilcnn._core.checks import join_names
 from xsoilcnn.tables.cells import as_text, numeric_column, without_file_rows
 from xsoilcnn.tables.coordinates import find_text_geometry, place_columns, read_angles
 from xsoilcnn.tables.files import TableSource, read_table
-from xsoilcnn.tables.names import COORDINATE_NAMES, coordinate_pairs, named_columns, plain, require_column
+from xsoilcnn.tables.names import COORDINATE_NAMES, coordinate_pairs, normalise_name, require_column, tidy_column_names
 
 USUAL_ID_NAMES = ("env", "environmental_unit", "id", "site", "site_id")
 # The columns of `SoilZones.classification`.
@@ -56,7 +56,7 @@ class SiteTable:
         if not names:
             # Any column may be zoned, so a repeated name matters wherever it is.
             names = [str(name).strip() for name in raw.columns[raw.columns.duplicated()]]
-        raw = named_columns(raw, [id_column, *names])
+        raw = tidy_column_names(raw, [id_column, *names])
         table = pd.DataFrame(raw.loc[:, raw.dtypes != "geometry"])
         table.attrs = raw.attrs
 
@@ -81,11 +81,11 @@ class SiteTable:
             *self.ids,
             *place_columns(self.table),
         ]
-        reserved_spellings = {plain(name) for name in reserved}
+        reserved_spellings = {normalise_name(name) for name in reserved}
         return [
             name
             for name, column in self.table.items()
-            if plain(name) not in reserved_spellings and not _is_row_counter(column)
+            if normalise_name(name) not in reserved_spellings and not _is_row_counter(column)
         ]
 
     def values(self, names: Sequence[str]) -> np.ndarray:
@@ -98,10 +98,10 @@ class SiteTable:
 
 def _find_id_column(table: pd.DataFrame) -> str | None:
     """Return the column that has the first of the usual names for ids, in any spelling."""
-    name_by_spelling = {plain(name): name for name in table.columns}
+    name_by_spelling = {normalise_name(name): name for name in table.columns}
     for usual_name in USUAL_ID_NAMES:
-        if plain(usual_name) in name_by_spelling:
-            return name_by_spelling[plain(usual_name)]
+        if normalise_name(usual_name) in name_by_spelling:
+            return name_by_spelling[normalise_name(usual_name)]
     return None
 
 
