@@ -211,14 +211,16 @@ def _find_overshoots(
     means: Mapping[str, np.ndarray], ranges: Mapping[str, tuple[float, float]]
 ) -> dict[str, np.ndarray]:
     """For each property, mark the profiles that have a mean outside its range."""
-    overshoots = {}
+    overshoots: dict[str, np.ndarray] = {}
     for name, values in means.items():
         lower, upper = ranges[name]
-        overshoots[name] = ((values < lower) | (values > upper)).any(axis=1)
+        overshoots[name] = np.asarray(((values < lower) | (values > upper)).any(axis=1))
     # Sand, silt and clay keep their sum only if they are averaged alike.
     texture = [name for name in means if name.lower() in TEXTURE]
     in_any_part = np.logical_or.reduce([overshoots[name] for name in texture])
-    return overshoots | dict.fromkeys(texture, in_any_part)
+    for name in texture:
+        overshoots[name] = in_any_part
+    return overshoots
 
 
 def _common_thickness(means: Mapping[str, np.ndarray], covered: Mapping[str, np.ndarray]) -> np.ndarray:
