@@ -30,7 +30,8 @@ def test_a_folder_opens_lazily_with_names_nodata_and_packing(tmp_path):
     stored = np.arange(20, dtype="int16").reshape(4, 5)
     write_tif(tmp_path / "Rain fall.TIF", stored, nodata=7, scales=(0.5,))
     with rasterio.open(tmp_path / "Rain fall.TIF", "r+") as raster:
-        raster.offsets, raster.units = (100,), ("mm",)
+        raster.offsets = (100,)
+        raster.units = ("mm",)
     write_tif(tmp_path / "stack.tif", np.stack([stored, -stored]))
     (tmp_path / "._stack.tif").write_text("left by macOS")
     (tmp_path / "notes.txt").write_text("not a raster")
@@ -56,7 +57,8 @@ def test_a_mask_band_counts_as_nodata(tmp_path):
 def test_netcdf_and_zarr_keep_values_crs_and_classes(tmp_path, cube, name):
     cube.elevation[0, 0] = np.nan
     cube.elevation.encoding |= {"dtype": "int16", "scale_factor": 0.1, "add_offset": 300.0, "_FillValue": -32768}
-    cube.to_netcdf(tmp_path / name) if name.endswith(".nc") else cube.to_zarr(tmp_path / name)
+    write = cube.to_netcdf if name.endswith(".nc") else cube.to_zarr
+    write(tmp_path / name)
     with forbid_computing():
         opened = xs.open_predictors(tmp_path / name)
     assert opened.rio.crs == UTM

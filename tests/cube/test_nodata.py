@@ -21,7 +21,8 @@ def test_a_sea_far_from_the_points_is_neither_mapped_nor_summed(cube, code):
     model = quick_fit(cube, make_points(cube.isel(x=slice(16, None))), model=Ridge(), units="t/ha")
     is_sea = cube.x < cube.x[10]
     coded, clean = (cube.assign(ndvi=cube.ndvi.where(~is_sea, fill)) for fill in (code, np.nan))
-    maps, expected = coded.dsm.predict(model, tile_size=8), clean.dsm.predict(model)
+    maps = coded.dsm.predict(model, tile_size=8)
+    expected = clean.dsm.predict(model)
     assert_same_map(maps, expected)
     region = shapely.box(*cube.rio.bounds())
     assert maps.dsm.totals(region, model).total.item() == pytest.approx(expected.dsm.totals(region, model).total.item())

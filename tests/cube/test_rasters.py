@@ -191,7 +191,7 @@ def test_groups_of_a_netcdf_file_and_time_under_another_name(tmp_path):
     assert cube.indexes["time"].equals(days)
 
 
-def legend(path, kind):
+def write_with_legend(path, kind):
     codes = [11, 21, 41]
     write_tif(path, np.resize(np.uint8(codes), (12, 15)))
     side_file = '<PAMDataset><PAMRasterBand band="1">{}</PAMRasterBand></PAMDataset>'.format
@@ -208,10 +208,10 @@ def legend(path, kind):
         path.with_suffix(".tif.aux.xml").write_text(side_file(names), "utf-8")
     else:
         fields = "".join(
-            f'<FieldDefn index="{at}"><Name>{name}</Name><Type>{2 * at}</Type><Usage>0</Usage></FieldDefn>'
-            for at, name in enumerate(["value", "cover"])
+            f'<FieldDefn index="{index}"><Name>{name}</Name><Type>{2 * index}</Type><Usage>0</Usage></FieldDefn>'
+            for index, name in enumerate(["value", "cover"])
         )
-        rows = "".join(f'<Row index="{at}"><F>{code}</F><F>c{code}</F></Row>' for at, code in enumerate(codes))
+        rows = "".join(f'<Row index="{index}"><F>{code}</F><F>c{code}</F></Row>' for index, code in enumerate(codes))
         table = f"<GDALRasterAttributeTable>{fields}{rows}</GDALRasterAttributeTable>"
         path.with_suffix(".tif.aux.xml").write_text(side_file(table))
     return path
@@ -219,7 +219,7 @@ def legend(path, kind):
 
 @pytest.mark.parametrize("kind", ["colours", "Esri's names", "categories", "attributes", "ramp", "Esri's counts"])
 def test_a_legend_marks_classes_and_a_ramp_does_not(tmp_path, kind):
-    path = legend(tmp_path / "cover.tif", kind)
+    path = write_with_legend(tmp_path / "cover.tif", kind)
     finer = on_grid({"a": np.zeros((20, 20))}, cell=50)
     blended = not np.isin(xs.open_predictors(tmp_path, like=finer).cover, [11, 21, 41]).all()
     assert blended == (kind in {"ramp", "Esri's counts"})
@@ -363,7 +363,8 @@ def test_a_saved_layer_with_the_range_of_its_source_is_refused_until_that_is_set
 
 def test_packed_axes_and_multiples_of_a_unit(tmp_path):
     cube = CLEAN.assign_coords(x=CLEAN.x.values / 100, y=CLEAN.y.values / 100)
-    cube.x.attrs["units"], cube.y.attrs["units"] = "100 m", "100meters"
+    cube.x.attrs["units"] = "100 m"
+    cube.y.attrs["units"] = "100meters"
     packed = {axis: {"dtype": "int32", "scale_factor": 0.5, "_FillValue": -1} for axis in "xy"}
     cube.to_netcdf(tmp_path / "a.nc", encoding=packed)
     assert_on_clean_grid(xs.open_predictors(tmp_path / "a.nc"))

@@ -14,7 +14,7 @@ from xsoilcnn._core.checks import join_names
 from xsoilcnn.geo.geodesy import densify, polygon_area
 from xsoilcnn.geo.grid import EDGE_TOLERANCE, LONGITUDE_SHIFTS, Grid, GridSlice, transformer
 from xsoilcnn.tables.files import read_shapes
-from xsoilcnn.tables.names import named_columns, require_column
+from xsoilcnn.tables.names import require_column, tidy_column_names
 
 # Larger coordinates cannot be degrees, in whichever range the longitudes are written.
 MAX_DEGREES = 720
@@ -104,7 +104,7 @@ def _read_regions(source: Any, crs: CRS, label: str | None) -> Any:
         raise ValueError(f"The regions' coordinates are too large for their CRS, {regions.crs.name}. Correct the CRS.")
     if label is not None:
         table = regions if isinstance(regions, gpd.GeoDataFrame) else regions.to_frame()
-        table = named_columns(table, [label])
+        table = tidy_column_names(table, [label])
         require_column(table, label, "label column")
         return table.set_index(label).geometry
     if regions.index.names == [None]:
