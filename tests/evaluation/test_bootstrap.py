@@ -45,10 +45,11 @@ def test_the_bootstrap_against_a_plain_loop():
     members = [np.flatnonzero(blocks == block) for block in range(40)]
     draws = [np.concatenate([members[i] for i in rng.integers(40, size=40)]) for _ in range(2000)]
     for name in ["mae", "rmse", "ccc", "bias"]:
-        metric, line = xs.metrics.METRICS[name], table.loc["point", name]
+        metric = xs.metrics.METRICS[name]
+        row = table.loc["point", name]
         loop = [metric(observed[rows], first[rows]) - metric(observed[rows], second[rows]) for rows in draws]
-        assert line.estimate == pytest.approx(metric(observed, first) - metric(observed, second))
-        assert [line.lower, line.upper] == pytest.approx(np.quantile(loop, [0.025, 0.975]), abs=0.25 * np.std(loop))
+        assert row.estimate == pytest.approx(metric(observed, first) - metric(observed, second))
+        assert [row.lower, row.upper] == pytest.approx(np.quantile(loop, [0.025, 0.975]), abs=0.25 * np.std(loop))
     gaps = abs(first - observed) - abs(second - observed)
     by_block = np.array([gaps[rows].mean() for rows in members])
     assert table.loc["group", "mae"][["estimate", "share_better"]].tolist() == pytest.approx(
@@ -59,8 +60,10 @@ def test_the_bootstrap_against_a_plain_loop():
 
 def test_effective_n_runs_from_the_blocks_to_the_points():
     rng = np.random.default_rng(0)
-    observed, blocks = rng.normal(size=1000), np.arange(1000) // 20
-    alike, apart = observed + rng.normal(size=50)[blocks], observed + rng.normal(size=1000)
+    observed = rng.normal(size=1000)
+    blocks = np.arange(1000) // 20
+    alike = observed + rng.normal(size=50)[blocks]
+    apart = observed + rng.normal(size=1000)
     assert xs.block_bootstrap(observed, alike, blocks).n_effective["point", "bias"] == pytest.approx(50, rel=0.15)
     assert xs.block_bootstrap(observed, apart, blocks).n_effective["point", "bias"] > 650
 
@@ -100,12 +103,12 @@ def test_the_correlogram_against_all_pairs_and_permutations(ax, crs):
     result = xs.correlogram(x, y, values, crs=crs, edges_km=[0, 100, 300, 600, 5000, 6000])
     z = values - values.mean()
     shuffled = rng.permuted(np.tile(z, (3000, 1)), axis=1)
-    for edges, line in result.table[:-1].iterrows():
+    for edges, row in result.table[:-1].iterrows():
         pairs = (km >= edges.left) & (km < edges.right) & ~np.eye(150, dtype=bool)
-        assert line.pairs == pairs.sum() / 2
-        assert line.moran == pytest.approx(z @ pairs @ z / pairs.sum() / z.var())
+        assert row.pairs == pairs.sum() / 2
+        assert row.moran == pytest.approx(z @ pairs @ z / pairs.sum() / z.var())
         null = ((shuffled @ pairs) * shuffled).sum(axis=1) / pairs.sum() / z.var()
-        assert (line.upper - line.lower) / (2 * 1.96) == pytest.approx(null.std(), rel=0.08)
+        assert (row.upper - row.lower) / (2 * 1.96) == pytest.approx(null.std(), rel=0.08)
     assert np.isnan(result.table.moran.iloc[-1])
     assert "up to" in repr(result)
     assert result.plot(ax).get_ylabel() == "Moran's I"
@@ -114,9 +117,9 @@ def test_the_correlogram_against_all_pairs_and_permutations(ax, crs):
 def test_a_sparse_first_class_does_not_hide_autocorrelation():
     x = np.r_[1000.0 * np.arange(100), 10]
     values = np.r_[np.sin(x[:-1] / 5000), -1]
-    found = xs.correlogram(x, 0 * x, values, crs=None, edges_km=[0, 0.5, 2.5, 5.5, 20])
-    assert found.table.pairs.iloc[0] == 1 and found.table.moran.iloc[0] < found.table.upper.iloc[0]
-    assert "up to 5.5 km" in repr(found)
+    result = xs.correlogram(x, 0 * x, values, crs=None, edges_km=[0, 0.5, 2.5, 5.5, 20])
+    assert result.table.pairs.iloc[0] == 1 and result.table.moran.iloc[0] < result.table.upper.iloc[0]
+    assert "up to 5.5 km" in repr(result)
 
 
 def test_classes_are_closed_on_the_left():

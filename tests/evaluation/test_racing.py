@@ -8,15 +8,15 @@ from sklearn.dummy import DummyRegressor
 
 import xsoilcnn as xs
 from tests.helpers import TINY
-from xsoilcnn.evaluation.ranking import heats, hopeless
+from xsoilcnn.evaluation.ranking import hopeless_configs, race_rounds
 
 FOLDS = xs.SpatialCV(k=4)
 FORESTS = [xs.RandomForest(8, min_samples_leaf=size) for size in (1, 2, 3, 60, 70)]
 
 
 @given(st.integers(1, 12), st.integers(1, 6))
-def test_heats_hold_every_unit_once_and_every_fold_first(n_folds, n_seeds):
-    order = [unit for heat in heats(n_folds, n_seeds) for unit in heat]
+def test_the_rounds_hold_every_fit_once_and_every_fold_first(n_folds, n_seeds):
+    order = [fit for fits in race_rounds(n_folds, n_seeds) for fit in fits]
     assert sorted(order) == list(np.ndindex(n_folds, n_seeds))
     assert [fold for fold, _ in order[:n_folds]] == list(range(n_folds))
 
@@ -25,19 +25,22 @@ def test_heats_hold_every_unit_once_and_every_fold_first(n_folds, n_seeds):
 def test_between_two_it_is_the_paired_t_test(folds, seed):
     gains = np.random.default_rng(seed).normal([[1], [0]], 1, (2, folds))
     beyond_one_se = np.ptp(gains.mean(axis=1)) > sem(gains[gains.mean(axis=1).argmax()])
-    assert bool(hopeless(pd.DataFrame(gains))) == (ttest_rel(*gains).pvalue < 0.1 and beyond_one_se)
+    assert bool(hopeless_configs(pd.DataFrame(gains))) == (ttest_rel(*gains).pvalue < 0.1 and beyond_one_se)
 
 
 def test_the_best_configuration_is_seldom_stopped():
-    rng, truth = np.random.default_rng(0), np.linspace(0, -0.2, 12)[:, None]
-    stopped = [hopeless(pd.DataFrame(truth + rng.normal(0, 0.1, 2) + rng.normal(0, 0.03, (12, 2)))) for _ in range(200)]
-    assert np.mean([0 in own for own in stopped]) < 0.03
-    assert np.mean([11 in own for own in stopped]) > 0.8
+    rng = np.random.default_rng(0)
+    truth = np.linspace(0, -0.2, 12)[:, None]
+    stopped = [
+        hopeless_configs(pd.DataFrame(truth + rng.normal(0, 0.1, 2) + rng.normal(0, 0.03, (12, 2)))) for _ in range(200)
+    ]
+    assert np.mean([0 in configs for configs in stopped]) < 0.03
+    assert np.mean([11 in configs for configs in stopped]) > 0.8
 
 
 def test_equal_configurations_are_seldom_stopped():
     rng = np.random.default_rng(0)
-    assert np.mean([len(hopeless(pd.DataFrame(rng.normal(size=(30, 3))))) / 30 for _ in range(100)]) < 0.05
+    assert np.mean([len(hopeless_configs(pd.DataFrame(rng.normal(size=(30, 3))))) / 30 for _ in range(100)]) < 0.05
 
 
 def test_a_race_stops_the_hopeless_and_changes_no_other_score(samples):
