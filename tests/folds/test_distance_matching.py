@@ -13,7 +13,7 @@ from scipy.stats import wasserstein_distance
 
 import xsoilcnn as xs
 from tests.helpers import NORTH, UTM, WEST, make_cube, make_points, on_grid, read_reference, table_samples
-from xsoilcnn.folds.matching import ward_cuts
+from xsoilcnn.folds.ward import ward_cuts
 
 FEATURES = ["bio_1", "bio_4", "bio_12", "elev"]
 
@@ -47,9 +47,9 @@ def test_nndm_matches_cast(shared, name):
     case = read_reference(shared, "nndm")[name]
     samples, domain, _ = inputs_of(shared, case)
     plan = xs.NNDM(domain, phi=case["phi_argument"], min_train=case["min_train"], test_frac=0).plan(samples)
-    everyone = set(range(case["n_train"]))
+    all_rows = set(range(case["n_train"]))
     assert [held.tolist() for _, held in plan.split()] == [[row] for row in range(case["n_train"])]
-    assert [sorted(everyone - {*train, *held}) for train, held in plan.split()] == case["excluded"]
+    assert [sorted(all_rows - {*train, *held}) for train, held in plan.split()] == case["excluded"]
     assert plan.wasserstein == pytest.approx(case["W"], rel=1e-6)
 
 
@@ -79,7 +79,8 @@ def test_ward_ends_on_a_lattice_full_of_ties():
 
 
 def test_knndm_brings_the_folds_to_the_distances_of_the_map():
-    places, domain = clustered(), np.random.default_rng(1).random((500, 2)) * 10_000
+    places = clustered()
+    domain = np.random.default_rng(1).random((500, 2)) * 10_000
     samples = table_samples(*places.T)
 
     def mismatch(design):
@@ -111,9 +112,9 @@ def test_20_a_polygon_or_a_cube_is_sampled_and_a_missing_domain_is_named(tmp_pat
     in_degrees = gpd.GeoSeries([triangle], crs=UTM).to_crs("EPSG:4326")
     in_degrees.to_file(tmp_path / "area.gpkg")
     for domain in (triangle, in_degrees, tmp_path / "area.gpkg", masked, masked.ndvi.rename("mask")):
-        found = xs.geodist(samples, domain).prediction_to_sample
-        assert 1800 <= len(found) <= 2400
-        assert wasserstein_distance(found, expected) < 25
+        distances = xs.geodist(samples, domain).prediction_to_sample
+        assert 1800 <= len(distances) <= 2400
+        assert wasserstein_distance(distances, expected) < 25
         assert "clusters" in xs.KNNDM(domain, test_frac=0).plan(samples).design
     for design in (xs.KNNDM(), xs.NNDM()):
         with pytest.raises(ValueError, match="domain is missing. Pass domain="):

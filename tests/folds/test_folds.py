@@ -1,4 +1,4 @@
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -93,7 +93,8 @@ def test_the_automatic_buffer_separates_patches_and_warns_of_its_cost(samples):
 
 def test_regions_are_followed_exactly_and_a_shared_site_never_leaks():
     samples = table_samples([0, 1, 2, 2, 3, 4], [0] * 6, region=[*"aaabbc"])
-    folds = [(t.tolist(), v.tolist()) for t, v in xs.RegionCV("region", test_frac=0).plan(samples).split()]
+    plan = xs.RegionCV("region", test_frac=0).plan(samples)
+    folds = [(train.tolist(), validation.tolist()) for train, validation in plan.split()]
     assert folds == [([4, 5], [0, 1, 2]), ([0, 1, 5], [3, 4]), ([0, 1, 2, 3, 4], [5])]
 
 
@@ -120,6 +121,27 @@ def test_bad_designs(make, message):
         make().plan(scattered())
 
 
+@dataclass(frozen=True)
+class StripCV(xs.Design):
+    """A user's design, written as the docstring of `Design` says."""
+
+    name = "strip"
+
+    def assign_roles(self, samples, sites):
+        strips = (sites.x // 400).astype(int)
+        partition = self.reserve_groups(samples, sites, strips)
+        folds = partition.folds_from_labels(strips[partition.final] % 3, k=3)
+        return partition.to_plan("3 folds of strips", folds, strips)
+
+
+def test_a_users_design_trains_a_model(samples):
+    plan = samples.dsm.train(LinearRegression(), resampling=StripCV()).plan
+    strips = samples.x.values // 400
+    assert plan.design == "3 folds of strips"
+    assert [set(strips[validation] % 3) for _, validation in plan.split()] == [{0}, {1}, {2}]
+    assert not set(strips[plan.test]) & set(strips[plan.final])
+
+
 DOMAIN = np.random.default_rng(5).random((400, 2)) * 30_000
 DESIGNS = [
     xs.SpatialCV(buffer=150),
@@ -129,16 +151,17 @@ DESIGNS = [
     xs.SpaceTimeCV("region", k=3),
     xs.KNNDM(DOMAIN),
     xs.NNDM(DOMAIN),
+    StripCV(),
 ]
 
 
 @pytest.mark.parametrize("design", DESIGNS, ids=lambda design: type(design).__name__)
-def test_every_design_carves_and_shares_reserved_sets(design):
+def test_every_design_reserves_and_shares_reserved_sets(design):
     samples = scattered(region=np.arange(300) % 20).assign_coords(sample=[f"p{i}" for i in range(300)])
-    own = replace(design, test_frac=0.2, calibration_frac=0.1).plan(samples)
-    assert 45 <= len(own.test) <= 80
-    assert 20 <= len(own.calibration) <= 45
-    assert not set(own.final) & {*own.test, *own.calibration}
+    drawn = replace(design, test_frac=0.2, calibration_frac=0.1).plan(samples)
+    assert 45 <= len(drawn.test) <= 80
+    assert 20 <= len(drawn.calibration) <= 45
+    assert not set(drawn.final) & {*drawn.test, *drawn.calibration}
 
     source = xs.SpatialCV(calibration_frac=0.1).plan(samples)
     sharing = replace(design, test_ids=source.test_ids, calibration_ids=source.calibration_ids)
@@ -185,7 +208,8 @@ def test_leakage_tells_identical_cells_from_shared_pixels(cube, points):
     samples = cube.dsm.prepare(pd.concat([points, points[:40]], ignore_index=True), "soc", windows=(3, 7))
     with pytest.warns(UserWarning, match="group=None splits"):
         plan = xs.RandomCV(k=3, group=None).plan(samples)
-    cells, report = np.column_stack([samples.grid_row, samples.grid_column]), plan.leakage()
+    cells = np.column_stack([samples.grid_row, samples.grid_column])
+    report = plan.leakage()
     for name, (train, scored) in [*enumerate(plan.folds), ("test", (plan.final, plan.test))]:
         apart = np.abs(cells[scored][:, None] - cells[train]).max(axis=-1).min(axis=1)
         expected = [(apart == 0).sum(), (apart <= 2).sum(), (apart <= 6).sum()]

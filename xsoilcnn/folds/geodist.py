@@ -1,4 +1,4 @@
-"""`geodist`: do the folds test a model at the distances that its map faces?"""
+"""A check of whether the folds test a model at the distances that its map faces."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -9,15 +9,16 @@ import xarray as xr
 
 from xsoilcnn._core.checks import as_integer
 from xsoilcnn._core.display import Summarised, Summary, axes_or_new
-from xsoilcnn.folds.base import Resampling, plan_for
-from xsoilcnn.folds.domain import SpaceName, lay_out
+from xsoilcnn.folds.base import Resampling, resolve_plan
+from xsoilcnn.folds.domain import SpaceName, embed_samples_and_domain
 from xsoilcnn.folds.matching import wasserstein
 from xsoilcnn.samples.dataset import Samples
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MAP = "prediction to sample"
+# The kind of distance that the others are compared with.
+MAP_KIND = "prediction to sample"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,12 +27,14 @@ class Distances(Summarised):
 
     Attributes
     ----------
-    sample_to_sample
+    sample_to_sample : ndarray of shape (n_samples,)
         From each sample to the nearest other, as random folds would test.
-    prediction_to_sample
+    prediction_to_sample : ndarray of shape (n_points,)
         From each point of the domain to the nearest sample, as the map faces.
-    cv, test
+    cv, test : ndarray
         From each validated row, in the samples' order, or each test row, to its nearest training row.
+    unit : str
+        "m" or "standard deviations".
     """
 
     sample_to_sample: np.ndarray
@@ -42,26 +45,49 @@ class Distances(Summarised):
 
     @property
     def table(self) -> pd.DataFrame:
-        """Each kind's quartiles, and W: the area between its distribution and the map's. Lower is closer."""
-        lines = {
-            kind: [len(values), *np.quantile(values, [0.25, 0.5, 0.75]), wasserstein(values, self.prediction_to_sample)]
-            for kind, values in self._kinds().items()
-        }
-        return pd.DataFrame.from_dict(lines, orient="index", columns=["n", "q25", "median", "q75", "W"])
+        """The count, the quartiles and W of each kind of distance.
+
+        W is the area between its distribution function and the map's. Lower is closer.
+        """
+        rows = {}
+        for kind, distances in self._by_kind().items():
+            quartiles = np.quantile(distances, [0.25, 0.5, 0.75])
+            rows[kind] = [len(distances), *quartiles, wasserstein(distances, self.prediction_to_sample)]
+        return pd.DataFrame.from_dict(rows, orient="index", columns=["n", "q25", "median", "q75", "W"])
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw the distribution functions. Good folds follow the map's curve."""
+        """Draw the distribution functions. Good folds follow the map's curve.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+            Where to draw. By default, a new figure.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+            The axes that were drawn on.
+        """
         ax = axes_or_new(ax)
-        for kind, values in self._kinds().items():
-            style: dict[str, Any] = {"color": "black", "linewidth": 2.5} if kind == MAP else {}
-            ax.ecdf(values, label=kind if kind == MAP else f"{kind} (W = {self.table.W[kind]:.4g})", **style)
+        mismatch = self.table.W
+        for kind, distances in self._by_kind().items():
+            if kind == MAP_KIND:
+                ax.ecdf(distances, label=kind, color="black", linewidth=2.5)
+            else:
+                ax.ecdf(distances, label=f"{kind} (W = {mismatch[kind]:.4g})")
         ax.set(xlabel=f"Distance to the nearest training sample ({self.unit})", ylabel="Share at or below")
         ax.legend(frameon=False)
         return ax
 
-    def _kinds(self) -> dict[str, np.ndarray]:
-        kinds = {MAP: self.prediction_to_sample, "sample to sample": self.sample_to_sample}
-        return {kind: values for kind, values in (kinds | {"cv": self.cv, "test": self.test}).items() if len(values)}
+    def _by_kind(self) -> dict[str, np.ndarray]:
+        """Return each kind of distance that there is, by its label."""
+        kinds = {
+            MAP_KIND: self.prediction_to_sample,
+            "sample to sample": self.sample_to_sample,
+            "cv": self.cv,
+            "test": self.test,
+        }
+        return {kind: distances for kind, distances in kinds.items() if len(distances)}
 
     def _summary(self) -> Summary:
         return Summary("xsoilcnn.Distances", {"Unit": self.unit}, self.table)
@@ -75,28 +101,56 @@ def geodist(
     space: SpaceName = "geographic",
     n_points: int = 2000,
 ) -> Distances:
-    """Compare the distances between samples, within folds, and from the map to the samples.
+    """Compare the distances between samples, between folds, and from the map to the samples.
 
-    `domain`, `space` and `n_points` are as in `KNNDM`. `resampling` is a design or its plan.
+    Parameters
+    ----------
+    samples : xarray.Dataset
+        Samples from ``cube.dsm.prepare`` or `from_table`.
+    domain : xarray.Dataset, xarray.DataArray, GeoDataFrame, geometry, table or path
+        Where the map predicts: a cube, polygons or points, or a file of polygons or points. Points are used as
+        they are.
+    resampling : Design, FoldPlan or iterable of (train, validation), optional
+        The folds to measure. Without it, there are no distances for folds or a test set.
+    space : {"geographic", "feature"}, default "geographic"
+        "feature" measures distances between standardised predictors, which `domain` must then hold.
+    n_points : int, default 2000
+        About how many points are spread over a cube or polygons.
+
+    Returns
+    -------
+    Distances
+        The distances of each kind, with a table and a plot that compare them.
 
     Examples
     --------
     >>> import xsoilcnn as xs
     >>> cube, profiles = xs.example_landscape()
     >>> samples = cube.dsm.prepare(profiles, "soc_stock", windows=1)
-    >>> w = [geodist(samples, cube, design).table.W["cv"] for design in (xs.KNNDM(cube), xs.SpatialCV())]
-    >>> bool(w[0] < w[1])
+    >>> matched = xs.geodist(samples, cube, xs.KNNDM(cube))
+    >>> blocked = xs.geodist(samples, cube, xs.SpatialCV())
+    >>> bool(matched.table.W["cv"] < blocked.table.W["cv"])
     True
     """
     from scipy.spatial import KDTree
 
-    rows = Samples(samples)
-    layout = lay_out(rows, domain, space, as_integer("n_points", n_points))
-    points, cv, test = layout.samples, np.empty(0), np.empty(0)
-    between = layout.space.distance(KDTree(points).query(points, [2])[0][:, 0])
+    view = Samples(samples)
+    embedding = embed_samples_and_domain(view, domain, space, as_integer("n_points", n_points))
+    points = embedding.samples
+    # The nearest neighbour of a sample is the sample itself, so the second is taken.
+    to_second_neighbour, _ = KDTree(points).query(points, [2])
+
+    cv = np.empty(0)
+    test = np.empty(0)
     if resampling is not None:
-        plan = plan_for(samples, resampling)
-        cv = np.concatenate([layout.nearest(points[held], train) for train, held in plan.folds])
-        cv, test = cv[np.argsort(plan.validated)], layout.nearest(points[plan.test], plan.final)
-    to_samples = layout.nearest(layout.prediction, np.arange(len(rows)))
-    return Distances(between, to_samples, cv, test, "m" if space == "geographic" else "standard deviations")
+        plan = resolve_plan(samples, resampling)
+        by_fold = [embedding.nearest_distance(points[validation], train) for train, validation in plan.folds]
+        cv = np.concatenate(by_fold)[np.argsort(plan.validated)]
+        test = embedding.nearest_distance(points[plan.test], plan.final)
+    return Distances(
+        sample_to_sample=embedding.space.distance(to_second_neighbour[:, 0]),
+        prediction_to_sample=embedding.nearest_distance(embedding.domain, np.arange(len(view))),
+        cv=cv,
+        test=test,
+        unit="m" if space == "geographic" else "standard deviations",
+    )

@@ -1,169 +1,212 @@
-"""Searching for folds whose nearest-neighbour distances match those of the map."""
+"""The search for folds whose nearest-neighbour distances match those of the map."""
 
 import heapq
 import math
-from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from xsoilcnn._core.compute import kernel
 from xsoilcnn._core.groups import deal_groups
-from xsoilcnn.folds.domain import Layout
+from xsoilcnn.folds.domain import Embedding
+from xsoilcnn.folds.sites import Sites
+from xsoilcnn.folds.ward import ward_cuts
 
-
-def ward_cuts(points: np.ndarray, counts: Sequence[int]) -> Iterator[np.ndarray]:
-    """For each of the falling `counts`, yield each point's cluster, numbered from 0."""
-    kept, absorbed, costs = _merges(np.ascontiguousarray((points - points.mean(axis=0)).T, np.float64))
-    order = np.argsort(costs, kind="stable")
-    root, done = np.arange(len(points)), 0
-    for count in counts:
-        merges = order[done : len(points) - count]
-        root[absorbed[merges]], done = kept[merges], len(points) - count
-        while not np.array_equal(jumped := root[root], root):
-            root = jumped
-        yield (np.cumsum(root == np.arange(len(root))) - 1)[root]
-
-
-@kernel
-def _merges(centres: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Follow chains of nearest neighbours over (axis, cluster) centres, merging each mutual pair.
-
-    Live clusters fill the first columns, so the inner loops run over contiguous memory.
-    """
-    n = live = centres.shape[1]
-    sizes, names, heights = np.ones(n), np.arange(n), np.zeros(n)
-    kept, absorbed, costs = np.empty(n - 1, np.int64), np.empty(n - 1, np.int64), np.empty(n - 1)
-    chain, length, cost = np.zeros(n + 1, np.int64), 0, np.empty(n)
-    while live > 1:
-        if length == 0:
-            chain[0], length = 0, 1
-        tip = chain[length - 1]
-        cost[:live] = 0
-        for axis in range(len(centres)):
-            along, own = centres[axis], centres[axis, tip]
-            for other in range(live):
-                cost[other] += (along[other] - own) ** 2
-        own_size = sizes[tip]
-        for other in range(live):
-            cost[other] *= sizes[other] * own_size / (sizes[other] + own_size)
-        cost[tip] = np.inf
-        # A tie, up to rounding, goes to the previous link, or the chain could circle.
-        best = np.argmin(cost[:live])
-        if length < 2 or cost[best] < cost[chain[length - 2]] * (1 - 1e-12):
-            chain[length], length = best, length + 1
-            continue
-        partner, length, live = chain[length - 2], length - 2, live - 1
-        a, b, step = min(tip, partner), max(tip, partner), n - 1 - live
-        # Never below its parts, so that sorting by cost keeps merges in order.
-        heights[a] = costs[step] = max(cost[partner], heights[a], heights[b])
-        kept[step], absorbed[step] = names[a], names[b]
-        for axis in range(len(centres)):
-            centres[axis, a] += (centres[axis, b] - centres[axis, a]) * sizes[b] / (sizes[a] + sizes[b])
-            centres[axis, b] = centres[axis, live]
-        sizes[a] += sizes[b]
-        sizes[b], names[b], heights[b] = sizes[live], names[live], heights[live]
-        for link in range(length):
-            chain[link] = b if chain[link] == live else chain[link]
-    return kept, absorbed, costs
-
-
-LISTED_NEIGHBOURS = 16
-RANDOM_DEALS = 10
+# Each site's nearest neighbours are listed once. Most sites have one of them in another fold, which saves a search.
+N_LISTED_NEIGHBOURS = 16
+# kNNDM takes the best of this many random splits, or of up to this many numbers of clusters.
+N_RANDOM_SPLITS = 10
+N_CLUSTER_COUNTS = 100
+# The significance level of the test for clustered sites.
+CLUSTERING_ALPHA = 0.05
 
 
 def wasserstein(first: np.ndarray, second: np.ndarray) -> float:
-    """The area between two empirical distribution functions."""
-    steps, gap = _distribution_gap(first, second)
-    return float(np.abs(gap[:-1]) @ np.diff(steps))
+    """Return W, the area between the empirical distribution functions of two sets of values."""
+    steps, difference = _ecdf_difference(first, second)
+    return float(np.abs(difference[:-1]) @ np.diff(steps))
 
 
-def _distribution_gap(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    first, second = np.sort(first), np.sort(second)
+def _ecdf_difference(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return all values in order and, at each, the first distribution function minus the second."""
+    first = np.sort(first)
+    second = np.sort(second)
     steps = np.sort(np.concatenate([first, second]))
-    below = [np.searchsorted(values, steps, side="right") / len(values) for values in (first, second)]
-    return steps, below[0] - below[1]
+    first_ecdf = np.searchsorted(first, steps, side="right") / len(first)
+    second_ecdf = np.searchsorted(second, steps, side="right") / len(second)
+    return steps, first_ecdf - second_ecdf
 
 
-class Matcher:
-    """The distances among one row of each site, `rows`, and from the prediction points to them."""
+class DistanceMatcher:
+    """Splits the sites of some `rows` so that the distances between folds resemble the map's distances to them.
 
-    def __init__(self, layout: Layout, rows: np.ndarray, sizes: np.ndarray) -> None:
+    Each site stands at its first row.
+
+    Attributes
+    ----------
+    site_of_row : ndarray of shape (n_rows,)
+        The site of each of `rows`, renumbered from 0. All results use these numbers.
+    site_sizes : ndarray of shape (n_sites,)
+        The number of rows in each site.
+    """
+
+    def __init__(self, embedding: Embedding, sites: Sites, rows: np.ndarray) -> None:
         from scipy.spatial import KDTree
 
-        self._layout, self._rows, self._sizes = layout, rows, sizes
-        self._points = layout.samples[rows]
-        self.target = layout.nearest(layout.prediction, rows)
-        listed = np.arange(1, min(LISTED_NEIGHBOURS, len(rows)) + 1)
-        straight, self._neighbours = KDTree(self._points).query(self._points, listed)
-        self._distances = layout.space.distance(straight)
+        _, first_of_site, self.site_of_row, self.site_sizes = np.unique(
+            sites.site[rows], return_index=True, return_inverse=True, return_counts=True
+        )
+        self.n_sites = len(self.site_sizes)
+        self._embedding = embedding
+        self._site_rows = rows[first_of_site]
+        self._points = embedding.samples[self._site_rows]
+        self._map_distances = embedding.nearest_distance(embedding.domain, self._site_rows)
 
-    def is_clustered(self) -> bool:
-        """Whether sites are nearer each other than the map is to them (one-sided Kolmogorov–Smirnov, 5%)."""
-        n, m = len(self._rows), len(self.target)
-        gap = max(0.0, _distribution_gap(self._distances[:, 1], self.target)[1].max())
-        return math.exp(-2 * gap**2 * n * m / (n + m)) < 0.05
+        # The first neighbour of each site is the site itself.
+        ranks = np.arange(1, min(N_LISTED_NEIGHBOURS, self.n_sites) + 1)
+        straight_distances, self._neighbours = KDTree(self._points).query(self._points, ranks)
+        self._neighbour_distances = embedding.space.distance(straight_distances)
 
-    def mismatch(self, fold_of: np.ndarray) -> float:
-        """W between each site's distance to other folds, and the map's distance to the sites."""
-        foreign = fold_of[self._neighbours] != fold_of[:, None]
-        first = foreign.argmax(axis=1)
-        distances = np.take_along_axis(self._distances, first[:, None], 1)[:, 0]
-        deep = ~foreign.any(axis=1)
-        for fold in np.unique(fold_of[deep]):
-            searched = deep & (fold_of == fold)
-            distances[searched] = self._layout.nearest(self._points[searched], self._rows[fold_of != fold])
-        return wasserstein(distances, self.target)
+    def mismatch(self, fold_of_site: np.ndarray) -> float:
+        """Return W between the sites' distances to other folds, and the map's distances to the sites."""
+        in_other_fold = fold_of_site[self._neighbours] != fold_of_site[:, None]
+        first_in_other_fold = in_other_fold.argmax(axis=1)
+        distances = self._neighbour_distances[np.arange(self.n_sites), first_in_other_fold]
 
-    def k_folds(self, k: int, max_share: float, rng: np.random.Generator) -> tuple[np.ndarray, str]:
-        """Each site's fold by kNNDM (Linnenbrink et al. 2024), and how that came about."""
-        n = len(self._rows)
-        if not self.is_clustered():
-            site_of_row, last_rows = np.repeat(range(n), self._sizes), self._sizes.cumsum() - 1
-            deals = [deal_groups(site_of_row, k, rng)[last_rows] for _ in range(RANDOM_DEALS)]
-            return min(deals, key=self.mismatch), "random sites"
-        axes = self._layout.axes[self._rows] - self._layout.axes[self._rows].mean(axis=0)
-        along = axes @ np.linalg.eigh(axes.T @ axes)[1][:, -1]
-        counts = np.unique(np.geomspace(k, max(k, n - 2), 100).round().astype(int))[::-1].tolist()
-        best: tuple[float, int, np.ndarray] | None = None
-        for count, cluster in zip(counts, ward_cuts(self._points, counts), strict=True):
-            sizes = np.bincount(cluster, self._sizes)
-            order = np.argsort(np.bincount(cluster, along) / np.bincount(cluster), kind="stable")
-            large = sizes >= sizes.sum() / k
-            # Dealing in turn from the other end of the axis gives the same folds under other numbers.
-            fold = np.empty(count, np.int64)
-            fold[order[large[order]]] = np.arange(large.sum())
-            fold[order[~large[order]]] = large.sum() + np.arange(count - large.sum()) % max(1, k - large.sum())
-            if np.bincount(fold, sizes).max() <= max_share * sizes.sum():
-                mismatch = self.mismatch(fold[cluster])
-                if best is None or mismatch <= best[0]:
-                    best = mismatch, count, fold[cluster]
+        # A site whose listed neighbours are all in its own fold needs a search.
+        needs_search = ~in_other_fold.any(axis=1)
+        for fold in np.unique(fold_of_site[needs_search]):
+            searched = needs_search & (fold_of_site == fold)
+            rows_in_other_folds = self._site_rows[fold_of_site != fold]
+            distances[searched] = self._embedding.nearest_distance(self._points[searched], rows_in_other_folds)
+        return wasserstein(distances, self._map_distances)
+
+    def knndm_folds(self, k: int, max_share: float, rng: np.random.Generator) -> tuple[np.ndarray, str]:
+        """Return each site's fold by kNNDM (Linnenbrink et al. 2024), and words for what the folds are made of.
+
+        No fold of clusters holds more than `max_share` of the rows.
+        """
+        if not self._is_clustered():
+            return self._best_random_folds(k, rng), "random sites"
+        fold_of_site, n_clusters = self._best_cluster_folds(k, max_share)
+        return fold_of_site, f"{n_clusters} clusters"
+
+    def _is_clustered(self) -> bool:
+        """Test whether sites are nearer each other than the map is to them, by one-sided Kolmogorov–Smirnov."""
+        _, difference = _ecdf_difference(self._neighbour_distances[:, 1], self._map_distances)
+        statistic = max(0.0, difference.max())
+        n_map_points = len(self._map_distances)
+        p_value = math.exp(-2 * statistic**2 * self.n_sites * n_map_points / (self.n_sites + n_map_points))
+        return p_value < CLUSTERING_ALPHA
+
+    def _best_random_folds(self, k: int, rng: np.random.Generator) -> np.ndarray:
+        # `deal_groups` balances rows, so each site is repeated once per row, and its fold is read at the last.
+        repeated_sites = np.repeat(range(self.n_sites), self.site_sizes)
+        last_repeats = self.site_sizes.cumsum() - 1
+        splits = [deal_groups(repeated_sites, k, rng)[last_repeats] for _ in range(N_RANDOM_SPLITS)]
+        return min(splits, key=self.mismatch)
+
+    def _best_cluster_folds(self, k: int, max_share: float) -> tuple[np.ndarray, int]:
+        """Try many numbers of Ward clusters. Return each site's fold in the best split, and its number of clusters."""
+        positions = _first_principal_component(self._embedding.coordinates[self._site_rows])
+        spaced_counts = np.geomspace(k, max(k, self.n_sites - 2), N_CLUSTER_COUNTS).round().astype(int)
+        cluster_counts = np.unique(spaced_counts)[::-1].tolist()
+
+        best = None
+        best_mismatch = math.inf
+        for n_clusters, cluster_of_site in zip(cluster_counts, ward_cuts(self._points, cluster_counts), strict=True):
+            cluster_sizes = np.bincount(cluster_of_site, self.site_sizes)
+            cluster_positions = np.bincount(cluster_of_site, positions) / np.bincount(cluster_of_site)
+            fold_of_cluster = _assign_clusters_to_folds(cluster_sizes, cluster_positions, k)
+            if np.bincount(fold_of_cluster, cluster_sizes).max() > max_share * cluster_sizes.sum():
+                continue
+            fold_of_site = fold_of_cluster[cluster_of_site]
+            mismatch = self.mismatch(fold_of_site)
+            if best is None or mismatch <= best_mismatch:
+                best = (fold_of_site, n_clusters)
+                best_mismatch = mismatch
         if best is None:
             raise ValueError(f"No split into {k} folds keeps each under maxp={max_share} of the rows. Raise maxp.")
-        return best[2], f"{best[1]} clusters"
+        return best
 
-    def exclusions(self, reach: float, min_train: float) -> tuple[list[np.ndarray], float]:
-        """For each site left out, the sites that may train, by NNDM (Milà et al. 2022); and W."""
+    def nndm_training_sites(self, max_radius: float, min_train: float) -> tuple[list[np.ndarray], float]:
+        """Return, for each site left out, a mask of the sites that train by NNDM (Milà et al. 2022); and W.
+
+        No neighbour beyond `max_radius` is withheld, and none from a fold that is down to `min_train` of the sites.
+        """
         from scipy.spatial.distance import cdist
 
-        n, target = len(self._rows), np.sort(self.target)
-        distances = self._layout.space.distance(cdist(self._points, self._points))
+        distances = self._embedding.space.distance(cdist(self._points, self._points))
         np.fill_diagonal(distances, np.inf)
-        ranked = np.sort(distances, axis=1)
-        withheld, settled = [0] * n, 0
-        queue = sorted(zip(ranked[:, 0].tolist(), range(n), strict=True))
-        while queue and queue[0][0] <= reach:
-            radius, tied = queue[0][0], []
-            while queue and queue[0][0] == radius:
-                tied.append(heapq.heappop(queue)[1])
-            share = target.searchsorted(radius, "right") / len(target)
-            for position, site in enumerate(tied):
-                waiting, beyond = len(tied) - position, int(ranked[site].searchsorted(radius, "right"))
-                has_spare = (n - 1 - withheld[site]) / n > min_train and beyond < n - 1
-                if not ((settled + waiting - 1) / n >= share and has_spare):
-                    settled += waiting
-                    break
-                withheld[site] = beyond
-                heapq.heappush(queue, (ranked[site, beyond], site))
-        nearest = ranked[range(n), withheld]
-        allowed = [np.isfinite(line) & (line >= least) for line, least in zip(distances, nearest, strict=True)]
-        return allowed, wasserstein(nearest, target)
+        sorted_distances = np.sort(distances, axis=1)
+        map_distances = np.sort(self._map_distances)
+        n_withheld = _count_withheld_neighbours(sorted_distances, map_distances, max_radius, min_train)
+
+        nearest_training = sorted_distances[range(self.n_sites), n_withheld]
+        training_masks = [
+            np.isfinite(to_others) & (to_others >= nearest)
+            for to_others, nearest in zip(distances, nearest_training, strict=True)
+        ]
+        return training_masks, wasserstein(nearest_training, map_distances)
+
+
+def _first_principal_component(coordinates: np.ndarray) -> np.ndarray:
+    """Return each point's position along the direction in which the points spread most."""
+    centred = coordinates - coordinates.mean(axis=0)
+    _, eigenvectors = np.linalg.eigh(centred.T @ centred)
+    return centred @ eigenvectors[:, -1]
+
+
+def _assign_clusters_to_folds(sizes: np.ndarray, positions: np.ndarray, k: int) -> np.ndarray:
+    """Give each cluster that could fill a fold its own, and the others the remaining folds in turn, by position.
+
+    Starting from the other end would give the same folds under other numbers, so the positions' sign is free.
+    """
+    order = np.argsort(positions, kind="stable")
+    is_large = sizes[order] >= sizes.sum() / k
+    large = order[is_large]
+    small = order[~is_large]
+    n_shared_folds = max(1, k - len(large))
+    fold_of_cluster = np.empty(len(sizes), np.int64)
+    fold_of_cluster[large] = np.arange(len(large))
+    fold_of_cluster[small] = len(large) + np.arange(len(small)) % n_shared_folds
+    return fold_of_cluster
+
+
+def _count_withheld_neighbours(
+    sorted_distances: np.ndarray, map_distances: np.ndarray, max_radius: float, min_train: float
+) -> list[int]:
+    """Return how many of its nearest neighbours each site's fold withholds.
+
+    The radius grows from the shortest distance. While a larger share of the sites than of the map has a training
+    site within it, a site at that radius loses its nearest neighbours. Otherwise the site is settled for good.
+
+    Parameters
+    ----------
+    sorted_distances : ndarray of shape (n_sites, n_sites)
+        Each site's distances to the others in rising order, followed by infinity.
+    map_distances : ndarray of shape (n_map_points,)
+        The map's distances to the nearest site, in rising order.
+    """
+    n_sites = len(sorted_distances)
+    n_withheld = [0] * n_sites
+    n_settled = 0
+    # A heap of (distance to the nearest training site, site).
+    queue = sorted(zip(sorted_distances[:, 0].tolist(), range(n_sites), strict=True))
+    while queue and queue[0][0] <= max_radius:
+        radius = queue[0][0]
+        tied_sites = []
+        while queue and queue[0][0] == radius:
+            tied_sites.append(heapq.heappop(queue)[1])
+        map_share = map_distances.searchsorted(radius, "right") / len(map_distances)
+
+        for position, site in enumerate(tied_sites):
+            n_waiting = len(tied_sites) - position
+            n_within_radius = int(sorted_distances[site].searchsorted(radius, "right"))
+            share_without_site = (n_settled + n_waiting - 1) / n_sites
+            training_share = (n_sites - 1 - n_withheld[site]) / n_sites
+            can_withhold = training_share > min_train and n_within_radius < n_sites - 1
+            if share_without_site < map_share or not can_withhold:
+                n_settled += n_waiting
+                break
+            n_withheld[site] = n_within_radius
+            heapq.heappush(queue, (sorted_distances[site, n_within_radius], site))
+    return n_withheld

@@ -7,64 +7,92 @@ from typing import Any, Literal
 import numpy as np
 
 from xsoilcnn._core.checks import as_float, as_integer
-from xsoilcnn.folds.base import Carving, Design
-from xsoilcnn.folds.domain import Layout, SpaceName, lay_out
-from xsoilcnn.folds.matching import Matcher
+from xsoilcnn.folds.base import Design
+from xsoilcnn.folds.domain import Embedding, SpaceName, embed_samples_and_domain
+from xsoilcnn.folds.matching import DistanceMatcher
+from xsoilcnn.folds.partition import Partition
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.folds.sites import Sites
 from xsoilcnn.samples.dataset import Samples
 
-MAX_LEAVE_ONE_OUT = 5000
+# NNDM trains a model per site, and holds the distances between all pairs of them.
+MAX_LEAVE_ONE_OUT_SITES = 5000
+# A reserved set below this share of the rows is one kNNDM fold. A larger one is put together from ten folds.
+MAX_SINGLE_FOLD_SHARE = 0.27
+N_FOLDS_FOR_LARGE_SET = 10
 
 
 @dataclass(frozen=True, eq=False)
-class _Matching(Design):
+class _MatchingDesign(Design):
+    """What `KNNDM` and `NNDM` share: the domain, and how rows are reserved."""
+
     domain: Any = field(default=None, repr=False)
     space: SpaceName = field(default="geographic", kw_only=True)
     n_points: int = field(default=1000, kw_only=True)
 
-    def _carve_by_distance(self, samples: Samples, sites: Sites) -> tuple[Carving, Layout]:
-        """A reserved set is made of kNNDM folds, so it lies as far from the rest as the map does."""
-        sites = sites.across_dates()
-        layout = lay_out(samples, self.domain, self.space, as_integer("n_points", self.n_points))
+    def _reserve_by_distance(self, samples: Samples, sites: Sites) -> tuple[Partition, Embedding]:
+        """Reserve sets that are made of kNNDM folds, so that they lie as far from the rest as the map does."""
+        n_points = as_integer("n_points", self.n_points)
+        embedding = embed_samples_and_domain(samples, self.domain, self.space, n_points)
 
         def draw(rows: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:
-            matcher, site_of = _matcher(layout, sites, rows)
-            wanted = fraction * len(sites)
-            k = round(len(rows) / wanted) if wanted < 0.27 * len(rows) else 10
-            if site_of.max() < k:
-                raise ValueError(f"{site_of.max() + 1} sites are too few to reserve {fraction:.0%}. Use test_frac=0.")
-            largest_site = np.bincount(site_of).max() / len(rows)
-            fold_of = matcher.k_folds(k, max(1.5 / k, 1 / k + largest_site), rng)[0][site_of]
-            order = np.argsort(np.abs(np.bincount(fold_of) - wanted), kind="stable")[:-1]
-            return np.isin(fold_of, order[: np.abs(np.bincount(fold_of)[order].cumsum() - wanted).argmin() + 1])
+            matcher = DistanceMatcher(embedding, sites, rows)
+            n_wanted = fraction * len(sites)
+            is_single_fold = n_wanted < MAX_SINGLE_FOLD_SHARE * len(rows)
+            k = round(len(rows) / n_wanted) if is_single_fold else N_FOLDS_FOR_LARGE_SET
+            if matcher.n_sites < k:
+                raise ValueError(f"{matcher.n_sites} sites are too few to reserve {fraction:.0%}. Use test_frac=0.")
+            largest_site_share = matcher.site_sizes.max() / len(rows)
+            fold_of_site, _ = matcher.knndm_folds(k, max(1.5 / k, 1 / k + largest_site_share), rng)
+            fold_of_row = fold_of_site[matcher.site_of_row]
+            return np.isin(fold_of_row, _folds_adding_up_to(n_wanted, np.bincount(fold_of_row)))
 
-        return self._carve(samples, sites, draw), layout
+        return self.reserve_rows(samples, sites, draw), embedding
+
+
+def _folds_adding_up_to(n_rows: float, fold_sizes: np.ndarray) -> np.ndarray:
+    """Choose folds that together hold about `n_rows`, starting with the nearest in size. One is always left."""
+    candidates = np.argsort(np.abs(fold_sizes - n_rows), kind="stable")[:-1]
+    running_total = fold_sizes[candidates].cumsum()
+    n_chosen = np.abs(running_total - n_rows).argmin() + 1
+    return candidates[:n_chosen]
 
 
 @dataclass(frozen=True, eq=False)
-class KNNDM(_Matching):
-    """k folds that hold samples as far from their training rows as the map's cells are from the samples.
+class KNNDM(_MatchingDesign):
+    """Folds that hold samples as far from their training rows as the map's cells are from the samples.
 
     Prefer it when the samples cluster and the map covers the gaps. If they are not clustered, it gives the best
-    of ten random deals. Linnenbrink et al. (2024), k-fold nearest-neighbour distance matching.
+    of ten random splits. The method is k-fold nearest-neighbour distance matching (Linnenbrink et al. 2024).
 
     Parameters
     ----------
-    domain
-        Where the map predicts: a cube, polygons or points, or a file of either. Points are used as they are.
-    maxp
+    domain : xarray.Dataset, xarray.DataArray, GeoDataFrame, geometry, table or path
+        Where the map predicts: a cube, polygons or points, or a file of polygons or points. Points are used as
+        they are.
+    maxp : float, optional
         The largest share of the rows that a fold may hold, between 1/k and 1. By default 0.5, or 0.7 for two folds.
-    space
-        "geographic", or "feature" for distances between standardised predictors, which `domain` must then hold.
-    n_points
-        About how many points are spread over a cube or polygons. The other keywords are those of `Design`.
+    test_frac : float, optional
+        The share of rows that is frozen as a test set. By default 15%, but none in ``fit``.
+    calibration_frac : float, default 0.0
+        The share of rows that sets the final model's intervals, in place of out-of-fold residuals.
+    test_ids, calibration_ids : array-like, optional
+        Labels along ``sample``, which override the shares so that several designs use the same sets.
+    random_state : int, default 42
+        The seed of every random choice.
+    space : {"geographic", "feature"}, default "geographic"
+        "feature" measures distances between standardised predictors, which `domain` must then hold.
+    n_points : int, default 1000
+        About how many points are spread over a cube or polygons.
+    k : int, default 5
+        The number of folds.
 
     Examples
     --------
     >>> import xsoilcnn as xs
     >>> cube, profiles = xs.example_landscape()
-    >>> plan = KNNDM(cube, k=4).plan(cube.dsm.prepare(profiles, "soc_stock", windows=3))
+    >>> samples = cube.dsm.prepare(profiles, "soc_stock", windows=3)
+    >>> plan = xs.KNNDM(cube, k=4).plan(samples)
     >>> plan.get_n_splits(), len(plan.test) > 0
     (4, True)
     """
@@ -80,37 +108,55 @@ class KNNDM(_Matching):
         if self.maxp is not None and not 1 / self.k < as_float("maxp", self.maxp) < 1:
             raise ValueError(f"maxp must lie between 1/k = {1 / self.k:.3g} and 1, not {self.maxp}.")
 
-    def _plan(self, samples: Samples, sites: Sites) -> FoldPlan:
-        carving, layout = self._carve_by_distance(samples, sites)
-        carving.require_groups(self.k, carving.sites.site, "sites", "Use fewer folds, or more points.")
-        matcher, site_of = _matcher(layout, carving.sites, carving.final)
-        fold_of, made_of = matcher.k_folds(self.k, self.maxp or max(0.5, 1.4 / self.k), self._rng("folds"))
-        mismatch = matcher.mismatch(fold_of)
-        design = f"{self.k} kNNDM folds of {made_of} ({self.space} W {mismatch:.4g})"
-        return carving.plan(design, carving.folds(fold_of[site_of], self.k), carving.sites.site, wasserstein=mismatch)
+    def assign_roles(self, samples: Samples, sites: Sites) -> FoldPlan:
+        sites = sites.merge_dates()
+        partition, embedding = self._reserve_by_distance(samples, sites)
+        partition.require_groups(sites.site, self.k, "sites", "Use fewer folds, or more points.")
+
+        matcher = DistanceMatcher(embedding, sites, partition.final)
+        max_share = max(0.5, 1.4 / self.k) if self.maxp is None else self.maxp
+        fold_of_site, contents = matcher.knndm_folds(self.k, max_share, self.rng("folds"))
+        folds = partition.folds_from_labels(fold_of_site[matcher.site_of_row], self.k)
+        mismatch = matcher.mismatch(fold_of_site)
+        description = f"{self.k} kNNDM folds of {contents} ({self.space} W {mismatch:.4g})"
+        return partition.to_plan(description, folds, sites.site, wasserstein=mismatch)
 
 
 @dataclass(frozen=True, eq=False)
-class NNDM(_Matching):
-    """Leave one site out, withholding its nearest neighbours until distances match the map's.
+class NNDM(_MatchingDesign):
+    """Folds that leave one site out, and withhold its nearest neighbours until distances match the map's.
 
     It trains a model per site, so it suits small surveys and quick families; otherwise use `KNNDM`.
-    Milà et al. (2022), nearest-neighbour distance matching.
+    The method is nearest-neighbour distance matching (Milà et al. 2022).
 
     Parameters
     ----------
-    domain, space, n_points
-        As in `KNNDM`. The other keywords are those of `Design`.
-    phi
+    domain : xarray.Dataset, xarray.DataArray, GeoDataFrame, geometry, table or path
+        Where the map predicts: a cube, polygons or points, or a file of polygons or points. Points are used as
+        they are.
+    test_frac : float, optional
+        The share of rows that is frozen as a test set. By default 15%, but none in ``fit``.
+    calibration_frac : float, default 0.0
+        The share of rows that sets the final model's intervals, in place of out-of-fold residuals.
+    test_ids, calibration_ids : array-like, optional
+        Labels along ``sample``, which override the shares so that several designs use the same sets.
+    random_state : int, default 42
+        The seed of every random choice.
+    space : {"geographic", "feature"}, default "geographic"
+        "feature" measures distances between standardised predictors, which `domain` must then hold.
+    n_points : int, default 1000
+        About how many points are spread over a cube or polygons.
+    phi : float or "max", default "max"
         The range of autocorrelation, in metres: farther neighbours are never withheld.
-    min_train
+    min_train : float, default 0.5
         No more is withheld from a fold once it is down to this share of the sites.
 
     Examples
     --------
     >>> import xsoilcnn as xs
     >>> cube, profiles = xs.example_landscape()
-    >>> NNDM(cube, test_frac=0).plan(cube.dsm.prepare(profiles[:12], "soc_stock", windows=1)).get_n_splits()
+    >>> samples = cube.dsm.prepare(profiles[:12], "soc_stock", windows=1)
+    >>> xs.NNDM(cube, test_frac=0).plan(samples).get_n_splits()
     12
     """
 
@@ -125,19 +171,23 @@ class NNDM(_Matching):
         if self.phi != "max":
             as_float("phi", self.phi)
 
-    def _plan(self, samples: Samples, sites: Sites) -> FoldPlan:
-        if (count := sites.across_dates().site.max() + 1) > MAX_LEAVE_ONE_OUT:
-            raise ValueError(f"NNDM would train {count} models, and the limit is {MAX_LEAVE_ONE_OUT}. Use xs.KNNDM.")
-        carving, layout = self._carve_by_distance(samples, sites)
-        carving.require_groups(2, carving.sites.site, "sites", "Use more points.")
-        matcher, site_of = _matcher(layout, carving.sites, carving.final)
-        allowed, mismatch = matcher.exclusions(math.inf if self.phi == "max" else self.phi, self.min_train)
-        folds = [(carving.final[may[site_of]], carving.final[site_of == site]) for site, may in enumerate(allowed)]
-        design = f"{len(folds)} NNDM folds of one site ({self.space} W {mismatch:.4g})"
-        return carving.plan(design, folds, carving.sites.site, wasserstein=mismatch)
+    def assign_roles(self, samples: Samples, sites: Sites) -> FoldPlan:
+        sites = sites.merge_dates()
+        n_sites = sites.site.max() + 1
+        if n_sites > MAX_LEAVE_ONE_OUT_SITES:
+            raise ValueError(
+                f"NNDM would train {n_sites} models, and the limit is {MAX_LEAVE_ONE_OUT_SITES}. Use xs.KNNDM."
+            )
+        partition, embedding = self._reserve_by_distance(samples, sites)
+        partition.require_groups(sites.site, 2, "sites", "Use more points.")
 
-
-def _matcher(layout: Layout, sites: Sites, rows: np.ndarray) -> tuple[Matcher, np.ndarray]:
-    """A matcher over the sites of `rows`, each standing at its first row, and each row's site in it."""
-    _, first, site_of, sizes = np.unique(sites.site[rows], return_index=True, return_inverse=True, return_counts=True)
-    return Matcher(layout, rows[first], sizes), site_of
+        matcher = DistanceMatcher(embedding, sites, partition.final)
+        max_radius = math.inf if self.phi == "max" else self.phi
+        training_masks, mismatch = matcher.nndm_training_sites(max_radius, self.min_train)
+        folds = []
+        for site, may_train in enumerate(training_masks):
+            train = partition.final[may_train[matcher.site_of_row]]
+            validation = partition.final[matcher.site_of_row == site]
+            folds.append((train, validation))
+        description = f"{len(folds)} NNDM folds of one site ({self.space} W {mismatch:.4g})"
+        return partition.to_plan(description, folds, sites.site, wasserstein=mismatch)

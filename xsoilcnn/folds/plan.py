@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -13,33 +13,43 @@ from xsoilcnn.folds.sites import Sites
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+# The positions of the training rows, and of the validation rows.
 Fold = tuple[np.ndarray, np.ndarray]
+
+# Matplotlib's colour cycle repeats after this many.
+MAX_COLOURED_FOLDS = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FoldPlan(Summarised):
-    """Positions along ``sample`` for each role. scikit-learn accepts a plan as ``cv=``.
+    """The rows that have each role, as positions along ``sample``.
+
+    Get one from a design's `Design.plan`. scikit-learn accepts a plan as ``cv=``.
 
     A plan is checked as it is made: roles are disjoint, no row validates twice, no fold is empty, and no
     profile or cell trains a model that scores it.
 
     Attributes
     ----------
-    name, design
-        The design as one word, such as "block", and in full, with the sizes that it chose.
-    folds
-        (train, validation) for each fold.
-    test, calibration
+    name : str
+        The design as one word, such as "block".
+    design : str
+        The design in full, with the sizes that it chose.
+    folds : tuple of (ndarray, ndarray)
+        The training and the validation rows of each fold.
+    test, calibration : ndarray
         Rows that play no part until the final model predicts them: to be scored, or to set its intervals.
-    final
+    final : ndarray
         Rows that the final model learns from: all but those two sets and the rows too near them.
-    groups
-        For each row, the block, region or site that was dealt whole.
-    ids
+    groups : ndarray of shape (n_samples,)
+        For each row, the block, region or site that was kept whole.
+    ids : ndarray of shape (n_samples,)
         Each row's ``sample`` label.
-    block_size
+    sites : Sites
+        Each row's coordinates, and the rows that share its profile or cell.
+    block_size : float or None
         For spatial blocks, their side.
-    wasserstein
+    wasserstein : float or None
         For nearest-neighbour designs, how far the folds' distances are from the map's (W).
     """
 
@@ -62,39 +72,67 @@ class FoldPlan(Summarised):
         """Raise a ValueError that names the first flaw, if there is one."""
         if np.bincount(self.validated, minlength=1).max() > 1:
             raise ValueError("A row validates in more than one fold.")
-        learnable = np.zeros(len(self.sites), bool)
-        learnable[self.final] = True
-        pairs = {
+        is_final = np.zeros(len(self.sites), bool)
+        is_final[self.final] = True
+        must_be_apart = {
             "the final model and the test set": (self.final, self.test),
             "the final model and the calibration set": (self.final, self.calibration),
             "the test and calibration sets": (self.test, self.calibration),
         }
-        for number, (train, validation) in enumerate(self.folds):
+        for fold, (train, validation) in enumerate(self.folds):
             if not len(train) or not len(validation):
                 raise ValueError(
-                    f"Fold {number} has {len(train)} training and {len(validation)} validation rows. "
+                    f"Fold {fold} has {len(train)} training and {len(validation)} validation rows. "
                     "Use fewer folds, a smaller buffer, or larger groups."
                 )
-            if not (learnable[train].all() and learnable[validation].all()):
-                raise ValueError(f"Fold {number} uses rows that are reserved for testing or calibration.")
-            pairs[f"training and validation in fold {number}"] = (train, validation)
-        for roles, (first, second) in pairs.items():
-            if (shared := self.sites.near(second, first)).any():
+            if not (is_final[train].all() and is_final[validation].all()):
+                raise ValueError(f"Fold {fold} uses rows that are reserved for testing or calibration.")
+            must_be_apart[f"training and validation in fold {fold}"] = (train, validation)
+        for roles, (first, second) in must_be_apart.items():
+            shared_rows = second[self.sites.is_near(second, first)]
+            if len(shared_rows):
                 raise ValueError(
-                    f"Sample {self.ids[second[shared][0]]}, or another row of its profile or cell, is in both {roles}. "
+                    f"Sample {self.ids[shared_rows[0]]}, or another row of its profile or cell, is in both {roles}. "
                     "Keep each profile and cell in one role."
                 )
 
-    def split(self, X: object = None, y: object = None, groups: object = None) -> Iterator[Fold]:
-        """Yield (train, validation) positions. `X`, if given, must have one row per sample."""
-        if X is not None and (rows := np.shape(X)[0]) != len(self.sites):  # type: ignore[call-overload]
-            raise ValueError(
-                f"X has {rows} rows, and the plan was made for {len(self.sites)} samples. "
-                "If points were dropped, select the others with table.loc[plan.ids]."
-            )
+    def split(self, X: Any = None, y: object = None, groups: object = None) -> Iterator[Fold]:
+        """Iterate over the folds, as a scikit-learn splitter does.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features), optional
+            Only checked to have one row per sample.
+        y, groups : object, optional
+            Ignored. scikit-learn passes them.
+
+        Returns
+        -------
+        iterator of (ndarray, ndarray)
+            The positions of each fold's training and validation rows.
+        """
+        if X is not None:
+            n_rows = np.shape(X)[0]
+            if n_rows != len(self.sites):
+                raise ValueError(
+                    f"X has {n_rows} rows, and the plan was made for {len(self.sites)} samples. "
+                    "If points were dropped, select the others with table.loc[plan.ids]."
+                )
         return iter(self.folds)
 
     def get_n_splits(self, X: object = None, y: object = None, groups: object = None) -> int:
+        """Count the folds, as a scikit-learn splitter does.
+
+        Parameters
+        ----------
+        X, y, groups : object, optional
+            Ignored. scikit-learn passes them.
+
+        Returns
+        -------
+        int
+            The number of folds.
+        """
         return len(self.folds)
 
     @property
@@ -104,6 +142,7 @@ class FoldPlan(Summarised):
 
     @property
     def calibration_ids(self) -> np.ndarray:
+        """The calibration rows' labels. Pass them to another design to share the set."""
         return self.ids[self.calibration]
 
     @property
@@ -113,62 +152,90 @@ class FoldPlan(Summarised):
 
     @property
     def never_validated(self) -> int:
-        """How many of the final model's rows no fold scores."""
+        """The number of the final model's rows that no fold scores."""
         return len(self.final) - len(self.validated)
 
     @property
     def sizes(self) -> pd.DataFrame:
-        """Rows per fold: training, validating, and withheld as too near its validation rows or the reserved ones."""
-        near_reserved = len(self.sites) - len(self.final) - len(self.test) - len(self.calibration)
-        rows = [(len(t), len(v), len(self.final) - len(t) - len(v), near_reserved) for t, v in self.folds]
+        """The number of rows in each fold that train, validate, or are withheld.
+
+        ``near_validation`` and ``near_reserved`` count the rows withheld as too near the fold's validation rows,
+        and as too near the test or calibration rows.
+        """
+        n_near_reserved = len(self.sites) - len(self.final) - len(self.test) - len(self.calibration)
+        counts = []
+        for train, validation in self.folds:
+            n_near_validation = len(self.final) - len(train) - len(validation)
+            counts.append((len(train), len(validation), n_near_validation, n_near_reserved))
         columns = ["train", "validation", "near_validation", "near_reserved"]
-        return pd.DataFrame(rows, columns=columns).rename_axis("fold")
+        return pd.DataFrame(counts, columns=columns).rename_axis("fold")
 
     def leakage(self) -> pd.DataFrame:
-        """For each fold and reserved set, the scored rows that see what a training row saw.
+        """Count the scored rows that see what a training row saw.
 
-        ``identical`` counts those in a training row's cell, on its date: a defect. ``overlap_<window>``
-        counts those whose patch shares a cell with a training patch, which near neighbours always do.
-        Each has its percentage beside it.
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each fold and reserved set, with its ``n`` scored rows. ``identical`` counts those in a training
+            row's cell, on its date, which is a defect. ``overlap_<window>`` counts those whose patch shares a cell
+            with a training patch, which near neighbours always do. Each count has its percentage beside it.
         """
+        splits: dict[int | str, Fold] = dict(enumerate(self.folds))
+        splits["test"] = (self.final, self.test)
+        splits["calibration"] = (self.final, self.calibration)
+        counts = {name: self._count_leaks(train, scored) for name, (train, scored) in splits.items() if len(scored)}
+        return pd.DataFrame(counts.values(), pd.Index(list(counts), name="fold"))
+
+    def _count_leaks(self, train: np.ndarray, scored: np.ndarray) -> dict[str, float]:
         from scipy.spatial import KDTree
 
-        reserved = {"test": (self.final, self.test), "calibration": (self.final, self.calibration)}
-        lines = {}
-        for name, (train, scored) in (dict(enumerate(self.folds)) | reserved).items():
-            if not len(scored):
-                continue
-            found = {"identical": np.isin(self.sites.inputs[scored], self.sites.inputs[train])}
-            if (cells := self.sites.cells) is not None:
-                apart = KDTree(cells[train]).query(cells[scored], p=np.inf)[0]
-                found |= {f"overlap_{window}": apart < window for window in self.sites.windows if window > 1}
-            lines[name] = {"n": len(scored)}
-            for kind, rows in found.items():
-                lines[name] |= {kind: rows.sum(), f"{kind}_pct": 100 * rows.mean()}
-        return pd.DataFrame(lines.values(), pd.Index(list(lines), name="fold"))
+        sites = self.sites
+        leaks = {"identical": np.isin(sites.inputs[scored], sites.inputs[train])}
+        if sites.cells is not None:
+            cells_apart, _ = KDTree(sites.cells[train]).query(sites.cells[scored], p=np.inf)
+            leaks |= {f"overlap_{window}": cells_apart < window for window in sites.windows if window > 1}
+        counts: dict[str, float] = {"n": len(scored)}
+        for kind, is_leaking in leaks.items():
+            counts[kind] = is_leaking.sum()
+            counts[f"{kind}_pct"] = 100 * is_leaking.mean()
+        return counts
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Map the rows by role, and the validation rows by fold."""
+        """Map the rows by role, and the validation rows by fold.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+            Where to draw. By default, a new figure.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+            The axes that were drawn on.
+        """
         ax = axes_or_new(ax, (7, 5))
-        if len(self.folds) <= 10:
-            roles = [(f"fold {i}", rows, f"C{i}", "o") for i, (_, rows) in enumerate(self.folds)]
-        else:
-            roles = [(f"{len(self.folds)} folds", self.validated, "C0", "o")]
-        withheld = np.setdiff1d(range(len(self.sites)), [*self.final, *self.test, *self.calibration])
-        roles = [
-            ("never validated", np.setdiff1d(self.final, self.validated), "0.6", "."),
-            ("withheld", withheld, "0.8", "x"),
-            *roles,
-            ("calibration", self.calibration, "0.4", "s"),
-            ("test", self.test, "black", "^"),
-        ]
-        for label, rows, colour, marker in roles:
+
+        def scatter(rows: np.ndarray, label: str, colour: str, marker: str) -> None:
             if len(rows):
                 x, y = self.sites.x[rows], self.sites.y[rows]
                 ax.scatter(x, y, s=12, color=colour, marker=marker, linewidths=0.6, label=f"{label} ({len(rows)})")
-        geographic = self.sites.crs.is_geographic
-        ax.set_aspect(aspect_at(float(np.median(self.sites.y))) if geographic else 1)
-        ax.set(title=self.design, xlabel="Longitude" if geographic else "x", ylabel="Latitude" if geographic else "y")
+
+        with_role = np.concatenate([self.final, self.test, self.calibration])
+        scatter(np.setdiff1d(self.final, self.validated), "never validated", "0.6", ".")
+        scatter(np.setdiff1d(np.arange(len(self.sites)), with_role), "withheld", "0.8", "x")
+        if len(self.folds) <= MAX_COLOURED_FOLDS:
+            for fold, (_, validation) in enumerate(self.folds):
+                scatter(validation, f"fold {fold}", f"C{fold}", "o")
+        else:
+            scatter(self.validated, f"{len(self.folds)} folds", "C0", "o")
+        scatter(self.calibration, "calibration", "0.4", "s")
+        scatter(self.test, "test", "black", "^")
+
+        if self.sites.crs.is_geographic:
+            ax.set(aspect=aspect_at(float(np.median(self.sites.y))), xlabel="Longitude", ylabel="Latitude")
+        else:
+            ax.set(aspect=1, xlabel="x", ylabel="y")
+        ax.set_title(self.design)
         ax.locator_params(nbins=5)
         ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
         return ax
