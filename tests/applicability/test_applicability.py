@@ -12,7 +12,7 @@ from sklearn.linear_model import LinearRegression
 import xsoilcnn as xs
 from tests.helpers import TINY, UTM, forbid_computing, read_reference, with_holes
 from xsoilcnn.applicability import distances
-from xsoilcnn.applicability.distances import Reference, mean_pairwise_distance
+from xsoilcnn.applicability.distances import NeighbourSearch, mean_pairwise_distance
 from xsoilcnn.applicability.shortlist import Shortlister
 
 CASES = [
@@ -54,15 +54,14 @@ def test_di_threshold_and_lpd_match_cast(shared, data, name):
 
 
 def test_error_profiles_match_cast(shared):
-    reference, table = (
-        read_reference(shared, "error_profiles"),
-        pd.read_csv(shared / "reference/inputs/meuse_train.csv"),
-    )
+    reference = read_reference(shared, "error_profiles")
+    table = pd.read_csv(shared / "reference/inputs/meuse_train.csv")
     samples = xs.from_table(table, "log_zinc", reference["variables"], crs="EPSG:28992")
     model = samples.dsm.train(LinearRegression(), resampling=xs.RegionCV("fold", test_frac=0)).finalize()
     alone = xs.Applicability().fit(table[[*reference["variables"], "fold"]], "fold")
     for variable in ("di", "lpd"):
-        expected, pairs = reference[variable.upper()], (reference["observed"], reference["cv_prediction"])
+        expected = reference[variable.upper()]
+        pairs = (reference["observed"], reference["cv_prediction"])
         for line in (
             model.error_profile(variable, curve="linear", through_squares=False),
             alone.error_profile(*pairs, variable, curve="linear", through_squares=False),
@@ -78,7 +77,8 @@ def test_error_profiles_match_cast(shared):
 def test_the_swapped_cook_farm_bands_are_named_as_the_reason(shared):
     table = pd.read_csv(shared / "reference/inputs/cookfarm_spacetime.csv")
     names = ["DEM", "TWI", "NDRE.M", "BLD", "Precip_cum", "MaxT_wrcc"]
-    fitted, cube = xs.Applicability().fit(table[names], table.space_fold), cookfarm_cube(shared)
+    fitted = xs.Applicability().fit(table[names], table.space_fold)
+    cube = cookfarm_cube(shared)
     maps = cube.dsm.aoa(fitted, bands=["aoa", "di_predictor"]).compute()
     assert maps.aoa.max() == 0
     assert (maps.di_predictor == names.index("MaxT_wrcc")).sum() > 0.95 * maps.aoa.count()
@@ -91,11 +91,12 @@ def test_distances_equal_scipy(n_queries, n_reference, features, seed):
     rng = np.random.default_rng(seed)
     queries, reference = (rng.normal(50, 1, (n, features)).astype("float32") for n in (n_queries, n_reference))
     queries[0] = reference[-1]
-    expected, radius = cdist(queries, reference), np.sqrt(features)
-    found = Reference(reference).search(queries, radius=radius)
-    np.testing.assert_allclose(found.distance, expected.min(axis=1), rtol=1e-6)
-    np.testing.assert_array_equal(found.nearest, expected.argmin(axis=1))
-    np.testing.assert_array_equal(found.within, (expected < radius).sum(axis=1))
+    expected = cdist(queries, reference)
+    radius = np.sqrt(features)
+    neighbours = NeighbourSearch(reference).query(queries, radius=radius)
+    np.testing.assert_allclose(neighbours.distance, expected.min(axis=1), rtol=1e-6)
+    np.testing.assert_array_equal(neighbours.nearest, expected.argmin(axis=1))
+    np.testing.assert_array_equal(neighbours.n_within, (expected < radius).sum(axis=1))
     assert mean_pairwise_distance(reference) == pytest.approx(pdist(reference).mean(), rel=1e-6)
 
 
@@ -112,27 +113,28 @@ def test_a_shortlist_changes_no_result(n_queries, n_reference, features, radius,
     )
     queries[::7] = reference[rng.integers(n_reference, size=len(queries[::7]))]
     queries[-1, 0] = [1e4, 1e15, 1e30][seed % 3]
-    whole = Reference(reference).search(queries, radius=radius)
+    whole = NeighbourSearch(reference).query(queries, radius=radius)
     with patch.multiple(distances, MIN_VALUES=0, MIN_WORK=0):
-        pruned = Reference(reference).search(queries, radius=radius)
+        pruned = NeighbourSearch(reference).query(queries, radius=radius)
     finite = np.isfinite(whole.distance)
     np.testing.assert_array_equal(pruned.distance, whole.distance)
     np.testing.assert_array_equal(pruned.nearest[finite], whole.nearest[finite])
-    np.testing.assert_array_equal(pruned.within, whole.within)
+    np.testing.assert_array_equal(pruned.n_within, whole.n_within)
 
 
 def test_a_shortlist_is_short():
     rng = np.random.default_rng(0)
     reference = rng.normal(size=(3000, 40)).astype("float32")
     queries = reference[:5].repeat(200, axis=0) + rng.normal(0, 0.1, (1000, 40)).astype("float32")
-    groups = Shortlister(reference, "cpu").groups(queries, 0)
-    assert sorted(np.concatenate([own for own, _ in groups])) == list(range(1000))
+    groups = Shortlister(reference, "cpu").shortlist(queries, 0)
+    assert sorted(np.concatenate([group for group, _ in groups])) == list(range(1000))
     assert set(np.concatenate([rows for _, rows in groups])) == set(range(5))
 
 
 def test_a_models_di_equals_brute_force_on_the_real_training_rows(cube, samples):
     run = samples.dsm.train(TINY, resampling=xs.SpatialCV(1000, 200, k=4), n_seeds=1)
-    model, weights = run.finalize(1), {"elevation": 0.5, "ndvi": 3, "geology": -1}
+    model = run.finalize(1)
+    weights = {"elevation": 0.5, "ndvi": 3, "geology": -1}
 
     def features(raw):
         return np.column_stack([raw[:, :2], raw[:, 2:] == [10, 20, 70]]).astype(float)
@@ -141,15 +143,18 @@ def test_a_models_di_equals_brute_force_on_the_real_training_rows(cube, samples)
     for source, factors in [(model, 1), (model.applicability(weights), np.array([0.5, 3, 0, 0, 0]))]:
         with forbid_computing():
             maps = cube.dsm.aoa(source, lpd=True, bands=["di", "aoa", "di_normalized", "di_predictor"])
-        maps, scale = maps.compute(), factors / raw[run.plan.final].std(axis=0, ddof=1)
-        rows, cells = raw * scale, features(cube.to_dataarray().values.reshape(3, -1).T) * scale
+        maps = maps.compute()
+        scale = factors / raw[run.plan.final].std(axis=0, ddof=1)
+        rows = raw * scale
+        cells = features(cube.to_dataarray().values.reshape(3, -1).T) * scale
         reference = rows[run.plan.final]
         unit = pdist(reference).mean()
         held_out = (
             np.concatenate([cdist(rows[held], rows[train]).min(axis=1) for train, held in run.plan.split()]) / unit
         )
         q1, q3 = np.quantile(held_out, [0.25, 0.75])
-        threshold, di = min(q3 + 1.5 * (q3 - q1), held_out.max()), cdist(cells, reference) / unit
+        threshold = min(q3 + 1.5 * (q3 - q1), held_out.max())
+        di = cdist(cells, reference) / unit
         np.testing.assert_allclose(maps.di.values.ravel(), di.min(axis=1), atol=1e-6)
         np.testing.assert_allclose(maps.di_normalized.values.ravel(), di.min(axis=1) / threshold, atol=1e-5)
         np.testing.assert_array_equal(maps.aoa.values.ravel(), di.min(axis=1) <= threshold)
@@ -228,7 +233,8 @@ def test_bad_tables_and_weights():
 
 def test_the_expected_rmse_of_skewed_errors_is_not_understated():
     rng = np.random.default_rng(0)
-    errors, di = rng.lognormal(0, 1, 3000), rng.random(3000)
+    errors = rng.lognormal(0, 1, 3000)
+    di = rng.random(3000)
     expected = xs.ErrorProfile().fit(errors, np.zeros(3000), di).predict(di)
     assert np.mean(expected**2) == pytest.approx(np.mean(errors**2), rel=0.02)
 

@@ -1,4 +1,4 @@
-"""What the training rows say of a place: its DI, its density, and whether it is in the area of applicability."""
+"""The dissimilarity index, the area of applicability and related measures, for new places."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -11,7 +11,7 @@ from xsoilcnn.applicability.distances import Neighbours
 
 # Copies of this size reuse their memory, where a whole tile's would each get new pages.
 VALUES_PER_SEARCH = 3_000_000
-# What `Assessment` can tell of a place, by attribute.
+# The properties of `Assessment` that can be asked for as bands, with their descriptions.
 MEASURES = {
     "di": "dissimilarity index",
     "aoa": "area of applicability",
@@ -23,56 +23,84 @@ MEASURES = {
 
 
 class Assessment:
-    """The `MEASURES` of raw (row, predictor) `centres`, each computed when first asked for."""
+    """The `MEASURES` of some places, each of shape (n_places,) and computed when first asked for.
+
+    Parameters
+    ----------
+    centres : ndarray of shape (n_places, n_predictors)
+        The raw predictors at each place.
+    with_density : bool
+        Whether to count near training rows. Without it, `lpd` is 0.
+    """
 
     def __init__(
         self, dissimilarity: Dissimilarity, centres: np.ndarray, with_density: bool = False, device: str = "cpu"
     ) -> None:
-        self._core, self._centres, self._with_density, self._device = dissimilarity, centres, with_density, device
+        self._dissimilarity = dissimilarity
+        self._encoding = dissimilarity.encoding
+        self._centres = centres
+        self._with_density = with_density
+        self._device = device
 
     @property
     def di(self) -> np.ndarray:
-        return self._found.distance
+        return self._neighbours.distance
 
     @property
     def aoa(self) -> np.ndarray:
-        return self.within(self._core.threshold)
+        return self.is_applicable(self._dissimilarity.threshold)
 
     @property
     def lpd(self) -> np.ndarray:
-        return self._found.within
+        return self._neighbours.n_within
 
     @property
     def di_normalized(self) -> np.ndarray:
         with np.errstate(divide="ignore", invalid="ignore"):
-            return np.where(self.di == 0, 0, self.di / self._core.threshold)
+            return np.where(self.di == 0, 0, self.di / self._dissimilarity.threshold)
 
     @property
     def di_predictor(self) -> np.ndarray:
-        """An unseen class is the reason for being outside, whatever the distances."""
-        by_distance = self._core.most_different(self._core.encoding.encode_table(self._centres), self._found.nearest)
-        return np.where(self._unseen.any(axis=1), self._unseen.argmax(axis=1), by_distance)
+        channels = self._encoding.encode_table(self._centres)
+        most_different = self._dissimilarity.most_different_predictor(channels, self._neighbours.nearest)
+        # An unseen class is the reason for being outside, whatever the distances.
+        return np.where(self._is_unseen.any(axis=1), self._is_unseen.argmax(axis=1), most_different)
 
     @property
     def unseen_classes(self) -> np.ndarray:
-        return self._unseen.sum(axis=1)
+        return self._is_unseen.sum(axis=1)
 
-    def within(self, threshold: float) -> np.ndarray:
+    def is_applicable(self, threshold: float) -> np.ndarray:
+        """Mark the places whose DI is at most `threshold`, and whose classes training has all met."""
         return (self.di <= threshold) & (self.unseen_classes == 0)
 
-    @cached_property
-    def _found(self) -> Neighbours:
-        core = self._core
-        parts = np.array_split(self._centres, 1 + self._centres.size // VALUES_PER_SEARCH)
-        found = [core.compare(core.encoding.encode_table(part), self._with_density, self._device) for part in parts]
-        return Neighbours(*map(np.concatenate, zip(*found, strict=True)))
+    within = is_applicable  # RENAMED
 
     @cached_property
-    def _unseen(self) -> np.ndarray:
-        return self._core.encoding.find_unseen(self._centres) & (self._core.weights > 0)
+    def _neighbours(self) -> Neighbours:
+        n_batches = 1 + self._centres.size // VALUES_PER_SEARCH
+        batches = [
+            self._dissimilarity.find_neighbours(self._encoding.encode_table(centres), self._with_density, self._device)
+            for centres in np.array_split(self._centres, n_batches)
+        ]
+        return Neighbours(
+            distance=np.concatenate([batch.distance for batch in batches]),
+            nearest=np.concatenate([batch.nearest for batch in batches]),
+            n_within=np.concatenate([batch.n_within for batch in batches]),
+        )
+
+    @cached_property
+    def _is_unseen(self) -> np.ndarray:
+        """Whether each place has a class that training never met, by predictor. A weight of 0 hides it."""
+        return self._encoding.find_unseen(self._centres) & (self._dissimilarity.weights > 0)
 
 
 def measure_names(bands: str | Iterable[str], lpd: bool) -> list[str]:
-    names = list(dict.fromkeys([*as_names(bands), *(["lpd"] if lpd else [])]))
+    """Return the distinct `MEASURES` that the ``bands=`` and ``lpd=`` arguments ask for."""
+    requested = list(as_names(bands))
+    if lpd:
+        requested.append("lpd")
+    names = list(dict.fromkeys(requested))
+    # An empty request is refused too, with the list of known bands.
     require_known(names or [""], MEASURES, "band")
     return names

@@ -7,24 +7,28 @@ from functools import cached_property
 import numpy as np
 
 from xsoilcnn._core.workers import Caching
-from xsoilcnn.applicability.distances import Neighbours, Reference, mean_pairwise_distance
+from xsoilcnn.applicability.distances import Neighbours, NeighbourSearch, mean_pairwise_distance
 from xsoilcnn.cube.encoding import Encoding
 from xsoilcnn.folds.plan import Fold
 
 
 @dataclass(frozen=True, eq=False)
 class Dissimilarity(Caching):
-    """Distance to the nearest training row, in units of the mean distance between training rows.
+    """The distance to the nearest training row, in units of the mean distance between training rows.
 
     Attributes
     ----------
-    reference
-        The training rows' encoded centre cells, as (row, channel).
-    weights
-        One per predictor. They multiply its channels, after each is standardised.
-    folds
-        (train, validation) positions in `reference`. Without any, a row is compared with all that differ from it.
-    train_di
+    encoding : Encoding
+        Converts raw predictors into channels.
+    reference : ndarray of shape (n_rows, n_channels)
+        The training rows' encoded centre cells.
+    weights : ndarray of shape (n_predictors,)
+        Each multiplies its predictor's channels, after these are standardised.
+    folds : tuple of (train, validation)
+        Positions in `reference`. Without any, a row is compared with all that differ from it.
+    mean_distance : float
+        The mean distance between reference rows, which is the DI's unit.
+    train_di : ndarray of shape (n_rows,)
         Each reference row's DI against its fold's training rows; NaN if it never validates.
     """
 
@@ -39,78 +43,99 @@ class Dissimilarity(Caching):
     def fit(
         cls, encoding: Encoding, reference: np.ndarray, weights: np.ndarray, folds: Sequence[Fold]
     ) -> "Dissimilarity":
-        unscaled = cls(encoding, reference, weights, (), 1.0, np.empty(0))
-        unit = mean_pairwise_distance(unscaled._scaled)
-        if not unit > 0:
+        """Measure the mean distance between the reference rows, and then each row's DI across the folds."""
+        unfitted = cls(encoding, reference, weights, folds=(), mean_distance=1.0, train_di=np.empty(0))
+        mean_distance = mean_pairwise_distance(unfitted._scaled_reference)
+        if not mean_distance > 0:
             raise ValueError("The training rows do not differ in any predictor that has a weight.")
-        return replace(unscaled, mean_distance=unit).with_folds(folds)
+        return replace(unfitted, mean_distance=mean_distance).with_folds(folds)
 
     def with_folds(self, folds: Sequence[Fold]) -> "Dissimilarity":
-        """The same DI, with the threshold that other folds earn."""
-        folded = replace(self, folds=tuple(folds))
-        return replace(folded, train_di=folded._across_folds(0.0)[0])
+        """Return the same DI, with the threshold that other folds give."""
+        refolded = replace(self, folds=tuple(folds))
+        train_di, _ = refolded._cross_validate(radius=0.0)
+        return replace(refolded, train_di=train_di)
 
     @cached_property
     def threshold(self) -> float:
         """The largest DI that is inside the area of applicability."""
-        return threshold_of(self.train_di[~np.isnan(self.train_di)])
+        return aoa_threshold(self.train_di[~np.isnan(self.train_di)])
 
     @cached_property
     def train_lpd(self) -> np.ndarray:
-        return self._across_folds(self.threshold)[1]
+        """Each reference row's LPD among its fold's training rows; NaN if it never validates."""
+        _, train_lpd = self._cross_validate(radius=self.threshold)
+        return train_lpd
 
     @cached_property
     def training_values(self) -> dict[str, np.ndarray]:
-        """By name, in raw numbers: each categorical predictor's classes, and the ends of any other's range."""
+        """The raw values met in training, by predictor: its classes, or else the two ends of its range."""
         predictors = self.encoding.predictors
-        values = {p.name: np.array(codes) for p, codes in zip(predictors, self.encoding.classes, strict=True) if codes}
-        ends = np.array([self.reference.min(axis=0), self.reference.max(axis=0)], np.float64)
-        for channel, encoded in zip(self.encoding.channels, ends.T, strict=True):
+        values = {
+            predictor.name: np.array(codes)
+            for predictor, codes in zip(predictors, self.encoding.classes, strict=True)
+            if codes
+        }
+        encoded_ranges = np.array([self.reference.min(axis=0), self.reference.max(axis=0)], np.float64).T
+        for channel, encoded_range in zip(self.encoding.channels, encoded_ranges, strict=True):
             if channel.code is None:
-                values[predictors[channel.predictor].name] = encoded * channel.scale + channel.mean
+                values[predictors[channel.predictor].name] = encoded_range * channel.scale + channel.mean
         return values
 
-    def compare(self, channels: np.ndarray, with_density: bool, device: str = "cpu") -> Neighbours:
-        """For encoded (row, channel) values: the DI, the nearest reference row, and the LPD if asked for."""
-        radius = self.threshold if with_density else 0.0
-        reference = self._references.setdefault(device, Reference(self._scaled, device))
-        return reference.search(channels * self._factors, self.mean_distance, radius)
+    def find_neighbours(self, channels: np.ndarray, with_density: bool, device: str = "cpu") -> Neighbours:
+        """Return the DI, the nearest reference row and, if asked for, the LPD.
 
-    def most_different(self, channels: np.ndarray, nearest: np.ndarray) -> np.ndarray:
-        """The position of the predictor that adds most to each row's distance from its `nearest`."""
-        squares = np.square(channels * self._factors - self._scaled[nearest], dtype=np.float64)
-        owners, starts = np.unique([channel.predictor for channel in self.encoding.channels], return_index=True)
-        return owners[np.add.reduceat(squares, starts, axis=1).argmax(axis=1)]
+        `channels` holds encoded values of shape (n_places, n_channels).
+        """
+        radius = self.threshold if with_density else 0.0
+        search = self._search_by_device.setdefault(device, NeighbourSearch(self._scaled_reference, device))
+        return search.query(channels * self._channel_factors, unit=self.mean_distance, radius=radius)
+
+    def most_different_predictor(self, channels: np.ndarray, nearest: np.ndarray) -> np.ndarray:
+        """Return the position of the predictor that adds most to each place's distance from its `nearest` row."""
+        squares = np.square(channels * self._channel_factors - self._scaled_reference[nearest], dtype=np.float64)
+        predictor_of_channel = [channel.predictor for channel in self.encoding.channels]
+        predictors, first_channels = np.unique(predictor_of_channel, return_index=True)
+        squares_by_predictor = np.add.reduceat(squares, first_channels, axis=1)
+        return predictors[squares_by_predictor.argmax(axis=1)]
 
     @cached_property
-    def _factors(self) -> np.ndarray:
+    def _channel_factors(self) -> np.ndarray:
+        """The factor that standardises and weights each channel."""
         weights = self.weights[[channel.predictor for channel in self.encoding.channels]]
         return (weights / self.reference.std(axis=0, ddof=1, dtype=np.float64)).astype(np.float32)
 
     @cached_property
-    def _scaled(self) -> np.ndarray:
-        return self.reference * self._factors
+    def _scaled_reference(self) -> np.ndarray:
+        return self.reference * self._channel_factors
 
     @cached_property
-    def _references(self) -> dict[str, Reference]:
+    def _search_by_device(self) -> dict[str, NeighbourSearch]:
         return {}
 
-    def _across_folds(self, radius: float) -> np.ndarray:
-        """(DI, LPD) of each reference row."""
-        result, everyone = np.full((2, len(self.reference)), np.nan), slice(None)
-        for train, held in self.folds or [(everyone, everyone)]:
-            found = Reference(self._scaled[train]).search(
-                self._scaled[held], self.mean_distance, radius, not self.folds
+    def _cross_validate(self, radius: float) -> tuple[np.ndarray, np.ndarray]:
+        """Return each reference row's DI, and its count of rows within `radius`, among its fold's training rows."""
+        di = np.full(len(self.reference), np.nan)
+        lpd = np.full(len(self.reference), np.nan)
+        all_against_all = [(slice(None), slice(None))]
+        for train, validation in self.folds or all_against_all:
+            search = NeighbourSearch(self._scaled_reference[train])
+            neighbours = search.query(
+                self._scaled_reference[validation],
+                unit=self.mean_distance,
+                radius=radius,
+                skip_identical=not self.folds,
             )
-            result[:, held] = found.distance, found.within
-        return result
+            di[validation] = neighbours.distance
+            lpd[validation] = neighbours.n_within
+        return di, lpd
 
 
-def threshold_of(training_di: np.ndarray) -> float:
-    """The upper fence of a boxplot, but no more than the largest value.
+def aoa_threshold(train_di: np.ndarray) -> float:
+    """Return the upper fence of a boxplot, but no more than the largest value.
 
-    >>> threshold_of(np.arange(1.0, 10)), threshold_of(np.array([1, 2, 3, 4, 5, 6, 7, 8, 30]))
+    >>> aoa_threshold(np.arange(1.0, 10)), aoa_threshold(np.array([1, 2, 3, 4, 5, 6, 7, 8, 30]))
     (9.0, 13.0)
     """
-    first, third = np.quantile(training_di, [0.25, 0.75])
-    return float(min(third + 1.5 * (third - first), training_di.max()))
+    q1, q3 = np.quantile(train_di, [0.25, 0.75])
+    return float(min(q3 + 1.5 * (q3 - q1), train_di.max()))
