@@ -156,7 +156,7 @@ def _sums_by_class(
 
     tree = KDTree(points)
     # The tree counts up to and including a radius, and the classes are open on the right.
-    radii = np.nextafter(space.straight(1000 * edges_km[edges_km > 0]), 0)
+    radii = np.nextafter(space.to_euclidean_distance(1000 * edges_km[edges_km > 0]), 0)
     # It also pairs each point with itself, which is subtracted.
     products_within = tree.count_neighbors(tree, radii, weights=deviations) - deviations @ deviations
     n_within = np.array([tree.query_ball_point(points, radius, return_length=True) - 1 for radius in radii])

@@ -8,7 +8,7 @@ import pandas as pd
 
 from xsoilcnn._core.checks import require_choice
 from xsoilcnn.evaluation.metrics import METRIC_TABLE, score
-from xsoilcnn.targets.transforms import Transforms
+from xsoilcnn.targets.kinds import TargetSet
 
 Breakdown = Literal["fold", "quantile"] | None
 
@@ -16,7 +16,7 @@ Breakdown = Literal["fold", "quantile"] | None
 PERCENTILES = (0, 25, 50, 75, 90, 95, 99, 100)
 
 
-def score_table(predictions: pd.DataFrame, transform: Transforms, by: Breakdown = None) -> pd.DataFrame:
+def score_table(predictions: pd.DataFrame, target_set: TargetSet, by: Breakdown = None) -> pd.DataFrame:
     """Compute all metrics by target and role: in native units, and on the modelled scale if that differs.
 
     `predictions` has the columns ``target``, ``role``, ``observed`` and ``predicted``, and ``fold`` if `by` asks
@@ -25,7 +25,7 @@ def score_table(predictions: pd.DataFrame, transform: Transforms, by: Breakdown 
     require_choice("by", by, ["fold", "quantile", None])
     if by == "quantile":
         predictions = predictions.assign(quantile=_quantile_labels(predictions))
-    target_positions = pd.Index(transform.targets).get_indexer(predictions.target)
+    target_positions = pd.Index(target_set.targets).get_indexer(predictions.target)
     predictions = predictions.iloc[target_positions.argsort(kind="stable")]
     breakdown_levels = []
     if by:
@@ -38,7 +38,7 @@ def score_table(predictions: pd.DataFrame, transform: Transforms, by: Breakdown 
     for (target, role, *breakdown), rows in groups:
         pairs = rows[["observed", "predicted"]].to_numpy().T
         scores[target, role, "native", *breakdown] = {"n": len(rows)} | score(*pairs)
-        scale = transform[str(target)]
+        scale = target_set[str(target)]
         if scale.name:
             scores[target, role, scale.name, *breakdown] = {"n": len(rows)} | score(*scale.forward(pairs)) | only_native
     table = pd.DataFrame.from_dict(scores, orient="index").rename_axis(["target", "role", "scale", *breakdown_levels])

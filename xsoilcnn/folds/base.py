@@ -12,7 +12,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from xsoilcnn._core.checks import as_float, as_integer, join_names
-from xsoilcnn._core.groups import draw_groups, share_of, square_blocks
+from xsoilcnn._core.groups import draw_groups, n_rows_in_fraction, square_blocks
 from xsoilcnn.folds.partition import Partition
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.folds.sites import NO_BUFFER, Buffer, Sites, first_row_of_group
@@ -182,7 +182,7 @@ class Design(ABC):
         """
 
         def draw(rows: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:
-            return draw_groups(groups[rows], share_of(fraction, len(groups)), rng)
+            return draw_groups(groups[rows], n_rows_in_fraction(fraction, len(groups)), rng)
 
         return self.reserve_rows(samples, sites, draw, buffer)
 

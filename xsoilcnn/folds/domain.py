@@ -22,7 +22,7 @@ from xsoilcnn.samples.points import Points, read_points
 from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE
 from xsoilcnn.samples.table import read_predictors
 from xsoilcnn.tables.files import read_shapes, read_table
-from xsoilcnn.tables.names import named_columns
+from xsoilcnn.tables.names import tidy_column_names
 
 if TYPE_CHECKING:
     import geopandas as gpd
@@ -59,7 +59,7 @@ class Embedding:
 
         tree = KDTree(self.samples[rows], balanced_tree=False, compact_nodes=False)
         straight_distances, _ = tree.query(points)
-        return self.space.distance(straight_distances)
+        return self.space.to_ground_distance(straight_distances)
 
 
 def embed_samples_and_domain(samples: Samples, domain: Any, space: SpaceName, n_points: int) -> Embedding:
@@ -116,7 +116,7 @@ def _read_domain(samples: Samples, domain: Any, crs: CRS, n_points: int, needs_p
             return _points_in_polygons(table, domain_crs, n_points)
     elif needs_predictors:
         # Distances between predictors need no coordinates, so the table may lack them.
-        return Points(named_columns(table, names), np.zeros(len(table)), np.zeros(len(table)), crs)
+        return Points(tidy_column_names(table, names), np.zeros(len(table)), np.zeros(len(table)), crs)
     points = read_points(table, None, None, domain_crs, names)
     _check_coordinates(points, samples, crs)
     return points
@@ -169,13 +169,13 @@ def _points_in_cube(samples: Samples, cube: xr.Dataset, n_points: int) -> Points
     if not set(names) & set(layers.names):
         # The cube holds none of the predictors, so it is a mask.
         names = layers.names
-    stack = layers.stack(names, layers.frame.chunks(layers.tile(len(names))))
+    stack = layers.stack(names, layers.frame.chunks(layers.tile_shape(len(names))))
 
     def values_at(x: np.ndarray, y: np.ndarray) -> np.ndarray:
         rows, columns, _ = layers.grid.locate(x, y)
         time_steps = np.random.default_rng(0).integers(len(stack), size=len(x))
         cells = np.column_stack([time_steps, rows, columns])
-        return Windows(stack, cells, 1, False).lazy()[:, :, 0, 0].compute()
+        return Windows(stack, cells, 1, False).to_dask()[:, :, 0, 0].compute()
 
     x, y, values = _sample_on_lattice(layers.grid.bounds, layers.grid.crs, n_points, values_at)
     return Points(pd.DataFrame(values, columns=names), x, y, layers.grid.crs)

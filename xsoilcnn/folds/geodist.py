@@ -148,7 +148,7 @@ def geodist(
         cv = np.concatenate(by_fold)[np.argsort(plan.validated)]
         test = embedding.nearest_distance(points[plan.test], plan.final)
     return Distances(
-        sample_to_sample=embedding.space.distance(to_second_neighbour[:, 0]),
+        sample_to_sample=embedding.space.to_ground_distance(to_second_neighbour[:, 0]),
         prediction_to_sample=embedding.nearest_distance(embedding.domain, np.arange(len(view))),
         cv=cv,
         test=test,

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from xsoilcnn._core.groups import deal_groups
+from xsoilcnn._core.groups import split_groups_evenly
 from xsoilcnn.folds.domain import Embedding
 from xsoilcnn.folds.sites import Sites
 from xsoilcnn.folds.ward import ward_cuts
@@ -63,7 +63,7 @@ class DistanceMatcher:
         # The first neighbour of each site is the site itself.
         ranks = np.arange(1, min(N_LISTED_NEIGHBOURS, self.n_sites) + 1)
         straight_distances, self._neighbours = KDTree(self._points).query(self._points, ranks)
-        self._neighbour_distances = embedding.space.distance(straight_distances)
+        self._neighbour_distances = embedding.space.to_ground_distance(straight_distances)
 
     def mismatch(self, fold_of_site: np.ndarray) -> float:
         """Return W between the sites' distances to other folds, and the map's distances to the sites."""
@@ -98,10 +98,10 @@ class DistanceMatcher:
         return p_value < CLUSTERING_ALPHA
 
     def _best_random_folds(self, k: int, rng: np.random.Generator) -> np.ndarray:
-        # `deal_groups` balances rows, so each site is repeated once per row, and its fold is read at the last.
+        # `split_groups_evenly` balances rows, so each site is repeated once per row, and its fold is read at the last.
         repeated_sites = np.repeat(range(self.n_sites), self.site_sizes)
         last_repeats = self.site_sizes.cumsum() - 1
-        splits = [deal_groups(repeated_sites, k, rng)[last_repeats] for _ in range(N_RANDOM_SPLITS)]
+        splits = [split_groups_evenly(repeated_sites, k, rng)[last_repeats] for _ in range(N_RANDOM_SPLITS)]
         return min(splits, key=self.mismatch)
 
     def _best_cluster_folds(self, k: int, max_share: float) -> tuple[np.ndarray, int]:
@@ -134,7 +134,7 @@ class DistanceMatcher:
         """
         from scipy.spatial.distance import cdist
 
-        distances = self._embedding.space.distance(cdist(self._points, self._points))
+        distances = self._embedding.space.to_ground_distance(cdist(self._points, self._points))
         np.fill_diagonal(distances, np.inf)
         sorted_distances = np.sort(distances, axis=1)
         map_distances = np.sort(self._map_distances)

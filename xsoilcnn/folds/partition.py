@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xsoilcnn._core.groups import deal_groups
+from xsoilcnn._core.groups import split_groups_evenly
 from xsoilcnn.folds.plan import Fold, FoldPlan
 from xsoilcnn.folds.sites import Buffer, Sites
 
@@ -55,7 +55,7 @@ class Partition:
         """
         self.require_groups(groups, k, noun, remedy)
         labels, group_of_row = np.unique(groups[self.final], return_inverse=True)
-        fold_of_row = group_of_row if len(labels) == k else deal_groups(group_of_row, k, rng)
+        fold_of_row = group_of_row if len(labels) == k else split_groups_evenly(group_of_row, k, rng)
         return self.folds_from_labels(fold_of_row, k)
 
     def folds_from_labels(self, fold_of_row: np.ndarray, k: int) -> list[Fold]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from xsoilcnn._core.display import Summarised, Summary, aspect_at, axes_or_new
+from xsoilcnn._core.display import Summarised, Summary, aspect_at_latitude, axes_or_new
 from xsoilcnn.folds.sites import Sites
 
 if TYPE_CHECKING:
@@ -232,7 +232,7 @@ class FoldPlan(Summarised):
         scatter(self.test, "test", "black", "^")
 
         if self.sites.crs.is_geographic:
-            ax.set(aspect=aspect_at(float(np.median(self.sites.y))), xlabel="Longitude", ylabel="Latitude")
+            ax.set(aspect=aspect_at_latitude(float(np.median(self.sites.y))), xlabel="Longitude", ylabel="Latitude")
         else:
             ax.set(aspect=1, xlabel="x", ylabel="y")
         ax.set_title(self.design)

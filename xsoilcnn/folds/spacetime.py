@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from xsoilcnn._core.checks import as_integer
-from xsoilcnn._core.groups import number_groups, share_of
+from xsoilcnn._core.groups import n_rows_in_fraction, number_groups
 from xsoilcnn.folds.base import Design
 from xsoilcnn.folds.partition import Partition
 from xsoilcnn.folds.plan import Fold, FoldPlan
@@ -107,7 +107,7 @@ class SpaceTimeCV(Design):
             masks = []
             for groups in groupings.values():
                 order = _shuffle_within_classes(groups[free], classes[free], rng)
-                n_drawn = min(len(order), share_of(fraction, groups.max() + 1))
+                n_drawn = min(len(order), n_rows_in_fraction(fraction, groups.max() + 1))
                 if len(groupings) == 1:
                     # A few small groups could make a set far too small to score on.
                     min_share = MIN_SHARE_OF_REQUEST * fraction
