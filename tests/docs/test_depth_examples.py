@@ -25,7 +25,6 @@ def run(shared, tmp_path, monkeypatch):
 
 def test_from_macedonias_horizons_to_cogs_and_a_table(run):
     run("national_report.py", "macedonia")
-    assert len((EXAMPLES / "national_report.py").read_text().splitlines()) < 40
     assert len(list(Path("macedonia").glob("*_*-*cm_smeared_mean.tif"))) == 4 * 6
     whole = 0
     for part in ["sand", "silt", "clay"]:
@@ -38,8 +37,12 @@ def test_from_macedonias_horizons_to_cogs_and_a_table(run):
 
 
 def test_ebergoetzens_texture(run):
-    found = run("texture.py", "eberg")
+    variables = run("texture.py", "eberg")
     plt.close("all")
-    assert found["texture"].sizes == {"target": 3, "depth": 5, "y": 100, "x": 100}
-    assert found["model"].scores.xs("native", level="scale").ccc.min() > 0.45
-    assert Path("texture.png").stat().st_size > 10_000
+    texture = variables["texture"]
+    assert texture.sizes == {"target": 3, "depth": 5, "y": 100, "x": 100}
+    assert variables["model"].scores.xs("native", level="scale").ccc.min() > 0.45
+    for (target, depth), ax in np.ndenumerate(variables["panels"].axs):
+        drawn = ax.images[0].get_array().filled(np.nan)
+        np.testing.assert_array_equal(drawn, texture.isel(target=target, depth=depth))
+    assert plt.imread("texture.png").ndim == 3

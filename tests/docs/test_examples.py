@@ -1,9 +1,11 @@
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import xarray as xr
@@ -13,14 +15,21 @@ import xsoilcnn as xs
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_cook_farm_example_shows_what_the_cast_tutorial_does(shared, tmp_path):
-    command = [sys.executable, ROOT / "examples/cookfarm.py", shared / "data/cookfarm"]
-    output = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, encoding="utf-8").stdout
-    random, new_places, selected = map(float, re.findall(r"R² (\S+)", output))
+def test_the_cook_farm_example_shows_what_the_cast_tutorial_does(shared, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["cookfarm.py", str(shared / "data/cookfarm")])
+    variables = runpy.run_path(str(ROOT / "examples/cookfarm.py"))
+    plt.close("all")
+    random, new_places, selected = map(float, re.findall(r"R² (\S+)", capsys.readouterr().out))
     assert random > 0.85
     assert new_places < random - 0.4
     assert selected > new_places + 0.05
-    assert (tmp_path / "cookfarm.png").stat().st_size > 10_000
+
+    with_all, with_selected = (ax.images[0].get_array().filled(np.nan) for ax in variables["maps"])
+    np.testing.assert_array_equal(with_selected, variables["moisture"])
+    assert 0.25 < np.nanmean(with_all) < 0.45
+    assert np.nanstd(with_all - with_selected) > 0.005
+    assert plt.imread("cookfarm.png").ndim == 3
 
 
 @pytest.fixture
