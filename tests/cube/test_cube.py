@@ -193,6 +193,14 @@ def test_resampling_onto_the_world_loses_no_cell(source, like, chunks):
     assert np.isfinite(resampled).sum() <= 2 * covered.sum() + 8
 
 
+def test_resampling_invents_no_values_in_chunks_that_the_source_misses():
+    antarctica = on_grid({"a": np.full((30, 30), 7.0)}, west=-3e6, north=3e6, cell=2e5, crs="EPSG:3031")
+    world = on_grid({"a": np.zeros((45, 90))}, west=0, north=90, cell=4, crs="EPSG:4326").sortby("y")
+    resampled = xs.open_predictors(antarctica, like=world, chunks=23).a.compute()
+    assert resampled.sel(y=slice(-45, None)).isnull().all()
+    assert (resampled.sel(y=slice(None, -65)) == 7).all()
+
+
 @pytest.mark.parametrize(
     ("first", "second"), [("EPSG:3035", CRS("EPSG:3035").to_wkt("WKT1_ESRI")), ("EPSG:28992", "EPSG:7415")]
 )

@@ -246,7 +246,8 @@ def _warp(values: np.ndarray, source: Grid, target: Grid, method: str, gdal_scal
             # rasterio takes no tolerance of 0, and with any other, GDAL 3.12 loses cells beside a projection's cuts.
             definition = re.sub("<MaxError>[^<]*", "<MaxError>0", warped.tags(ns="xml:VRT")["xml:VRT"])
             with rasterio.open(definition) as exactly_warped:
-                return exactly_warped.read(1)
+                # If GDAL finds no source cell under the target, it leaves the array as it was given.
+                return exactly_warped.read(1, out=np.full(target.shape, np.nan, np.float32))
 
 
 def _profile(grid: Grid) -> dict[str, object]:
