@@ -1,6 +1,6 @@
 """A fitted model: the final ensemble of seeds, and the held-out predictions that calibrate its bands."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from pyproj import CRS
 
+from xsoilcnn._core.workers import Caching
 from xsoilcnn.applicability.dissimilarity import Dissimilarity
 from xsoilcnn.cube.encoding import Encoding
 from xsoilcnn.geo.geodesy import Space
@@ -19,7 +20,7 @@ from xsoilcnn.targets.scales import Clamp
 
 
 @dataclass(frozen=True, eq=False)
-class SeedEnsemble:
+class SeedEnsemble(Caching):
     """One configuration, trained on one set of rows under several seeds.
 
     Attributes
@@ -39,6 +40,8 @@ class SeedEnsemble:
     members: tuple[Member, ...]
     clamps: tuple[Clamp, ...]
 
+    _caches_not_pickled = ("engine",)
+
     @property
     def window(self) -> int:
         """The side of the largest window that the members read, in cells."""
@@ -53,10 +56,6 @@ class SeedEnsemble:
     def engine(self) -> Engine:
         """The object that runs all members on tiles or patches."""
         return self.learner.engine(self.members, len(self.encoding.channels), self.n_outputs)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Pickle only the fields, so that each worker builds an engine for itself."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ import pandas as pd
 
 from xsoilcnn._core.checks import as_float, require_known
 from xsoilcnn._core.display import Summarised, Summary, axes_or_new, escape_mathtext
-from xsoilcnn._core.groups import deal_groups
+from xsoilcnn._core.groups import split_groups_evenly
 from xsoilcnn.ensemble import calibration
 from xsoilcnn.ensemble.calibration import IntervalKind, select_rows
 from xsoilcnn.ensemble.fitted_model import FittedModel
@@ -227,5 +227,5 @@ def _split_by_fold(rows: pd.DataFrame) -> list[Split]:
     if 2 <= rows.fold.nunique() <= MAX_FOLDS:
         parts = rows.fold.to_numpy()
     else:
-        parts = deal_groups(rows.group.to_numpy(), N_DEALT_PARTS, np.random.default_rng(0))
+        parts = split_groups_evenly(rows.group.to_numpy(), N_DEALT_PARTS, np.random.default_rng(0))
     return [(rows[parts != part], rows[parts == part]) for part in np.unique(parts)]

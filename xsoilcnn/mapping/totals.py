@@ -20,7 +20,7 @@ from xsoilcnn.ensemble.storage import require_made_by
 from xsoilcnn.geo.coordinates import GridCoords
 from xsoilcnn.geo.regions import Regions
 from xsoilcnn.mapping.zonal import sum_by_region
-from xsoilcnn.targets.units import SQUARE_METRES, unit_spelling
+from xsoilcnn.targets.units import SQUARE_METRES, normalise_units
 from xsoilcnn.uncertainty.aggregation import ErrorField
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def region_totals(
 ) -> pd.DataFrame:
     require_complete(maps.attrs, "The map")
     as_float("level", level, below=1, zero=False)
-    require_choice("area_units", area_units := unit_spelling(str(area_units)), SQUARE_METRES)
+    require_choice("area_units", area_units := normalise_units(str(area_units)), SQUARE_METRES)
     maps = with_regular_axes(maps)
     frame = GridCoords.of(maps)
     band = _mean_band(maps, ensemble, name)
@@ -156,7 +156,7 @@ def _total_units(units: str, area_units: str) -> tuple[str, float]:
     >>> _total_units("t C ha-1", "m2"), _total_units("g/kg", "km2")
     (('t C', 10000.0), ('(g/kg) km2', 1000000.0))
     """
-    amount, _, per = unit_spelling(units).rpartition("/")
+    amount, _, per = normalise_units(units).rpartition("/")
     if amount and per in SQUARE_METRES:
         return amount, SQUARE_METRES[per]
     return f"({units}) {area_units}", SQUARE_METRES[area_units]

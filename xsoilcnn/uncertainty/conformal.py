@@ -11,119 +11,64 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from xsoilcnn._core.checks import as_float, require_choice
-from xsoilcnn._core.groups import deal_groups
+from xsoilcnn._core.groups import split_groups_evenly
 from xsoilcnn._core.workers import Caching
-from xsoilcnn.targets.transforms import ScaleName, Transform
+from xsoilcnn.targets.scales import ScaleName, Transform
 from xsoilcnn.uncertainty.cv_plus import FoldScores
-
-ROWS_PER_KNOT, MAX_KNOTS = 250, 7
-# The pull towards a straight trend, in rows' worth, on each knot and on the DI's slope. Tails are thin on data.
-KNOT_PRIOR, SLOPE_PRIOR = 40, 300
-# The error density at a tail quantile, times that quantile, which turns rows' worth into a penalty.
-TAIL_DENSITY = 0.17
-NARROWEST = 0.1
-
-
-@dataclass(frozen=True, eq=False)
-class Widths:
-    """Quantile regressions of the errors below and above: piecewise linear in the prediction, rising with DI.
-
-    Beyond the predictions that they were fitted on, they may widen but never narrow.
-
-    Attributes
-    ----------
-    at_knots, slopes
-        (below, above): the reach at each knot where DI is 0, and its rise per unit of DI.
-    """
-
-    knots: np.ndarray
-    at_knots: np.ndarray
-    slopes: np.ndarray
-    floor: float
-
-    @classmethod
-    def constant(cls) -> "Widths":
-        return cls(np.zeros(1), np.ones((2, 1)), np.zeros(2), 1.0)
-
-    @classmethod
-    def fit(cls, predicted: np.ndarray, di: np.ndarray, errors: np.ndarray, level: float) -> "Widths":
-        count = min(MAX_KNOTS, 2 + len(errors) // ROWS_PER_KNOT)
-        knots = np.unique(np.quantile(predicted, np.linspace(0.02, 0.98, count)))
-        hats = np.column_stack([np.interp(predicted, knots, peak) for peak in np.eye(len(knots))])
-        centre, spread = di.mean(), di.std() or 1.0
-        design = np.column_stack([hats, (di - centre) / spread])
-        unit = float(np.quantile(np.abs(errors), level)) or float(np.abs(errors).max()) or 1.0
-        prior = trend(predicted, np.abs(errors) / unit, knots, level)
-        sides = unit * np.array([_tail(design, sign * errors / unit, (1 + level) / 2, prior) for sign in (-1, 1)])
-        slopes, at_knots = sides[:, -1] / spread, sides[:, :-1] - (sides[:, -1] / spread)[:, None] * centre
-        # Two outer knots, a whole range away, carry the trend on where it widens.
-        rise, span = unit * (prior[-1] - prior[0]), np.ptp(knots) or 1.0
-        outer = np.column_stack([at_knots[:, 0] + max(-rise, 0), at_knots, at_knots[:, -1] + max(rise, 0)])
-        return cls(np.r_[knots[0] - span, knots, knots[-1] + span], outer, slopes, NARROWEST * unit)
-
-    def __call__(self, predicted: np.ndarray, di: np.ndarray) -> np.ndarray:
-        """(below, above) for each row."""
-        by_level = np.array([np.interp(predicted, self.knots, side) for side in self.at_knots])
-        return np.maximum(by_level + self.slopes[:, None] * di, self.floor)
-
-
-def trend(predicted: np.ndarray, sizes: np.ndarray, knots: np.ndarray, level: float) -> np.ndarray:
-    """The reach at `knots` if errors grow in a straight line. All rows tell that, where few tell of a tail."""
-    if len(knots) < 2 or not sizes.any():
-        return np.ones(len(knots))
-    along = predicted.clip(knots[0], knots[-1]) - predicted.mean()
-    slope = np.cov(along, sizes)[0, 1] / along.var(ddof=1)
-    # Shrunk by its own uncertainty, so that chance alone tilts nothing.
-    slope *= max(0, 1 - 2 * sizes.var() / (along.var() * len(sizes) * slope**2 or np.inf))
-    at_rows, at_knots = (
-        np.maximum(sizes.mean() + slope * where, sizes.mean() / 3) for where in (along, knots - predicted.mean())
-    )
-    return at_knots * (np.quantile(sizes / at_rows, level) or 1 / sizes.mean())
-
-
-def _tail(design: np.ndarray, errors: np.ndarray, quantile: float, at_knots: np.ndarray) -> np.ndarray:
-    """Quantile regression by reweighted least squares, pulled towards the reaches `at_knots`."""
-    prior, penalty = np.r_[at_knots, 0], TAIL_DENSITY * np.r_[KNOT_PRIOR / at_knots, SLOPE_PRIOR]
-    coefficients = prior
-    for _ in range(40):
-        residuals = errors - design @ coefficients
-        weighted = design.T * (np.where(residuals > 0, quantile, 1 - quantile) / np.maximum(np.abs(residuals), 0.01))
-        normal, right = weighted @ design + np.diag(penalty), weighted @ errors + penalty * prior
-        coefficients = np.linalg.solve(normal, right)
-        if coefficients[-1] < 0:
-            # An unfamiliar place must never get the narrower interval.
-            coefficients = np.r_[np.linalg.solve(normal[:-1, :-1], right[:-1]), 0]
-    return coefficients
-
+from xsoilcnn.uncertainty.widths import Widths
 
 Width = Literal["constant", "level_di"]
 Weighting = Literal["point", "group"]
 
 MIN_ROWS_FOR_WIDTHS = 20
-CROSS_FITS = 5
+# The rows are split into so many parts, each scored by widths that were fitted on the others.
+N_CROSS_FITS = 5
 
 
 class Conformal:
-    """Calibrate intervals on held-out predictions, from any model.
+    """Calibrate prediction intervals on the held-out predictions of any model.
 
     Parameters
     ----------
-    width
-        "constant", or "level_di" to reach further below or above according to the prediction and its DI.
-        Each residual is then scored by widths that were fitted without its group.
-    weighting
-        "point" promises coverage for a new profile like these. "group" gives each group one vote, and so
-        speaks for a new place (Dunn, Wasserman and Ramdas 2023).
-    transform
-        The scale on which errors are measured. Inputs and bounds are in native units.
-    clamp
+    width : {"constant", "level_di"}, default "constant"
+        With "constant", the interval has one reach on the modelled scale. With "level_di", it reaches further below
+        or above according to the prediction and its dissimilarity index (DI). Each residual is then scored by widths
+        that were fitted without its group.
+    weighting : {"point", "group"}, default "point"
+        "point" promises coverage for a new profile like these. "group" gives each group one vote, and so speaks for a
+        new place (Dunn, Wasserman and Ramdas 2023).
+    transform : {None, "log", "log1p", "logit"}, default None
+        The scale on which errors are measured; "logit" is for percentages. Inputs and bounds are in native units.
+    clamp : tuple of float, default (-inf, inf)
         The range that bounds are kept in.
 
     Examples
     --------
-    >>> calibrated = Conformal().fit(observed=np.arange(1, 10), predicted=np.zeros(9)).calibrate(0.9)
-    >>> calibrated.bounds([100])
+    With nine residuals, a 90% interval reaches as far as the largest.
+
+    >>> import numpy as np
+    >>> import xsoilcnn as xs
+    >>> interval = xs.Conformal().fit(observed=np.arange(1, 10), predicted=np.zeros(9)).calibrate(0.9)
+    >>> interval.bounds([100])
     (array([91.]), array([109.]))
+
+    On a log scale, errors are factors. These predictions are all off by a factor of two.
+
+    >>> interval = xs.Conformal(transform="log").fit(observed=[5, 20] * 10, predicted=[10] * 20).calibrate(0.9)
+    >>> np.round(interval.bounds([10, 100]))
+    array([[  5.,  50.],
+           [ 20., 200.]])
+
+    Where errors grow with the DI, "level_di" gives an unfamiliar place the wider interval.
+
+    >>> rng = np.random.default_rng(0)
+    >>> predicted, di = rng.random((2, 1000))
+    >>> observed = predicted + rng.normal(scale=0.1 + di)
+    >>> interval = xs.Conformal("level_di").fit(observed, predicted, di=di).calibrate(0.9)
+    >>> lower, upper = interval.bounds([0.5, 0.5], di=[0.1, 0.9])
+    >>> familiar, unfamiliar = upper - lower
+    >>> bool(unfamiliar > 2 * familiar)
+    True
     """
 
     def __init__(
@@ -134,7 +79,10 @@ class Conformal:
         transform: ScaleName = None,
         clamp: tuple[float, float] = (-math.inf, math.inf),
     ) -> None:
-        self.width, self.weighting, self.transform, self.clamp = width, weighting, transform, clamp
+        self.width = width
+        self.weighting = weighting
+        self.transform = transform
+        self.clamp = clamp
 
     def fit(
         self,
@@ -146,14 +94,27 @@ class Conformal:
         folds: ArrayLike | None = None,
         widths_from: "Conformal | None" = None,
     ) -> "Conformal":
-        """Take rows that the predicting model did not train on. Those with a missing value are left out.
+        """Take the residuals of rows that the predicting model did not train on.
+
+        Rows with a missing or infinite value are left out.
 
         Parameters
         ----------
-        di, groups, folds
-            Each row's dissimilarity index, its block or region, and, for CV+, its fold counted from 0.
-        widths_from
-            Another fitted `Conformal` whose rows shape the widths, so that these rows only calibrate them.
+        observed, predicted : array-like of shape (n_samples,)
+            The measured and the predicted values, in native units.
+        di : array-like of shape (n_samples,), optional
+            Each row's dissimilarity index. The width "level_di" needs it.
+        groups : array-like of shape (n_samples,), optional
+            Each row's block or region. The weighting "group" needs it.
+        folds : array-like of shape (n_samples,), optional
+            Each row's fold, counted from 0. CV+ needs it.
+        widths_from : Conformal, optional
+            Another fitted calibrator whose rows shape the widths, so that these rows only calibrate them.
+
+        Returns
+        -------
+        Conformal
+            This calibrator, fitted.
         """
         require_choice("width", self.width, get_args(Width))
         require_choice("weighting", self.weighting, get_args(Weighting))
@@ -161,61 +122,105 @@ class Conformal:
             raise ValueError("width='level_di' needs each row's di. Pass zeros to go by the level alone.")
         if self.weighting == "group" and groups is None:
             raise ValueError("weighting='group' needs each row's group.")
-        given = {"observed": observed, "predicted": predicted, "di": di, "group": groups, "fold": folds}
-        columns = {name: np.asarray(values) for name, values in given.items() if values is not None}
-        if len({values.shape for values in columns.values()}) > 1:
-            raise ValueError(f"{', '.join(columns)} must be series of one length.")
-        rows = pd.DataFrame(columns).replace([np.inf, -np.inf], np.nan).dropna()
-        if len(rows) < 2:
-            raise ValueError(f"Calibration needs at least 2 complete rows, not {len(rows)}.")
-        scale = Transform(self.transform)
-        scale.require_domain("observed or predicted", rows[["observed", "predicted"]].to_numpy().ravel())
-        self._predicted = scale.forward(rows.predicted.to_numpy())
-        self._errors = scale.forward(rows.observed.to_numpy()) - self._predicted
-        self._di = rows.di.to_numpy(np.float64) if di is not None else np.zeros(len(rows))
-        self._groups = pd.factorize(rows.group)[0] if groups is not None else np.arange(len(rows))
+        rows = _complete_rows(observed=observed, predicted=predicted, di=di, group=groups, fold=folds)
+        transform = Transform(self.transform)
+        transform.require_domain("observed or predicted", rows[["observed", "predicted"]].to_numpy().ravel())
+        self._predicted = transform.forward(rows.predicted.to_numpy())
+        self._errors = transform.forward(rows.observed.to_numpy()) - self._predicted
+        self._di = np.zeros(len(rows)) if di is None else rows.di.to_numpy(np.float64)
+        self._groups = np.arange(len(rows)) if groups is None else pd.factorize(rows.group)[0]
         self._folds = None if folds is None else rows.fold.to_numpy(np.int64)
         self._widths_from = widths_from
         return self
 
     def calibrate(self, level: float | Fraction = 0.9) -> "Interval":
-        """The interval that covers `level` of new rows. With too few rows or groups for that, it is infinite."""
-        exact = Fraction(str(level))
-        as_float("level", exact, below=1, zero=False)
-        widths, reach = self._widths(float(exact))
-        scores = np.maximum(-self._errors / reach[0], self._errors / reach[1])
-        by_group = self.weighting == "group"
-        weights = 1 / np.bincount(self._groups)[self._groups] if by_group else np.ones(len(scores))
-        voters = round(weights.sum())
-        # The new row has a vote too. The tolerance absorbs rounding in sums of 1 / size.
-        needed = float(exact * (voters + 1)) - 1e-9 * (voters + 1) if by_group else math.ceil(exact * (voters + 1))
-        return Interval(self, exact, widths, np.abs(scores), weights, self._folds, float(needed))
+        """Return the interval that covers a share of new rows.
 
-    def _widths(self, level: float) -> tuple[Widths, np.ndarray]:
-        """The widths for new rows, and each own row's (below, above) by widths that never saw it."""
+        Parameters
+        ----------
+        level : float or fractions.Fraction, default 0.9
+            The share to cover, between 0 and 1.
+
+        Returns
+        -------
+        Interval
+            The calibrated interval. It is infinite if there are too few rows, or groups, for this level.
+        """
+        # Ranks are found in exact arithmetic, since in floating point 100 * 0.55 is above 55.
+        exact_level = Fraction(str(level))
+        as_float("level", exact_level, below=1, zero=False)
+        widths, (below, above) = self._fit_widths(float(exact_level))
+        scores = np.maximum(-self._errors / below, self._errors / above)
+        # Each row or group has one vote, and so has the new row.
+        if self.weighting == "group":
+            weights = 1 / np.bincount(self._groups)[self._groups]
+            n_votes = round(weights.sum()) + 1
+            # The tolerance absorbs rounding in sums of 1 / size.
+            needed = float(exact_level * n_votes) - 1e-9 * n_votes
+        else:
+            weights = np.ones(len(scores))
+            needed = float(math.ceil(exact_level * (len(scores) + 1)))
+        return Interval(self, exact_level, widths, np.abs(scores), weights, self._folds, needed)
+
+    def _fit_widths(self, level: float) -> tuple[Widths, np.ndarray]:
+        """Return the widths for new rows, and the fitted rows' reaches, (2, n_rows), by widths that never saw them."""
         if self.width == "constant":
             return Widths.constant(), np.ones((2, len(self._errors)))
-        shaping = self._widths_from or self
-        if len(shaping._errors) < MIN_ROWS_FOR_WIDTHS:
+        source = self._widths_from or self
+        if len(source._errors) < MIN_ROWS_FOR_WIDTHS:
             raise ValueError(
-                f"A level_di width needs {MIN_ROWS_FOR_WIDTHS} rows, and there are {len(shaping._errors)}. "
+                f"A level_di width needs {MIN_ROWS_FOR_WIDTHS} rows, and there are {len(source._errors)}. "
                 "Use a constant width."
             )
-        widths = Widths.fit(shaping._predicted, shaping._di, shaping._errors, level)
-        reach = widths(self._predicted, self._di)
-        if shaping is self:
-            groups = self._groups if self._groups.any() else np.arange(len(self._groups))
-            parts = deal_groups(groups, CROSS_FITS, np.random.default_rng(0))
-            for part in np.unique(parts):
-                held, others = parts == part, parts != part
-                fitted = Widths.fit(self._predicted[others], self._di[others], self._errors[others], level)
-                reach[:, held] = fitted(self._predicted[held], self._di[held])
-        return widths, reach
+        widths = Widths.fit(source._predicted, source._di, source._errors, level)
+        if source is self:
+            return widths, self._cross_fitted_reaches(level)
+        return widths, widths(self._predicted, self._di)
+
+    def _cross_fitted_reaches(self, level: float) -> np.ndarray:
+        # A single group cannot be split, so its rows are.
+        groups = self._groups if self._groups.any() else np.arange(len(self._groups))
+        parts = split_groups_evenly(groups, N_CROSS_FITS, np.random.default_rng(0))
+        reaches = np.empty((2, len(parts)))
+        for part in np.unique(parts):
+            held_out = parts == part
+            widths = Widths.fit(self._predicted[~held_out], self._di[~held_out], self._errors[~held_out], level)
+            reaches[:, held_out] = widths(self._predicted[held_out], self._di[held_out])
+        return reaches
+
+
+def _complete_rows(**series: ArrayLike | None) -> pd.DataFrame:
+    """Return the series that are not None as a table, without the rows that hold a missing or infinite value."""
+    columns = {name: np.asarray(values) for name, values in series.items() if values is not None}
+    if len({values.shape for values in columns.values()}) > 1:
+        raise ValueError(f"{', '.join(columns)} must be series of one length.")
+    rows = pd.DataFrame(columns).replace([np.inf, -np.inf], np.nan).dropna()
+    if len(rows) < 2:
+        raise ValueError(f"Calibration needs at least 2 complete rows, not {len(rows)}.")
+    return rows
 
 
 @dataclass(frozen=True, eq=False)
 class Interval(Caching):
-    """A calibrated interval at one level. `needed` is the weight of `scores` that it must cover."""
+    """A prediction interval at one level, from `Conformal.calibrate`.
+
+    Attributes
+    ----------
+    settings : Conformal
+        The calibrator that made it.
+    level : fractions.Fraction
+        The share of new rows that it should cover.
+    widths : callable
+        Its shape. From predictions on the modelled scale and their DI, it gives the reaches below and above.
+    scores : ndarray of shape (n_samples,)
+        Each calibration row's error, over its reach on that side.
+    weights : ndarray of shape (n_samples,)
+        Each calibration row's vote.
+    folds : ndarray of shape (n_samples,) or None
+        Each calibration row's fold.
+    needed : float
+        The weight of `scores` that the interval must cover.
+    """
 
     settings: Conformal
     level: Fraction
@@ -227,50 +232,93 @@ class Interval(Caching):
 
     @cached_property
     def quantile(self) -> float:
-        """The score that the widths are multiplied by; for a constant width, half of it."""
+        """The score that the reaches are multiplied by. For a constant width, it is half the interval's width."""
         order = np.argsort(self.scores)
         rank = np.searchsorted(np.cumsum(self.weights[order]), self.needed)
         return float(self.scores[order[rank]]) if rank < len(order) else math.inf
 
     @property
     def numbers(self) -> dict[str, Any]:
-        """All that calibrated it."""
+        """The numbers that calibrate it, by the names that they have in a band's attributes."""
         numbers = {"calibration_rows": len(self.scores), "score_quantile": self.quantile}
         if self.settings.width == "constant":
             return numbers
         below, above = self.widths.at_knots.tolist()
-        shape = {"knots": self.widths.knots.tolist(), "reach_below": below, "reach_above": above}
-        return numbers | shape | {"reach_per_di": self.widths.slopes.tolist(), "least_reach": self.widths.floor}
+        return numbers | {
+            "knots": self.widths.knots.tolist(),
+            "reach_below": below,
+            "reach_above": above,
+            "reach_per_di": self.widths.slopes.tolist(),
+            "least_reach": self.widths.floor,
+        }
 
     def bounds(
         self, predicted: ArrayLike, di: ArrayLike | None = None, fold_predictions: ArrayLike | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """(lower, upper) for predictions of any shape. With `fold_predictions`, one such array a fold, CV+'s."""
+        """Return the lower and the upper bound for new predictions.
+
+        Parameters
+        ----------
+        predicted : array-like
+            Predictions of any shape, in native units.
+        di : array-like, optional
+            Their dissimilarity index, in the same shape. The width "level_di" needs it.
+        fold_predictions : array-like of shape (n_folds, ...), optional
+            What each fold's model predicts for the same rows. With these, the bounds are those of CV+.
+
+        Returns
+        -------
+        lower, upper : ndarray
+            The bounds in native units, in the shape of `predicted`.
+        """
         return self.bound(-1, predicted, di, fold_predictions), self.bound(1, predicted, di, fold_predictions)
 
     def bound(
         self, side: int, predicted: ArrayLike, di: ArrayLike | None = None, fold_predictions: ArrayLike | None = None
     ) -> np.ndarray:
-        """The lower (−1) or the upper (1) of `bounds`."""
+        """Return one of the two `bounds`.
+
+        Parameters
+        ----------
+        side : {-1, 1}
+            −1 for the lower bound, and 1 for the upper.
+        predicted : array-like
+            Predictions of any shape, in native units.
+        di : array-like, optional
+            Their dissimilarity index, in the same shape. The width "level_di" needs it.
+        fold_predictions : array-like of shape (n_folds, ...), optional
+            What each fold's model predicts for the same rows. With these, the bound is that of CV+.
+
+        Returns
+        -------
+        ndarray
+            The bound in native units, in the shape of `predicted`.
+        """
         if di is None and self.settings.width == "level_di":
             raise ValueError("This interval was calibrated with di, so it needs each new row's di.")
-        scale = Transform(self.settings.transform)
-        centre = scale.forward(np.ravel(predicted))
-        reach = self.widths(centre, np.zeros(len(centre)) if di is None else np.ravel(di))[max(side, 0)]
+        transform = Transform(self.settings.transform)
+        centre = transform.forward(np.ravel(predicted))
+        below, above = self.widths(centre, np.zeros(len(centre)) if di is None else np.ravel(di))
+        reach = above if side > 0 else below
         if fold_predictions is None or math.isinf(self.quantile):
-            shifted = centre + side * self.quantile * reach
+            bound = centre + side * self.quantile * reach
         else:
-            by_fold = scale.forward(np.asarray(fold_predictions))
-            if self.folds is None or not 0 <= self.folds.min() <= self.folds.max() < len(by_fold):
-                raise ValueError("CV+ needs folds= when fitting, counted from 0, and then predictions for each fold.")
-            centres = side * by_fold.reshape(len(by_fold), len(centre))[: self.folds.max() + 1].T
-            shifted = side * self._by_fold.quantile(centres, reach, self.needed)
-        if scale.name:
+            bound = self._cv_plus_bound(side, transform.forward(np.asarray(fold_predictions)), reach)
+        if transform.name:
             # Bounds are inclusive, and the round trip through a logarithm must not lose an observation on one.
-            shifted = shifted + side * 1e-12
-        return scale.inverse(shifted, self.settings.clamp).reshape(np.shape(predicted))
+            bound = bound + side * 1e-12
+        return transform.inverse(bound, self.settings.clamp).reshape(np.shape(predicted))
+
+    def _cv_plus_bound(self, side: int, by_fold: np.ndarray, reach: np.ndarray) -> np.ndarray:
+        """Return CV+'s bound from each fold model's predictions. Both are on the modelled scale."""
+        if self.folds is None or not 0 <= self.folds.min() <= self.folds.max() < len(by_fold):
+            raise ValueError("CV+ needs folds= when fitting, counted from 0, and then predictions for each fold.")
+        n_folds = self.folds.max() + 1
+        centres = by_fold.reshape(len(by_fold), len(reach))[:n_folds].T
+        # A lower bound is the upper bound of the negated predictions.
+        return side * self._fold_scores.quantile(side * centres, reach, self.needed)
 
     @cached_property
-    def _by_fold(self) -> FoldScores:
+    def _fold_scores(self) -> FoldScores:
         assert self.folds is not None
-        return FoldScores.of(self.scores, self.weights, self.folds, int(self.folds.max()) + 1)
+        return FoldScores.from_scores(self.scores, self.weights, self.folds)

@@ -1,4 +1,9 @@
-"""The CV+ quantile (Barber et al. 2021) of each cell, without a matrix of cells by residuals."""
+"""The CV+ bound (Barber et al. 2021) of each cell, without a matrix of cells by residuals.
+
+Each calibration row offers a cell one candidate: the prediction of the row's fold model, plus the cell's reach times
+the row's score. The bound is a weighted quantile of those candidates. Within a fold they rise with the scores, so the
+weight below any value takes one search in each fold's sorted scores.
+"""
 
 from dataclasses import dataclass
 
@@ -6,119 +11,188 @@ import numpy as np
 
 from xsoilcnn._core.compute import kernel
 
-FEW = 6
+# The search stops interpolating once it is at most so many candidates short of the bound, and steps through those.
+MAX_STEPS = 6
+MAX_GUESSES = 40
 
 
 @dataclass(frozen=True, eq=False)
 class FoldScores:
-    """Each fold's scores in rising order, closed by an infinity, one fold after another.
+    """The calibration rows' scores, sorted within each fold and indexed for a quick search.
 
     Attributes
     ----------
-    below
-        The weight of the fold's scores before each position.
-    index
-        (fold, step): the position of the first score that is at least step / `resolution`.
-    pooled
-        All scores in rising order, and the weight at or below each.
+    scores
+        One fold after another, each in rising order and closed by an infinity.
+    weight_before
+        For each position in `scores`, the weight of its fold's earlier scores.
+    bin_starts
+        For each fold and bin, the position in `scores` of the first that is at least bin / `bins_per_unit`.
+    bins_per_unit
+        The number of bins in one unit of score.
+    pooled_scores, pooled_weights
+        The scores of all folds in rising order, and the weight at or below each.
     """
 
     scores: np.ndarray
-    below: np.ndarray
-    index: np.ndarray
-    resolution: float
-    pooled: tuple[np.ndarray, np.ndarray]
+    weight_before: np.ndarray
+    bin_starts: np.ndarray
+    bins_per_unit: float
+    pooled_scores: np.ndarray
+    pooled_weights: np.ndarray
 
     @classmethod
-    def of(cls, scores: np.ndarray, weights: np.ndarray, folds: np.ndarray, n_folds: int) -> "FoldScores":
-        steps = 2 * len(scores) // n_folds + 2
-        resolution = steps / (2 * float(np.quantile(scores, 0.99)) or 1.0)
-        edges = np.r_[np.arange(steps + 1) / resolution, np.inf]
-        ranked, below, index, start = [], [], [], 0
+    def from_scores(cls, scores: np.ndarray, weights: np.ndarray, folds: np.ndarray) -> "FoldScores":
+        """Sort and index the scores. Each row has a score, a weight, and a fold that is counted from 0."""
+        n_folds = int(folds.max()) + 1
+        n_bins = 2 * len(scores) // n_folds + 2
+        binned_range = 2 * float(np.quantile(scores, 0.99)) or 1.0
+        bins_per_unit = n_bins / binned_range
+        bin_edges = np.r_[np.arange(n_bins + 1) / bins_per_unit, np.inf]
+
+        sorted_scores = []
+        weight_before = []
+        bin_starts = []
+        fold_start = 0
         for fold in range(n_folds):
-            order = np.argsort(scores[folds == fold], kind="stable")
-            ranked.append(np.r_[scores[folds == fold][order], np.inf])
-            below.append(np.r_[0, np.cumsum(weights[folds == fold][order])])
-            index.append(start + np.searchsorted(ranked[-1], edges))
-            start += len(order) + 1
-        pooled = np.sort(scores), np.cumsum(weights[np.argsort(scores)])
-        return cls(np.concatenate(ranked), np.concatenate(below), np.array(index, np.int32), resolution, pooled)
+            in_fold = folds == fold
+            order = np.argsort(scores[in_fold], kind="stable")
+            fold_scores = np.r_[scores[in_fold][order], np.inf]
+            sorted_scores.append(fold_scores)
+            weight_before.append(np.r_[0, np.cumsum(weights[in_fold][order])])
+            bin_starts.append(fold_start + np.searchsorted(fold_scores, bin_edges))
+            fold_start += len(fold_scores)
+        return cls(
+            scores=np.concatenate(sorted_scores),
+            weight_before=np.concatenate(weight_before),
+            bin_starts=np.array(bin_starts, np.int32),
+            bins_per_unit=bins_per_unit,
+            pooled_scores=np.sort(scores),
+            pooled_weights=np.cumsum(weights[np.argsort(scores)]),
+        )
 
-    def quantile(self, centres: np.ndarray, widths: np.ndarray, weight: float) -> np.ndarray:
-        """Per cell, the lowest of centres[fold(i)] + width · score(i) with `weight` at or below it.
+    def quantile(self, centres: np.ndarray, reaches: np.ndarray, needed_weight: float) -> np.ndarray:
+        """Return each cell's lowest candidate that has `needed_weight` at or below it.
 
-        `centres` is (cell, fold).
+        `centres` holds the fold models' predictions, of shape (n_cells, n_folds), and `reaches` has shape (n_cells,).
         """
-        ranked, reached = self.pooled
-        rank, n = int(np.searchsorted(reached, weight)), len(ranked)
-        near = max(0, rank - n // 50 - 1), min(n - 1, rank + n // 50 + 1)
-        density: float = np.diff(reached[list(near)]).item() / (np.diff(ranked[list(near)]).item() or 1.0)
-        # Where the answer lies if all folds' models agree, and a little short of that.
-        short = float(ranked[max(0, rank - FEW // 2)] * (1 - 1e-9) - 1e-9)
-        centres, widths = np.ascontiguousarray(centres, np.float64), np.ascontiguousarray(widths, np.float64)
-        tables = self.scores, self.below, self.index, self.resolution
-        return _quantile(centres, widths, weight, FEW * reached[-1] / n, short, ranked[rank], density, *tables)
+        n_scores = len(self.pooled_scores)
+        rank = int(np.searchsorted(self.pooled_weights, needed_weight))
+        # If all folds' models agree, the bound is at the pooled score. The search starts a little short of that.
+        short_score = float(self.pooled_scores[max(0, rank - MAX_STEPS // 2)] * (1 - 1e-9) - 1e-9)
+        return _search_quantiles(
+            centres=np.ascontiguousarray(centres, np.float64),
+            reaches=np.ascontiguousarray(reaches, np.float64),
+            needed_weight=needed_weight,
+            max_shortfall=MAX_STEPS * self.pooled_weights[-1] / n_scores,
+            short_score=short_score,
+            pooled_score=self.pooled_scores[rank],
+            pooled_density=self._density_around(rank),
+            scores=self.scores,
+            weight_before=self.weight_before,
+            bin_starts=self.bin_starts,
+            bins_per_unit=self.bins_per_unit,
+        )
+
+    def _density_around(self, rank: int) -> float:
+        """Return the weight in one unit of score, over the 2% of the pooled scores on either side of `rank`."""
+        n_scores = len(self.pooled_scores)
+        margin = n_scores // 50 + 1
+        first = max(0, rank - margin)
+        last = min(n_scores - 1, rank + margin)
+        score_range = float(self.pooled_scores[last] - self.pooled_scores[first]) or 1.0
+        return float(self.pooled_weights[last] - self.pooled_weights[first]) / score_range
 
 
 @kernel
-def _quantile(
+def _search_quantiles(
     centres: np.ndarray,
-    widths: np.ndarray,
-    weight: float,
-    few: float,
-    short: float,
-    pooled: float,
-    density: float,
+    reaches: np.ndarray,
+    needed_weight: float,
+    max_shortfall: float,
+    short_score: float,
+    pooled_score: float,
+    pooled_density: float,
     scores: np.ndarray,
-    below: np.ndarray,
-    index: np.ndarray,
-    resolution: float,
+    weight_before: np.ndarray,
+    bin_starts: np.ndarray,
+    bins_per_unit: float,
 ) -> np.ndarray:
-    """Close in on the answer by interpolation until few scores lie short of it, then step through those."""
-    n_folds, last_step = len(index), index.shape[1] - 2
-    result, offsets = np.empty(len(centres)), np.empty(n_folds)
-    positions, trial = np.empty(n_folds, np.int64), np.empty(n_folds, np.int64)
+    """Find each cell's bound. The search works in units of the cell's reach, where a candidate is offset + score."""
+    n_folds = len(bin_starts)
+    last_bin = bin_starts.shape[1] - 2
+    bounds = np.empty(len(centres))
+    offsets = np.empty(n_folds)
+    # For each fold, the position of its first candidate that is not below `low`, and not below `guess`.
+    next_at_low = np.empty(n_folds, np.int64)
+    next_at_guess = np.empty(n_folds, np.int64)
     for cell in range(len(centres)):
-        lowest, highest, total, low_weight = np.inf, -np.inf, 0.0, 0.0
-        for k in range(n_folds):
-            offsets[k], positions[k] = centres[cell, k] / widths[cell], index[k, 0]
-            lowest, highest, total = min(lowest, offsets[k]), max(highest, offsets[k]), total + offsets[k]
-        if not np.isfinite(total):
-            result[cell] = np.nan
+        min_offset = np.inf
+        max_offset = -np.inf
+        offset_sum = 0.0
+        for fold in range(n_folds):
+            offsets[fold] = centres[cell, fold] / reaches[cell]
+            next_at_low[fold] = bin_starts[fold, 0]
+            min_offset = min(min_offset, offsets[fold])
+            max_offset = max(max_offset, offsets[fold])
+            offset_sum += offsets[fold]
+        if not np.isfinite(offset_sum):
+            bounds[cell] = np.nan
             continue
-        low, high, guess = lowest + short, highest + pooled, total / n_folds + short
-        previous, previous_weight, aim = np.nan, np.nan, weight - few / 2
-        for attempt in range(40):
-            reached = 0.0
-            for k in range(n_folds):
-                score = guess - offsets[k]
-                step = int(min(max(score * resolution, 0.0), last_step))
-                first, end = index[k, step], index[k, step + 1]
-                while first < end:
-                    middle = (first + end) >> 1
-                    first, end = (middle + 1, end) if scores[middle] < score else (first, middle)
-                trial[k], reached = first, reached + below[first]
-            if reached < weight:
-                low, low_weight = guess, reached
-                for k in range(n_folds):
-                    positions[k] = trial[k]
-                if weight - reached <= few:
+
+        # Narrow the range from `low` to `high` by the secant method, aiming just short of the bound.
+        low = min_offset + short_score
+        high = max_offset + pooled_score
+        guess = offset_sum / n_folds + short_score
+        aim = needed_weight - max_shortfall / 2
+        weight_at_low = 0.0
+        previous_guess = np.nan
+        previous_weight = np.nan
+        for attempt in range(MAX_GUESSES):
+            weight = 0.0
+            for fold in range(n_folds):
+                score = guess - offsets[fold]
+                score_bin = int(min(max(score * bins_per_unit, 0.0), last_bin))
+                # A binary search within the bin.
+                start = bin_starts[fold, score_bin]
+                stop = bin_starts[fold, score_bin + 1]
+                while start < stop:
+                    middle = (start + stop) >> 1
+                    if scores[middle] < score:
+                        start = middle + 1
+                    else:
+                        stop = middle
+                next_at_guess[fold] = start
+                weight += weight_before[start]
+            if weight < needed_weight:
+                low = guess
+                weight_at_low = weight
+                for fold in range(n_folds):
+                    next_at_low[fold] = next_at_guess[fold]
+                if needed_weight - weight <= max_shortfall:
                     break
             else:
                 high = guess
-            # The first step assumes the slope of the pooled scores.
-            slope = (reached - previous_weight) / (guess - previous) if attempt else density
-            previous, previous_weight, secant = guess, reached, guess + (aim - reached) / slope
+            slope = (weight - previous_weight) / (guess - previous_guess) if attempt else pooled_density
+            previous_guess = guess
+            previous_weight = weight
+            secant = guess + (aim - weight) / slope
             guess = secant if low < secant < high else (low + high) / 2
-        value = low
-        while low_weight < weight:
-            value, nearest = np.inf, 0
-            for k in range(n_folds):
-                if offsets[k] + scores[positions[k]] < value:
-                    value, nearest = offsets[k] + scores[positions[k]], k
-            if value == np.inf:
+
+        # Take the next candidates one by one, lowest first, until their weight is enough.
+        bound = low
+        while weight_at_low < needed_weight:
+            bound = np.inf
+            lowest_fold = 0
+            for fold in range(n_folds):
+                candidate = offsets[fold] + scores[next_at_low[fold]]
+                if candidate < bound:
+                    bound = candidate
+                    lowest_fold = fold
+            if bound == np.inf:
                 break
-            low_weight += below[positions[nearest] + 1] - below[positions[nearest]]
-            positions[nearest] += 1
-        result[cell] = value * widths[cell]
-    return result
+            position = next_at_low[lowest_fold]
+            weight_at_low += weight_before[position + 1] - weight_before[position]
+            next_at_low[lowest_fold] += 1
+        bounds[cell] = bound * reaches[cell]
+    return bounds

@@ -1,4 +1,4 @@
-"""Duan's (1983) smearing estimate: from a back-transformed median to a mean that may be summed."""
+"""Duan's (1983) smearing estimate, which turns a back-transformed median into a mean that may be summed."""
 
 import math
 from dataclasses import dataclass
@@ -11,36 +11,54 @@ from numpy.typing import ArrayLike
 from xsoilcnn._core.checks import require_choice
 from xsoilcnn._core.compute import kernel
 from xsoilcnn._core.display import Summarised, Summary
-from xsoilcnn._core.groups import halve_groups
+from xsoilcnn._core.groups import bisect_points
 from xsoilcnn.targets.compositions import to_centred
 from xsoilcnn.targets.scales import ScaleName, Transform
 from xsoilcnn.uncertainty.coverage import fifths
 
 SmearingMethod = Literal["global", "level", "total"]
 
-MIN_RESIDUALS, MIN_RESIDUALS_BY_LEVEL = 30, 250
-# A composition's residuals are halved this often, and each group's mean stands for it.
-HALVINGS = 6
+MIN_RESIDUALS = 30
+MIN_RESIDUALS_BY_LEVEL = 250
+# The summary points out a factor that is further than this share from that of log-normal errors,
+MAX_SHARE_FROM_LOGNORMAL = 0.1
+# and factors by fifth whose highest is more than this multiple of the lowest.
+MAX_EVEN_RATIO = 1.25
+# A composition's residuals are halved this often, and each of the 64 groups is replaced by its mean.
+N_BISECTIONS = 6
+# So many cells of a composition stay in the processor's cache.
+CELLS_PER_BATCH = 512
 NO_TRANSFORM_MESSAGE = "Smearing undoes the bias of a log transform, and there is none: use ensemble_mean."
 
 
 class Smearing(Summarised):
-    """The factor that turns exp(prediction) into a mean, from held-out residuals on a log scale.
+    """The factor that turns a back-transformed prediction into a mean, from held-out residuals on a log scale.
 
     Parameters
     ----------
-    method
-        "global" is the mean of exp(residual). "level" is that mean in each fifth of the prediction,
-        interpolated. "total" weighs it by exp(prediction), which makes the held-out total exact.
+    method : {"global", "level", "total"}, default "global"
+        "global" is the mean of exp(residual). "level" is that mean in each fifth of the prediction, interpolated.
+        "total" weighs the mean by exp(prediction), which makes the held-out total exact.
+    transform : {"log", "log1p"}
+        The scale on which the model was fitted.
+    clamp : tuple of float, default (0, inf)
+        The range that means are kept in.
 
     Attributes
     ----------
-    by_fifth_
-        The factor in each fifth of the prediction. "global" assumes that they are alike.
+    factor_ : float
+        The factor. The method "level" uses `by_fifth_` instead.
+    by_fifth_ : pandas.DataFrame
+        For each fifth of the prediction: its `n` rows, their median `level` on the modelled scale, and their `factor`.
+        The method "global" assumes that these factors are alike.
+    lognormal_factor_ : float
+        The factor that normal residuals with the same mean and variance would give.
 
     Examples
     --------
-    >>> Smearing(transform="log").fit([1, 4] * 20, [2] * 40).mean([100.0]).round()
+    >>> import xsoilcnn as xs
+    >>> smearing = xs.Smearing(transform="log").fit(observed=[1, 4] * 20, predicted=[2] * 40)
+    >>> smearing.mean([100.0]).round()
     array([125.])
     """
 
@@ -51,41 +69,74 @@ class Smearing(Summarised):
         transform: ScaleName,
         clamp: tuple[float, float] = (0, math.inf),
     ) -> None:
-        self.method, self.transform, self.clamp = method, transform, clamp
+        self.method = method
+        self.transform = transform
+        self.clamp = clamp
 
     def fit(self, observed: ArrayLike, predicted: ArrayLike, *, fewest: int = MIN_RESIDUALS) -> "Smearing":
-        """Take native values of at least `fewest` rows that the predicting model did not train on."""
+        """Estimate the factor from rows that the predicting model did not train on.
+
+        Parameters
+        ----------
+        observed, predicted : array-like of shape (n_samples,)
+            The measured and the predicted values, in native units. Rows with a missing value are left out.
+        fewest : int, default 30
+            Fewer complete rows than this are refused. The method "level" always needs 250.
+
+        Returns
+        -------
+        Smearing
+            This estimator, fitted.
+        """
         require_choice("method", self.method, get_args(SmearingMethod))
         if self.transform is None:
             raise ValueError(NO_TRANSFORM_MESSAGE)
-        if not Transform(self.transform).is_logarithmic:
+        transform = Transform(self.transform)
+        if not transform.is_logarithmic:
             raise ValueError("The parts of a composition have no single factor. Map smeared_mean for their means.")
-        scale, pairs = Transform(self.transform), np.array([observed, predicted], np.float64)
+        pairs = np.array([observed, predicted], np.float64)
         pairs = pairs[:, np.isfinite(pairs).all(axis=0)]
-        scale.require_domain("observed or predicted", pairs.ravel())
-        needed = MIN_RESIDUALS_BY_LEVEL if self.method == "level" else fewest
-        if pairs.shape[1] < needed:
-            raise ValueError(f"A {self.method} factor needs {needed} residuals, and there are {pairs.shape[1]}.")
-        truth, level = scale.forward(pairs)
-        errors = truth - level
-        rows = pd.DataFrame({"level": level, "factor": np.exp(errors)}).groupby(fifths(level))
-        self.by_fifth_ = rows.agg(n=("factor", "size"), level=("level", "median"), factor=("factor", "mean"))
+        transform.require_domain("observed or predicted", pairs.ravel())
+        n_needed = MIN_RESIDUALS_BY_LEVEL if self.method == "level" else fewest
+        if pairs.shape[1] < n_needed:
+            raise ValueError(f"A {self.method} factor needs {n_needed} residuals, and there are {pairs.shape[1]}.")
+
+        log_observed, log_predicted = transform.forward(pairs)
+        residuals = log_observed - log_predicted
+        factors = np.exp(residuals)
+        by_fifth = pd.DataFrame({"level": log_predicted, "factor": factors}).groupby(fifths(log_predicted))
+        self.by_fifth_ = by_fifth.agg(n=("factor", "size"), level=("level", "median"), factor=("factor", "mean"))
         self.by_fifth_.index.name = "fifth"
-        self.factor_ = float(np.average(np.exp(errors), weights=np.exp(level) if self.method == "total" else None))
-        self.lognormal_factor_ = float(np.exp(errors.mean() + errors.var(ddof=1) / 2))
+        weights = np.exp(log_predicted) if self.method == "total" else None
+        self.factor_ = float(np.average(factors, weights=weights))
+        self.lognormal_factor_ = float(np.exp(residuals.mean() + residuals.var(ddof=1) / 2))
         return self
 
     def mean(self, median: ArrayLike) -> np.ndarray:
-        """exp(z) · factor, less 1 for log1p, for native medians of any shape."""
-        scale = Transform(self.transform)
-        level = scale.forward(np.asarray(median))
-        by_level = self.method == "level"
-        factor = np.interp(level, self.by_fifth_.level, self.by_fifth_.factor) if by_level else self.factor_
-        return scale.inverse(level + np.log(factor), self.clamp)
+        """Convert predicted medians to means.
+
+        For a prediction z on the modelled scale, the mean is exp(z) times the factor, less 1 for "log1p".
+
+        Parameters
+        ----------
+        median : array-like
+            Back-transformed predictions of any shape, in native units.
+
+        Returns
+        -------
+        ndarray
+            The means, in the same shape and units.
+        """
+        transform = Transform(self.transform)
+        log_median = transform.forward(np.asarray(median))
+        factor: np.ndarray | float = self.factor_
+        if self.method == "level":
+            factor = np.interp(log_median, self.by_fifth_.level, self.by_fifth_.factor)
+        return transform.inverse(log_median + np.log(factor), self.clamp)
 
     @property
     def numbers(self) -> dict[str, Any]:
-        """All that calibrated it."""
+        """The numbers that calibrate it, by the names that they have in a band's attributes."""
         if self.method == "level":
             return {"knots": self.by_fifth_.level.tolist(), "smearing_factor": self.by_fifth_.factor.tolist()}
         return {"smearing_factor": self.factor_}
@@ -95,11 +146,11 @@ class Smearing(Summarised):
         if not hasattr(self, "factor_"):
             return Summary("xsoilcnn.Smearing", facts, pd.DataFrame())
         facts["Factor"] = f"{self.factor_:.4g}; log-normal errors would give {self.lognormal_factor_:.4g}"
-        spread = self.by_fifth_.factor.max() / self.by_fifth_.factor.min()
-        if abs(self.factor_ / self.lognormal_factor_ - 1) > 0.1:
+        if abs(self.factor_ / self.lognormal_factor_ - 1) > MAX_SHARE_FROM_LOGNORMAL:
             facts["Heavy tails"] = "A few residuals drive the factor."
-        if spread > 1.25 and self.by_fifth_.n.sum() >= MIN_RESIDUALS_BY_LEVEL:
-            facts["Uneven"] = f"It varies {spread:.2f}-fold with the prediction, so totals of parts may be biased."
+        ratio = self.by_fifth_.factor.max() / self.by_fifth_.factor.min()
+        if ratio > MAX_EVEN_RATIO and self.by_fifth_.n.sum() >= MIN_RESIDUALS_BY_LEVEL:
+            facts["Uneven"] = f"It varies {ratio:.2f}-fold with the prediction, so totals of parts may be biased."
         return Summary("xsoilcnn.Smearing", facts, self.by_fifth_)
 
 
@@ -107,7 +158,12 @@ class Smearing(Summarised):
 class PartSmearing:
     """Smearing for a composition: the mean of the prediction as perturbed by each residual. The means sum to 100.
 
-    `factors` is (group, part), for groups of similar residuals that have the given `weights`.
+    Attributes
+    ----------
+    factors
+        What each group of similar residuals multiplies the parts by, of shape (n_groups, n_parts).
+    weights
+        Each group's share of the residuals.
     """
 
     factors: np.ndarray
@@ -115,32 +171,36 @@ class PartSmearing:
 
     @classmethod
     def fit(cls, observed: np.ndarray, predicted: np.ndarray, *, fewest: int = MIN_RESIDUALS) -> "PartSmearing":
-        """Take the (row, part) values of rows that the predicting model did not train on."""
+        """Fit to at least `fewest` held-out rows, whose native values have shape (n_rows, n_parts)."""
         if len(observed) < fewest:
             raise ValueError(f"A composition's mean needs {fewest} residuals, and there are {len(observed)}.")
         residuals = to_centred(observed) - to_centred(predicted)
-        groups = pd.DataFrame(residuals).groupby(halve_groups(residuals, HALVINGS))
-        return cls(np.exp(groups.mean().to_numpy()), groups.size().to_numpy() / len(observed))
+        groups = pd.DataFrame(residuals).groupby(bisect_points(residuals, N_BISECTIONS))
+        return cls(factors=np.exp(groups.mean().to_numpy()), weights=groups.size().to_numpy() / len(observed))
 
     def mean(self, part: int, *medians: ArrayLike) -> np.ndarray:
-        """One part's mean, from the medians of all parts."""
+        """Return the mean of the part at this position, from an array of medians for each part."""
         flat = np.array([np.ravel(median) for median in medians], np.float64)
-        return _mean_share(flat, self.factors, self.weights, part).reshape(np.shape(medians[0]))
+        return _mean_percent(flat, self.factors, self.weights, part).reshape(np.shape(medians[0]))
 
 
 @kernel
-def _mean_share(medians: np.ndarray, factors: np.ndarray, weights: np.ndarray, part: int) -> np.ndarray:
-    result, whole = np.zeros(medians.shape[1]), np.empty(512)
-    # In pieces that stay in the cache, with cells innermost so that the loops use vector instructions.
-    for start in range(0, len(result), len(whole)):
-        sums = result[start : start + len(whole)]
+def _mean_percent(medians: np.ndarray, factors: np.ndarray, weights: np.ndarray, part: int) -> np.ndarray:
+    """Average one part's percentage over the groups of residuals. `medians` has shape (n_parts, n_cells)."""
+    n_parts, n_cells = medians.shape
+    mean_factors = np.zeros(n_cells)
+    perturbed_totals = np.empty(CELLS_PER_BATCH)
+    # Cells are innermost, so that the loops use vector instructions.
+    for start in range(0, n_cells, CELLS_PER_BATCH):
+        batch = mean_factors[start : start + CELLS_PER_BATCH]
         for group in range(len(weights)):
-            whole[:] = 0
-            for other in range(len(medians)):
-                shares, factor = medians[other, start:], factors[group, other]
-                for cell in range(len(sums)):
-                    whole[cell] += factor * shares[cell]
-            factor = 100 * weights[group] * factors[group, part]
-            for cell in range(len(sums)):
-                sums[cell] += factor / whole[cell]
-    return result * medians[part]
+            perturbed_totals[:] = 0
+            for summed_part in range(n_parts):
+                part_medians = medians[summed_part, start:]
+                factor = factors[group, summed_part]
+                for cell in range(len(batch)):
+                    perturbed_totals[cell] += factor * part_medians[cell]
+            weighted_factor = 100 * weights[group] * factors[group, part]
+            for cell in range(len(batch)):
+                batch[cell] += weighted_factor / perturbed_totals[cell]
+    return mean_factors * medians[part]
