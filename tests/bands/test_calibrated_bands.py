@@ -45,11 +45,11 @@ def test_each_source_calibrates_its_own_bands_in_one_pass(survey, runs, linear):
     names = [f"{band}{source}" for band in ("pi80_cv_constant_upper", "smeared_mean", "aoa") for source in rows]
     maps = survey[0].dsm.predict(linear, bands=["ensemble_median", "smeared_mean_split", "di", *names]).compute()
     assert linear.sources == ["block", "random"]
-    for source, own in rows.items():
+    for source, held_out in rows.items():
         upper = maps[f"pi80_cv_constant_upper{source}"]
-        np.testing.assert_allclose(upper, maps.ensemble_median * np.exp(rank(abs(log_errors(own)), 80)), rtol=1e-5)
-        assert upper.calibration_rows == len(own)
-        factor = np.exp(log_errors(own)).mean()
+        np.testing.assert_allclose(upper, maps.ensemble_median * np.exp(rank(abs(log_errors(held_out)), 80)), rtol=1e-5)
+        assert upper.calibration_rows == len(held_out)
+        factor = np.exp(log_errors(held_out)).mean()
         np.testing.assert_allclose(maps[f"smeared_mean{source}"], maps.ensemble_median * factor, rtol=1e-5)
     assert maps.aoa_random.threshold != maps.aoa.threshold
     np.testing.assert_array_equal(maps.aoa_random, maps.di <= maps.aoa_random.threshold)
@@ -63,13 +63,17 @@ def test_cv_plus_bands_equal_brute_force_with_each_folds_model(tmp_path, survey,
     def features(raw):
         return np.column_stack([raw[:, :2], raw[:, 2:] == [10, 20]]).astype(float)
 
-    table, y = features(samples.patches.values[:, :, 0, 0]), np.log(samples.soc.values)
-    cells, centres, errors = features(cube.to_dataarray().values.reshape(3, -1).T), [], []
+    table = features(samples.patches.values[:, :, 0, 0])
+    y = np.log(samples.soc.values)
+    cells = features(cube.to_dataarray().values.reshape(3, -1).T)
+    centres = []
+    errors = []
     for train, held in runs[0].plan.split():
         fitted = LinearRegression().fit(table[train], y[train])
         errors += list(abs(y[held] - fitted.predict(table[held])))
         centres += [fitted.predict(cells)] * len(held)
-    centres, errors = np.array(centres), np.array(errors)[:, None]
+    centres = np.array(centres)
+    errors = np.array(errors)[:, None]
     linear.save(tmp_path / "model")
     names = ["pi90_cv_plus_constant_lower", "pi90_cv_plus_constant_upper"]
     maps = cube.dsm.predict(xs.load_model(tmp_path / "model"), bands=names, tile_size=16)
@@ -79,7 +83,8 @@ def test_cv_plus_bands_equal_brute_force_with_each_folds_model(tmp_path, survey,
 
 def test_a_bands_attributes_are_enough_to_rebuild_it(survey, linear):
     maps = survey[0].dsm.predict(linear).compute()
-    band, level = maps.pi90_upper, np.log(maps.ensemble_median)
+    band = maps.pi90_upper
+    level = np.log(maps.ensemble_median)
     assert (band.method, band.width) == ("split", "level_di")
     reach = np.maximum(
         np.interp(level, band.knots, band.reach_above) + band.reach_per_di[1] * maps.di, band.least_reach
@@ -91,7 +96,8 @@ def test_a_bands_attributes_are_enough_to_rebuild_it(survey, linear):
 
 @pytest.mark.parametrize("weighting", ["point", "group"])
 def test_the_check_measures_the_maps_own_bands_on_the_test_rows(survey, runs, linear, weighting):
-    check, tested = linear.check_intervals(), survey[1].isel(sample=runs[0].plan.test)
+    check = linear.check_intervals()
+    tested = survey[1].isel(sample=runs[0].plan.test)
     assert len(check.summary) == 2 * (2 * 2 * 2 * 2 + 2 * 2)
     for method in ("cv", "cv_plus", "split"):
         names = [f"pi90_{method}_level_di_{side}" for side in ("lower", "upper")]
@@ -100,22 +106,25 @@ def test_the_check_measures_the_maps_own_bands_on_the_test_rows(survey, runs, li
         except ValueError:  # too few groups in the calibration set
             assert np.isinf(check.summary.mean_width["soc", 0.9, method, "level_di", weighting, "block"])
             continue
-        lower, upper, observed = bands[names[0]].values, bands[names[1]].values, tested.soc.values
+        lower = bands[names[0]].values
+        upper = bands[names[1]].values
+        observed = tested.soc.values
         covered = (lower <= observed) & (observed <= upper)
-        lines = check.table.query("level == 0.9 and width == 'level_di' and source == 'block'")
-        lines = lines[(lines.method == method) & (lines.weighting == weighting)].set_index(["by", "stratum"])
+        strata = check.table.query("level == 0.9 and width == 'level_di' and source == 'block'")
+        strata = strata[(strata.method == method) & (strata.weighting == weighting)].set_index(["by", "stratum"])
         score = upper - lower + 20 * ((lower - observed).clip(0) + (observed - upper).clip(0))
-        assert lines.loc[("all", "all"), ["coverage", "interval_score"]].tolist() == pytest.approx(
+        assert strata.loc[("all", "all"), ["coverage", "interval_score"]].tolist() == pytest.approx(
             [covered.mean(), score.mean()], 1e-5
         )
-        assert lines.coverage["aoa", "inside"] == covered[bands.aoa == 1].mean()
-        assert lines.coverage["group"].is_monotonic_increasing
-        assert lines.n["fifth"].sum() == lines.n["group"].sum() == len(observed)
+        assert strata.coverage["aoa", "inside"] == covered[bands.aoa == 1].mean()
+        assert strata.coverage["group"].is_monotonic_increasing
+        assert strata.n["fifth"].sum() == strata.n["group"].sum() == len(observed)
 
 
 def test_without_a_test_set_each_fold_is_checked_from_the_others(ax, survey):
     model = survey[1].dsm.train(LINEAR, resampling=xs.SpatialCV(test_frac=0)).finalize()
-    rows, check = model.predictions, model.check_intervals([0.9])
+    rows = model.predictions
+    check = model.check_intervals([0.9])
     errors = abs(log_errors(rows))
     expected = np.mean(
         [error <= rank(errors[rows.fold != fold], 90) for error, fold in zip(errors, rows.fold, strict=True)]
@@ -131,7 +140,8 @@ def test_smearing_factors():
     rng = np.random.default_rng(0)
     level = rng.normal(2, 0.5, 50_000)
     spread = np.where(level > 2, 0.8, 0.2)
-    observed, predicted = np.expm1(level + rng.normal(0, spread)), np.expm1(level)
+    observed = np.expm1(level + rng.normal(0, spread))
+    predicted = np.expm1(level)
     fitted = {
         m: xs.Smearing(m, transform="log1p", clamp=(-1, np.inf)).fit(observed, predicted)
         for m in ("global", "level", "total")
@@ -146,7 +156,8 @@ def test_smearing_factors():
 
 
 def test_the_smearing_check_and_a_mean_map_from_a_stored_median(tmp_path, survey, linear):
-    tested, check = linear.predictions.query("role == 'test'"), linear.check_smearing()
+    tested = linear.predictions.query("role == 'test'")
+    check = linear.check_smearing()
     total = tested.predicted.sum() / tested.observed.sum()
     assert check.bias_pct["soc", "median"] == pytest.approx(100 * (total - 1))
     assert check.bias_pct["soc", "global"] == pytest.approx(100 * (total * linear.smearing().factor_ - 1))
@@ -178,7 +189,7 @@ def test_bands_that_cannot_be_calibrated_are_refused(cube, points, model):
     regions = quick_fit(
         cube, points, model=LINEAR, resampling=xs.RegionCV(np.arange(120) % 4, test_frac=0), cv_plus=False
     )
-    for own, options, message in [
+    for refusing_model, options, message in [
         (model, {"bands": "pi99p9_upper"}, "needs 999 out-of-fold residuals, and this model has 120"),
         (model, {"bands": "pi90_split_constant_upper"}, "needs a calibration set"),
         (model, {"bands": "pi90_upper_knndm"}, "Unknown calibration source 'knndm'"),
@@ -187,14 +198,15 @@ def test_bands_that_cannot_be_calibrated_are_refused(cube, points, model):
         (regions, {"bands": "smeared_mean"}, "use ensemble_mean"),
     ]:
         with pytest.raises(ValueError, match=message):
-            cube.dsm.predict(own, **options)
+            cube.dsm.predict(refusing_model, **options)
     assert "smeared_mean" not in cube.dsm.predict(regions)
     with pytest.warns(UserWarning, match="smeared_mean is left out.*needs 30"):
         cube.dsm.predict(quick_fit(cube, points[:25], transform="log"))
 
 
 def test_a_source_must_be_the_same_model_on_the_same_rows(survey, runs):
-    samples, (blocks, random) = survey[1], runs
+    samples = survey[1]
+    blocks, random = runs
     for sources, message in [
         ({"Split": random}, "cannot name a source"),
         (

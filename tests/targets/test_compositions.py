@@ -10,7 +10,8 @@ from xsoilcnn.targets.compositions import from_log_ratios, to_log_ratios
 @given(st.integers(2, 7), st.integers(0, 2**16))
 def test_log_ratios_keep_aitchison_distances_and_lead_back(parts, seed):
     shares = np.random.default_rng(seed).uniform(1, 20, (6, parts))
-    ratios, centred = to_log_ratios(shares), np.log(shares) - np.log(shares).mean(axis=1, keepdims=True)
+    ratios = to_log_ratios(shares)
+    centred = np.log(shares) - np.log(shares).mean(axis=1, keepdims=True)
     np.testing.assert_allclose(ratios @ ratios.T, centred @ centred.T, atol=1e-12)
     np.testing.assert_allclose(from_log_ratios(ratios), 100 * shares / shares.sum(axis=1, keepdims=True))
     np.testing.assert_allclose(to_log_ratios(9.9 * shares.T, axis=0), ratios.T, atol=1e-12)

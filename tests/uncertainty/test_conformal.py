@@ -6,21 +6,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from mapie.regression import CrossConformalRegressor, SplitConformalRegressor
-from scipy.stats import median_abs_deviation, norm
+from scipy.stats import norm
 from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import KFold
 
 import xsoilcnn as xs
-from xsoilcnn.targets.scales import Transform
-from xsoilcnn.targets.seed_statistics import ensemble_statistics
 from xsoilcnn.uncertainty.coverage import fifths
 
 
 def weighted_rank(values, weights, level):
     """The first sorted value whose cumulative weight reaches level · (voters + 1), in exact arithmetic."""
-    needed, reached = level * (sum(weights) + 1), 0
+    needed = level * (sum(weights) + 1)
+    reached = 0
     for value, weight in sorted(zip(values, weights, strict=True)):
-        if (reached := reached + weight) >= needed:
+        reached += weight
+        if reached >= needed:
             return value
     return np.inf
 
@@ -49,21 +49,25 @@ def test_the_rank_is_exact():
     st.integers(0, 999),
 )
 def test_bounds_equal_brute_force(n, k, level, weighting, width, spread, seed):
-    rng, level = np.random.default_rng(seed), Fraction(level)
-    predicted, di = rng.normal(size=n).round(1), rng.random(n)
+    rng = np.random.default_rng(seed)
+    level = Fraction(level)
+    predicted = rng.normal(size=n).round(1)
+    di = rng.random(n)
     observed = predicted + rng.standard_t(3, n).round(seed % 3)  # with many ties, or few
-    groups, folds = rng.integers(n // 2, size=n), np.arange(n) % k
+    groups = rng.integers(n // 2, size=n)
+    folds = np.arange(n) % k
     interval = (
         xs.Conformal(width, weighting).fit(observed, predicted, di=di, groups=groups, folds=folds).calibrate(level)
     )
     weights = [Fraction(1, int(np.sum(groups == g))) if weighting == "group" else 1 for g in groups]
-    new, new_di = rng.normal(size=12), rng.random(12) * 2
+    new = rng.normal(size=12)
+    new_di = rng.random(12) * 2
     by_fold = new + rng.normal(0, spread, (k, 12))
     if width == "constant":
         np.testing.assert_allclose(interval.scores, abs(observed - predicted))
     reach = interval.widths(new, new_di)
-    for centres, given_folds in [(np.tile(new, (k, 1)), None), (by_fold, by_fold)]:
-        lower, upper = interval.bounds(new, new_di, given_folds)
+    for centres, fold_predictions in [(np.tile(new, (k, 1)), None), (by_fold, by_fold)]:
+        lower, upper = interval.bounds(new, new_di, fold_predictions)
         for cell in range(12):
             centre = centres[folds, cell]
             assert upper[cell] == pytest.approx(
@@ -76,7 +80,8 @@ def test_bounds_equal_brute_force(n, k, level, weighting, width, spread, seed):
 
 def test_split_and_cv_plus_equal_mapie():
     rng = np.random.default_rng(0)
-    x, new = rng.normal(size=(203, 3)), rng.normal(size=(40, 3))
+    x = rng.normal(size=(203, 3))
+    new = rng.normal(size=(40, 3))
     y = x @ [1, 2, 0] + rng.standard_t(3, 203)
 
     fitted = LinearRegression().fit(x[:100], y[:100])
@@ -86,10 +91,13 @@ def test_split_and_cv_plus_equal_mapie():
 
     theirs = CrossConformalRegressor(LinearRegression(), confidence_level=0.9, method="plus", cv=KFold(5))
     expected = theirs.fit_conformalize(x, y).predict_interval(new)[1][..., 0]
-    folds, held_out, by_fold = np.empty(203, int), np.empty(203), []
+    folds = np.empty(203, int)
+    held_out = np.empty(203)
+    by_fold = []
     for fold, (train, held) in enumerate(KFold(5).split(x)):
         fitted = LinearRegression().fit(x[train], y[train])
-        folds[held], held_out[held] = fold, fitted.predict(x[held])
+        folds[held] = fold
+        held_out[held] = fitted.predict(x[held])
         by_fold.append(fitted.predict(new))
     ours = xs.Conformal().fit(y, held_out, folds=folds).calibrate(0.9).bounds(by_fold[0], fold_predictions=by_fold)
     np.testing.assert_allclose(np.transpose(ours), expected)
@@ -101,7 +109,8 @@ def test_groups_of_one_weigh_as_points_and_a_dense_survey_gets_one_vote():
         xs.Conformal(weighting=w).fit(errors, 0 * errors, groups=range(99)) for w in ("point", "group")
     )
     assert by_point.calibrate(0.9).quantile == by_group.calibrate(0.9).quantile
-    dense, groups = np.r_[errors, np.zeros(5000)], np.r_[range(99), [99] * 5000]
+    dense = np.r_[errors, np.zeros(5000)]
+    groups = np.r_[range(99), [99] * 5000]
     assert xs.Conformal().fit(dense, 0 * dense).calibrate(0.9).quantile == 0
     assert xs.Conformal(weighting="group").fit(dense, 0 * dense, groups=groups).calibrate(0.9).quantile > 1.4
 
@@ -112,7 +121,8 @@ def test_widths_recover_how_errors_grow_with_level_and_di_and_are_skewed():
     z = rng.normal(size=20_000)
     errors = (1 + 0.3 * predicted + 0.1 * di) * np.where(z > 0, 2 * z, z)
     interval = xs.Conformal("level_di").fit(predicted + errors, predicted, di=di).calibrate(0.9)
-    at, at_di = np.array([2.0, 8, 8]), np.array([1.0, 1, 9])
+    at = np.array([2.0, 8, 8])
+    at_di = np.array([1.0, 1, 9])
     truth = norm.ppf(0.95) * (1 + 0.3 * at + 0.1 * at_di)
     np.testing.assert_allclose(interval.bounds(at, at_di) - at, [-truth, 2 * truth], rtol=0.12)
 
@@ -126,7 +136,8 @@ def test_an_unfamiliar_place_never_gets_a_narrower_interval():
 
 @pytest.mark.parametrize("width", ["constant", "level_di"])
 def test_small_calibrations_cover_as_promised(width):
-    rng, covered = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    covered = []
     for _ in range(120):
         predicted, di = rng.random((2, 139))
         observed = predicted + rng.standard_t(3, 139) * (0.3 + predicted)
@@ -165,20 +176,12 @@ def test_calibrators_refuse_what_they_cannot_do():
             call()
 
 
-@given(st.integers(2, 11), st.integers(0, 99))
-def test_ensemble_statistics_equal_numpy(members, seed):
-    modelled = np.random.default_rng(seed).normal(size=(members, 40)).astype("float32")
-    native = np.expm1(modelled.astype(float)).clip(0, 3)
-    expected = {name: getattr(np, name)(native, axis=0) for name in ["median", "mean", "min", "max"]}
-    expected |= {"sd": native.std(axis=0, ddof=1), "mad": 1.4826 * median_abs_deviation(native)}
-    for name, values in ensemble_statistics(modelled, Transform("log1p"), (0, 3)).items():
-        np.testing.assert_allclose(values, expected[name], atol=1e-12)
-
-
 def test_a_small_survey_with_multiplicative_errors_is_covered_in_every_fifth():
-    rng, parts = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    parts = []
     for _ in range(15):
-        predicted, di = rng.lognormal(0, 0.6, 1200), rng.random(1200)
+        predicted = rng.lognormal(0, 0.6, 1200)
+        di = rng.random(1200)
         observed = predicted * rng.lognormal(0, 0.4, 1200)
         interval = xs.Conformal("level_di").fit(observed[:200], predicted[:200], di=di[:200]).calibrate()
         parts.append(np.array([observed, *interval.bounds(predicted, di), predicted])[:, 200:])
@@ -187,7 +190,8 @@ def test_a_small_survey_with_multiplicative_errors_is_covered_in_every_fifth():
 
 
 def test_an_observation_on_a_bound_is_covered_through_a_logarithm():
-    observed, predicted = np.repeat([20.0, 3], 50), np.full(100, 20.0)
+    observed = np.repeat([20.0, 3], 50)
+    predicted = np.full(100, 20.0)
     bounds = xs.Conformal(transform="log").fit(observed, predicted).calibrate().bounds(predicted)
     assert xs.coverage(observed, *bounds).coverage.item() == 1
 

@@ -111,7 +111,9 @@ class Variogram(Summarised):
         # Pairs at one place go to the left edge of the logarithmic axis.
         class_metres = table.distance.clip(metres[0])
         marker_sizes = 8 + 60 * np.sqrt(table.pairs / table.pairs.max())
-        ax.scatter(class_metres / 1000, table.semivariance, marker_sizes, label="classes, sized by their pairs", zorder=3)
+        ax.scatter(
+            class_metres / 1000, table.semivariance, marker_sizes, label="classes, sized by their pairs", zorder=3
+        )
         ax.plot(metres / 1000, self(metres), color="black", linewidth=1, label="fitted model")
         ax.set(xlabel="Distance (km)", ylabel="Semivariance", title=escape_mathtext(f"Variogram of the {self.subject}"))
         ax.set(xscale="log", ylim=(0, 1.15 * table.semivariance.max() or 1))
