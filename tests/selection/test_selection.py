@@ -31,10 +31,12 @@ def linear_case(n_predictors, n=200):
 @pytest.mark.parametrize("name", ["rmse", "rsquared", "within_se", "pooled", "from_one", "no_early_stop"])
 def test_forward_selection_matches_cast(shared, name):
     reference = read_reference(shared, "ffs")
-    case, table = reference["cases"][name], pd.read_csv(shared / "reference/inputs/meuse_train.csv")
+    case = reference["cases"][name]
+    table = pd.read_csv(shared / "reference/inputs/meuse_train.csv")
     samples = xs.from_table(table, "log_zinc", reference["candidates"], crs="EPSG:28992")
     options = {CAST_OPTIONS[key]: value for key, value in dict(case["options"]).items()}
-    metric, folds = {"RMSE": "rmse", "Rsquared": "r2"}[case["metric"]], xs.RegionCV("fold", test_frac=0)
+    metric = {"RMSE": "rmse", "Rsquared": "r2"}[case["metric"]]
+    folds = xs.RegionCV("fold", test_frac=0)
     result = samples.dsm.select_features(LinearRegression(), resampling=folds, metric=metric, **options)
     assert result.selected == case["selected"]
     assert result.tried.predictors.map("+".join).tolist() == case["tried"]["variables"]

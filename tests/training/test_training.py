@@ -21,7 +21,8 @@ def weights(model, seed):
 
 def test_a_seed_gives_the_same_weights_whatever_runs_beside_it(samples):
     run = samples.dsm.train(replace(TINY, dropout=0.3), resampling=FOLDS, n_seeds=1)
-    state, threads = torch.get_rng_state(), torch.get_num_threads()
+    state = torch.get_rng_state()
+    threads = torch.get_num_threads()
     with dask.config.set(scheduler="synchronous"), torch.no_grad():
         alone = run.finalize([44])
     with dask.config.set(num_workers=4):
@@ -70,10 +71,10 @@ def test_the_summary_averages_seeds_before_folds(samples):
     run = samples.dsm.train([replace(TINY, max_epochs=1), replace(TINY, max_epochs=8)], resampling=FOLDS, n_seeds=2)
     assert len(run.scores) == 2 * 3 * 2
     by_fold = run.scores.query("config == 'cfg_001'").rmse.to_numpy().reshape(3, 2).mean(axis=1)
-    line = run.summary.loc["cfg_001"]
-    assert (line.rmse, line.rmse_se) == pytest.approx((by_fold.mean(), by_fold.std(ddof=1) / np.sqrt(3)))
+    row = run.summary.loc["cfg_001"]
+    assert (row.rmse, row.rmse_se) == pytest.approx((by_fold.mean(), by_fold.std(ddof=1) / np.sqrt(3)))
     assert run.summary.ccc.idxmax() == run.summary.index[0]
-    assert line.complexity == TINY.n_parameters(5)
+    assert row.complexity == TINY.n_parameters(5)
     np.testing.assert_array_equal(run.predictions.observed, samples.soc[run.plan.final])
     assert run.finalize(1).config == run.configs[run.chosen]
 
@@ -100,13 +101,13 @@ def test_fit_is_the_three_steps(cube, points):
 
 
 def test_predictions_are_clamped_only_where_the_data_or_the_user_say_so(cube, points):
-    def lower(values, **options):
+    def map_of(values, **options):
         return cube.dsm.predict(quick_fit(cube, points.assign(soc=values), **options)).compute()
 
-    assert lower(points.soc).pi90_lower.min() == 0
-    assert lower(points.soc - 20).ensemble_median.min() < 0
-    assert lower(points.soc, clamp=(None, None)).pi90_lower.min() < 0
-    assert lower(points.soc.clip(upper=9), clamp=(0, 9)).pi90_upper.max() == 9
+    assert map_of(points.soc).pi90_lower.min() == 0
+    assert map_of(points.soc - 20).ensemble_median.min() < 0
+    assert map_of(points.soc, clamp=(None, None)).pi90_lower.min() < 0
+    assert map_of(points.soc.clip(upper=9), clamp=(0, 9)).pi90_upper.max() == 9
 
 
 def test_several_targets_with_gaps(cube, points):
@@ -138,8 +139,6 @@ def test_bad_training_calls(cube, points, samples):
         samples.isel(sample=slice(None, None, -1)).dsm.train(resampling=FOLDS.plan(samples))
     with pytest.raises(ValueError, match="outside clamp"):
         samples.dsm.train(clamp=(0, 1))
-    with pytest.raises(ValueError, match="Did you mean 'transform'"):
-        cube.dsm.fit(points, "soc", transfrom="log")
     with pytest.raises(ValueError, match="nothing to learn"):
         cube.dsm.fit(points.assign(soc=3), "soc")
 

@@ -46,10 +46,16 @@ def run(samples):
 
 
 @pytest.fixture
-def trained(monkeypatch):
+def trained_seeds(monkeypatch):
     """The seeds that forests were trained with."""
-    seeds, fit = [], xs.RandomForest.fit
-    monkeypatch.setattr(xs.RandomForest, "fit", lambda *arguments: seeds.append(arguments[-1]) or fit(*arguments))
+    seeds = []
+    fit = xs.RandomForest.fit
+
+    def recording_fit(self, patches, targets, groups, seed):
+        seeds.append(seed)
+        return fit(self, patches, targets, groups, seed)
+
+    monkeypatch.setattr(xs.RandomForest, "fit", recording_fit)
     return seeds
 
 
@@ -123,7 +129,7 @@ def test_a_failed_unit_is_reported_and_unranks_its_configuration(samples):
         samples.dsm.train(Fragile(110), resampling=design).finalize()
 
 
-def test_a_killed_run_resumes_from_its_finished_units(tmp_path, samples, trained):
+def test_a_killed_run_resumes_from_its_finished_units(tmp_path, samples, trained_seeds):
     samples.to_zarr(tmp_path / "samples.zarr")
     script = """
 import time, xarray as xr, xsoilcnn as xs
@@ -144,11 +150,11 @@ xr.open_zarr("samples.zarr").dsm.train(xs.RandomForest(8), param_grid=grid, resa
     assert 3 <= kept < 36
     finished()[0].write_bytes(b"cut short")
     resumed = samples.dsm.train(FOREST, param_grid=LEAVES, resampling=FOLDS, output_dir=tmp_path / "run")
-    assert len(trained) == 36 - kept + 1
+    assert len(trained_seeds) == 36 - kept + 1
     pd.testing.assert_frame_equal(resumed.scores, samples.dsm.train(FOREST, param_grid=LEAVES, resampling=FOLDS).scores)
 
 
-def test_a_folder_refuses_changed_inputs_but_takes_a_wider_search(tmp_path, samples, trained):
+def test_a_folder_refuses_changed_inputs_but_takes_a_wider_search(tmp_path, samples, trained_seeds):
     def train(changed=samples, model=FOREST, **options):
         return changed.dsm.train(model, **{"resampling": FOLDS, "n_seeds": 1, "output_dir": tmp_path} | options)
 
@@ -164,30 +170,32 @@ def test_a_folder_refuses_changed_inputs_but_takes_a_wider_search(tmp_path, samp
             train(**changes)
     assert before == {file: file.read_bytes() for file in tmp_path.rglob("*.*")}
     train(model=[xs.RandomForest(3, features="centre"), FOREST])
-    assert len(trained) == 8
+    assert len(trained_seeds) == 8
     with pytest.raises(FileExistsError, match="not a run"):
         train(output_dir=tmp_path / "units")
 
 
-def test_the_selection_is_frozen_in_memory_and_on_disk(tmp_path, cube, samples, trained):
+def test_the_selection_is_frozen_in_memory_and_on_disk(tmp_path, cube, samples, trained_seeds):
     def train(**options):
         return samples.dsm.train(FOREST, param_grid=LEAVES, resampling=FOLDS, output_dir=tmp_path, **options)
 
     run = train()
+    with pytest.raises(ValueError, match="select is empty"):
+        run.finalize(select=[])
     with pytest.raises(ValueError, match="stays frozen"):
         run.score_test_grid()
     models = run.finalize(2, select=["cfg_003", "cfg_001"])
     assert [model.config.min_samples_leaf for model in models.values()] == [60, 1]
     assert (run.chosen, run.selection.rule) == ("cfg_003", "manual")
     assert "](observed_predicted.png)" in (tmp_path / "cfg_003/report.md").read_text()
-    trained.clear()
+    trained_seeds.clear()
     for same in (run, train()):
         with pytest.raises(ValueError, match="frozen as 'cfg_003', 'cfg_001'.*cannot change to 'cfg_002'"):
             same.finalize(select="cfg_002")
         again = same.finalize(2)
         xr.testing.assert_identical(cube.dsm.predict(again).compute(), cube.dsm.predict(models["cfg_003"]).compute())
         same.score_test_grid()
-    assert not trained
+    assert not trained_seeds
     with pytest.raises(ValueError, match="frozen selection"):
         train(n_seeds=4)
 
@@ -195,11 +203,13 @@ def test_the_selection_is_frozen_in_memory_and_on_disk(tmp_path, cube, samples, 
 def test_optimism_is_the_lead_of_the_best_on_the_test_set(samples):
     run = samples.dsm.train(Ridge(), param_grid={"alpha": [1, 1e4]}, resampling=FOLDS)
     run.finalize(select="cfg_002")
-    result, data, test = run.score_test_grid(), run._search.data, run.plan.test
+    result = run.score_test_grid()
+    data = run._search.data
+    test = run.plan.test
 
     def test_ccc(config):
-        outcomes = [FitTask(run.configs[config], train, test, 0)(data) for train, _ in run.plan.split()]
-        return np.mean([xs.metrics.ccc(samples.soc[test], np.expm1(o.predicted[:, 0])) for o in outcomes])
+        fits = [FitTask(run.configs[config], train, test, 0)(data) for train, _ in run.plan.split()]
+        return np.mean([xs.metrics.ccc(samples.soc[test], np.expm1(fit.predicted[:, 0])) for fit in fits])
 
     assert (result.chosen, result.best) == ("cfg_002", "cfg_001")
     assert result.optimism == pytest.approx(test_ccc("cfg_001") - test_ccc("cfg_002"), abs=1e-6)
@@ -210,8 +220,14 @@ def test_optimism_is_the_lead_of_the_best_on_the_test_set(samples):
 
 
 def test_tuning_never_touches_a_reserved_row(monkeypatch, samples):
-    seen, patches = set(), TrainingData.patches
-    monkeypatch.setattr(TrainingData, "patches", lambda self, rows, e: seen.update(rows) or patches(self, rows, e))
+    seen = set()
+    patches = TrainingData.patches
+
+    def recording_patches(self, rows, encoding):
+        seen.update(rows)
+        return patches(self, rows, encoding)
+
+    monkeypatch.setattr(TrainingData, "patches", recording_patches)
     run = samples.dsm.train([TINY, FOREST], resampling=replace(FOLDS, calibration_frac=0.15), n_seeds=1)
     assert seen == set(run.plan.final)
 

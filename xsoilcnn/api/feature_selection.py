@@ -1,19 +1,18 @@
-"""The result of feature selection, which trains like samples do."""
+"""`select_features`, and its result, which trains as samples do."""
 
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import xarray as xr
 
-from xsoilcnn._core.checks import join_names
-from xsoilcnn._core.compute import Device, Hardware
+from xsoilcnn._core.compute import Device
 from xsoilcnn._core.display import Summarised, Summary
 from xsoilcnn.api.model import Model
 from xsoilcnn.api.run import DEFAULT_DESIGN, Run, train
 from xsoilcnn.folds.base import Resampling
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.registry import ModelChoice
-from xsoilcnn.selection.search import Method, Search, search_predictors
+from xsoilcnn.selection.search import Method, SelectionResult, search_predictors
 from xsoilcnn.training.data import UserClamp
 from xsoilcnn.training.tasks import Seeds
 
@@ -22,64 +21,98 @@ if TYPE_CHECKING:
 
 
 class FeatureSelection(Summarised):
-    """The predictors that cross-validation chose, from ``samples.dsm.select_features``."""
+    """The predictors that cross-validation chose, as ``samples.dsm.select_features`` returns them."""
 
-    def __init__(self, search: Search, samples: xr.Dataset, options: dict[str, Any]) -> None:
-        self._search, self._samples, self._options = search, samples, options
+    def __init__(self, result: SelectionResult, samples: xr.Dataset) -> None:
+        self._result = result
+        self._samples = samples
 
     @property
     def selected(self) -> list[str]:
-        """In the order added (forward), most needed first (recursive), or the samples' order (best subset)."""
-        return self._search.selected
+        """The names of the selected predictors.
+
+        They come in the order added (forward), most needed first (recursive), or in the samples' order (best subset).
+        """
+        return self._result.selected
 
     @property
     def score(self) -> float:
-        """The selected set's score. It chose the set, so it flatters it; the test set does not."""
-        return float(self._search.tried.score[self._search.winner])
+        """The selected set's score.
+
+        The set was chosen by it, so it flatters the set. A score on the test set does not.
+        """
+        return self._result.score
 
     @property
     def tried(self) -> pd.DataFrame:
         """Every set, in the order tried, with its score and standard error."""
-        return self._search.tried.copy()
+        return self._result.tried.copy()
 
     @property
     def plan(self) -> FoldPlan:
-        return self._search.plan
+        """The folds that scored the sets, and the rows that were reserved."""
+        return self._result.plan
 
     @property
     def samples(self) -> xr.Dataset:
         """The samples with only the selected predictors."""
-        return self._search.restrict(self._samples)
+        return self._result.restrict(self._samples)
 
     def train(self, model: ModelChoice = None, **options: Any) -> Run:
-        """``train`` on the selected predictors, by default with the same model and folds.
+        """Cross-validate on the selected predictors, by default with the same model and folds.
 
-        Another design keeps the selection's test and calibration sets.
+        Parameters
+        ----------
+        model : str, Learner, scikit-learn regressor or list, optional
+            As in ``samples.dsm.train``. By default, the model that selected the predictors.
+        **options : dict
+            Other keywords of ``samples.dsm.train``. Those that ``select_features`` was given are their defaults.
+            Another design keeps the selection's test and calibration sets.
+
+        Returns
+        -------
+        Run
+            The scores of all configurations.
         """
-        model = self._search.learner if model is None else model
-        options = {"resampling": self.plan, "metric": self._search.metric, **self._options, **options}
-        options["resampling"] = self._search.with_same_reserve(options["resampling"])
-        return train(self.samples, model, **options)
+        if model is None:
+            model = self._result.learner
+        return train(self.samples, model, **self._result.train_options(options))
 
     def finalize(self, seeds: Seeds = 10, **options: Any) -> Model:
-        """The model to map: `train`, then ``Run.finalize`` with its keywords."""
-        return self.train().finalize(seeds, **{"progress": self._options["progress"], **options})
+        """Train on the selected predictors with the same model and folds, and finalise that run.
+
+        Parameters
+        ----------
+        seeds : int or list of int, default 10
+            The size of the ensemble, or its seeds.
+        **options : dict
+            Other keywords of ``Run.finalize``.
+
+        Returns
+        -------
+        Model
+            The model to map with.
+        """
+        options.setdefault("progress", self._result.shared_options["progress"])
+        return self.train().finalize(seeds, **options)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw each set's score against its size."""
-        return self._search.plot(ax)
+        """Draw each set's score against its size.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+            Where to draw. By default, in a new figure.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+            The axes that were drawn on.
+        """
+        return self._result.plot(ax)
 
     def _summary(self) -> Summary:
-        search = self._search
-        facts = {
-            "Selected": join_names(self.selected, 30),
-            "Score": f"{search.metric} {self.score:.4g}",
-            "Search": f"{search.method}, {len(search.tried)} sets, {search.learner.family}",
-            "Folds": self.plan.design,
-        }
-        best = search.best_by_size.set_index("size")
-        shown = best[["score", "se"]].assign(predictors=[join_names(names, 5) for names in best.predictors])
-        return Summary("xsoilcnn.FeatureSelection", facts, shown)
+        return self._result.summarise()
 
 
 def select_features(
@@ -99,29 +132,46 @@ def select_features(
     device: Device = None,
     progress: bool | None = None,
 ) -> FeatureSelection:
-    """Keep the predictors that help on the folds. Spatial folds drop those that only mark a location.
+    """Keep the predictors that help on the folds.
 
-    Each (set, fold, seed) is one Dask task. Test and calibration rows play no part. A categorical
-    predictor is kept or dropped whole.
+    Spatial folds drop those that only mark a location. Test and calibration rows play no part, and a categorical
+    predictor is kept or dropped whole. Each set of predictors in each fold from each seed is one Dask task.
 
     Parameters
     ----------
-    model
-        A family's name, one configuration or a scikit-learn regressor.
-    method
-        "forward" tries every set of `min_features`, then adds one predictor at a time: about p² sets.
+    model : str, Learner or scikit-learn regressor, default "rf"
+        A family's name, one configuration, or a scikit-learn regressor.
+    resampling : design, FoldPlan or list of pairs, default SpatialCV()
+        A design, the plan that one made for these samples, or (train, validation) pairs of positions among them.
+    method : {"forward", "best_subset", "recursive"}, default "forward"
+        "forward" tries every set of `min_features`, then adds one predictor at a time: about p² sets of p predictors.
         "best_subset" tries all sets, for up to 15 predictors. "recursive" drops the least useful fifth
         at a time: about 20 sets for 150 predictors.
-    metric
-        "rmse", "mae", "ccc", "r2", "nse" or "rpd", in native units, as a mean over folds.
-    within_se
-        Prefer a smaller set unless a larger one is better by more than a standard error.
-    pooled
-        Score all out-of-fold rows together instead of fold by fold.
-    early_stopping
-        End a forward search at the first round that does not improve. Otherwise go on through all predictors.
-    resampling, n_seeds, random_state, clamp, device, progress
-        As in ``train``.
+    metric : {"rmse", "mae", "ccc", "r2", "nse", "rpd"}, default "rmse"
+        What ranks the sets, in native units, as a mean over folds.
+    min_features : int, default 2
+        The size of the smallest sets that are tried.
+    within_se : bool, default False
+        Whether to prefer a smaller set unless a larger one is better by more than a standard error.
+    pooled : bool, default False
+        Whether to score all out-of-fold rows together instead of fold by fold.
+    early_stopping : bool, default True
+        Whether a forward search ends at the first round that does not improve, or goes on through all predictors.
+    n_seeds : int, default 1
+        Repetitions of each set in each fold.
+    random_state : int, default 42
+        The first seed.
+    clamp : tuple of (float or None), optional
+        The range of predictions, as in ``samples.dsm.train``.
+    device : str or torch.device, optional
+        "cuda" trains networks on a GPU. By default, on the CPU.
+    progress : bool, optional
+        Whether to show a progress bar. By default, in terminals and notebooks.
+
+    Returns
+    -------
+    FeatureSelection
+        The selected predictors and every set that was tried. Its `finalize` returns a model on those predictors.
 
     Examples
     --------
@@ -132,9 +182,7 @@ def select_features(
     >>> sorted(samples.dsm.select_features(LinearRegression(), within_se=True).selected)
     ['geology', 'ndvi']
     """
-    shared: dict[str, Any] = {"n_seeds": n_seeds, "random_state": random_state, "clamp": clamp, "progress": progress}
-    shared["device"] = Hardware.of(device).device
-    search = search_predictors(
+    result = search_predictors(
         samples,
         model,
         resampling=resampling,
@@ -144,6 +192,10 @@ def select_features(
         within_se=within_se,
         pooled=pooled,
         early_stopping=early_stopping,
-        **shared,
+        n_seeds=n_seeds,
+        random_state=random_state,
+        clamp=clamp,
+        device=device,
+        progress=progress,
     )
-    return FeatureSelection(search, samples, shared)
+    return FeatureSelection(result, samples)

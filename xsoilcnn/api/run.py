@@ -1,6 +1,5 @@
-"""The result of cross-validation, from which a model is finalised."""
+"""`train`, and its result, from which a model is finalised."""
 
-import logging
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, overload
@@ -8,13 +7,12 @@ from typing import TYPE_CHECKING, Any, overload
 import pandas as pd
 import xarray as xr
 
-from xsoilcnn._core.compute import Device, Hardware
+from xsoilcnn._core.compute import Device
 from xsoilcnn._core.display import Summarised, Summary
-from xsoilcnn._core.storage import Location, StorageOptions
+from xsoilcnn._core.storage import StorageOptions
 from xsoilcnn.api.model import Model
-from xsoilcnn.evaluation.metrics import METRICS
-from xsoilcnn.evaluation.ranking import noise_floor
-from xsoilcnn.evaluation.tables import Breakdown, score_table
+from xsoilcnn.ensemble.fitted_model import FittedModel
+from xsoilcnn.evaluation.tables import Breakdown
 from xsoilcnn.explain.results import Importance
 from xsoilcnn.explain.runner import Method
 from xsoilcnn.folds.base import Resampling
@@ -22,25 +20,25 @@ from xsoilcnn.folds.designs import SpatialCV
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.protocol import Learner
 from xsoilcnn.learners.registry import ModelChoice, ParamGrid
-from xsoilcnn.training.choice import Choice, SelectionStore
+from xsoilcnn.training.choice import Choice, Select, SelectionStore, summarise_run
 from xsoilcnn.training.data import UserClamp
-from xsoilcnn.training.final import finalize, named_runs, provisional
+from xsoilcnn.training.final import finalize, fit_provisional_model
 from xsoilcnn.training.optimism import Optimism, score_test_grid
-from xsoilcnn.training.report import lack_of_skill, plot_ranking
+from xsoilcnn.training.report import plot_ranking
 from xsoilcnn.training.results import SearchResult, compare
-from xsoilcnn.training.search import suits_cv_plus, tune
-from xsoilcnn.training.tasks import Seeds, as_seeds
+from xsoilcnn.training.search import cross_validate
+from xsoilcnn.training.tasks import Seeds
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-logger = logging.getLogger(__name__)
 
 DEFAULT_DESIGN = SpatialCV()
 
 
 class Run(Summarised):
-    """Configurations scored on shared folds, from ``samples.dsm.train``. The test set is untouched.
+    """Configurations scored on shared folds, as ``samples.dsm.train`` returns them.
+
+    The test set is untouched until `finalize`.
 
     Examples
     --------
@@ -50,46 +48,52 @@ class Run(Summarised):
     ('cfg_001', 3, True)
     """
 
-    def __init__(self, tuning: SearchResult, samples: xr.Dataset) -> None:
-        self._search, self._ledger, self._samples = tuning, SelectionStore(tuning), samples
+    def __init__(self, search: SearchResult, samples: xr.Dataset) -> None:
+        self._search = search
+        self._selection_store = SelectionStore(search)
+        self._samples = samples
 
     @property
     def plan(self) -> FoldPlan:
+        """The folds, and the rows that are reserved for testing and calibration."""
         return self._search.plan
 
     @property
     def configs(self) -> dict[str, Learner]:
-        """The configurations, by id."""
+        """The configurations, by ids such as "cfg_001"."""
         return dict(self._search.grid)
 
     @property
     def chosen(self) -> str:
         """The id that `finalize` froze; until then, the simplest within one standard error of the best."""
-        return self._ledger.chosen
+        return self._selection_store.chosen
 
     @property
     def selection(self) -> Choice | None:
-        """The record that `finalize` froze."""
-        return self._ledger.choice
+        """The choice that `finalize` froze, or None until it has."""
+        return self._selection_store.choice
 
     @property
     def scores(self) -> pd.DataFrame:
-        """The nine metrics, in native units, of each configuration, fold, seed and target; or its `error`."""
+        """The nine metrics in native units, or the `error`, of each configuration, fold, seed and target."""
         return self._search.scores.copy()
 
     @property
     def summary(self) -> pd.DataFrame:
-        """By configuration, best first: each metric's mean, sd and se over folds, with seeds averaged first.
+        """Each metric's mean, sd and se over the folds, by configuration and with the best first.
 
-        A configuration with a `failed` unit, or one `stopped` in the race, has no rank and no scores. `map_cost` is
-        roughly the core seconds that one seed takes to map a million cells.
+        Seeds are averaged before folds. A configuration with a `failed` unit, or one `stopped` in the race, has no rank
+        and no scores. `map_cost` is roughly the core seconds that one seed takes to map a million cells.
         """
         return self._search.summary.copy()
 
     @property
     def noise_floor(self) -> pd.DataFrame:
-        """How much each metric moves with the seed alone. A smaller gap between configurations is no evidence."""
-        return noise_floor(self._search.scores, list(METRICS))
+        """How much each metric moves with the seed alone.
+
+        A smaller gap between two configurations is no evidence that one is better.
+        """
+        return self._search.noise_floor
 
     @property
     def predictions(self) -> pd.DataFrame:
@@ -97,42 +101,102 @@ class Run(Summarised):
         return self.out_of_fold(self.chosen)
 
     def out_of_fold(self, config: str) -> pd.DataFrame:
-        """As `predictions`, for any configuration."""
+        """Return what `predictions` holds, for any configuration.
+
+        Parameters
+        ----------
+        config : str
+            The configuration's id.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each validated sample and measured target, with its `fold`, and `observed` and `predicted` in
+            native units. A prediction is the median of the seeds that held the sample out.
+        """
         return self._search.out_of_fold(config)
 
     def metrics(self, by: Breakdown = None, *, config: str | None = None) -> pd.DataFrame:
-        """The nine metrics of the out-of-fold rows: pooled, by "fold", or by "quantile" group of the target."""
-        return score_table(self.out_of_fold(config or self.chosen), self._search.data.transform, by)
+        """Score the out-of-fold rows.
+
+        Parameters
+        ----------
+        by : {None, "fold", "quantile"}, default None
+            Whether to pool all rows, score each fold, or score each quantile group of the target.
+        config : str, optional
+            A configuration's id. By default, the chosen one.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The nine metrics by target, in native units and on the modelled scale.
+        """
+        return self._search.out_of_fold_metrics(config or self.chosen, by)
 
     def compare(
         self, other: "Run | str", *, config: str | None = None, other_config: str | None = None, corrected: bool = True
     ) -> pd.DataFrame:
-        """This run's metrics less another's on the same folds, with paired 95% intervals.
+        """Compare this run's metrics with another's on the same folds.
 
         Parameters
         ----------
-        other
+        other : Run or str
             Another run, of any family, or the id of another configuration of this run.
-        config, other_config
-            The configurations to compare. By default, each run's chosen one.
-        corrected
-            Widen the interval, because folds share training rows and so vary less than new data would.
+        config : str, optional
+            The configuration of this run. By default, the chosen one.
+        other_config : str, optional
+            The configuration of the other run. By default, its chosen one.
+        corrected : bool, default True
+            Whether to widen the interval, because folds share training rows and so vary less than new data would.
+
+        Returns
+        -------
+        pandas.DataFrame
+            By target and metric: the means of `this` and the `other`, and their `difference` with its paired 95%
+            interval and p-value.
         """
-        run, theirs = (self, other) if isinstance(other, str) else (other, other_config or other.chosen)
-        return compare(self._search, config or self.chosen, run._search, theirs, corrected)
+        config = config or self.chosen
+        if isinstance(other, str):
+            return compare(self._search, config, self._search, other, corrected)
+        return compare(self._search, config, other._search, other_config or other.chosen, corrected)
 
     def importance(
         self, method: str | Method = "permutation", *, config: str | None = None, **options: Any
     ) -> Importance:
-        """``Model.importance`` of any configuration's fold models, on their validation rows. It freezes nothing.
+        """Measure importance with a configuration's fold models, on their validation rows.
 
-        After a search without `output_dir`, those models are trained again.
+        It freezes nothing. After a search without `output_dir`, those models are trained again.
+
+        Parameters
+        ----------
+        method : str or importance method, default "permutation"
+            As in ``Model.importance``.
+        config : str, optional
+            A configuration's id. By default, the chosen one.
+        **options : dict
+            Other keywords of ``Model.importance``, apart from `rows`.
+
+        Returns
+        -------
+        Importance
+            What ``Model.importance`` returns for that method.
         """
-        model = Model(provisional(self._search, config or self.chosen, options.get("progress")), self._samples)
-        return model.importance(method, rows="folds", **options)
+        fitted = fit_provisional_model(self._search, config or self.chosen, options.get("progress"))
+        return Model(fitted, self._samples).importance(method, rows="folds", **options)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw each finished configuration's score with its standard error, best first."""
+        """Draw each finished configuration's score with its standard error, best first.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+            Where to draw. By default, in a new figure.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+            The axes that were drawn on.
+        """
         return plot_ranking(self._search, self.chosen, ax)
 
     @overload
@@ -154,50 +218,70 @@ class Run(Summarised):
 
         Parameters
         ----------
-        seeds
-            The size of the ensemble, or its seeds. Consecutive seeds stop on different rows.
-        select
-            "one_se" for the simplest configuration within one standard error of the best, "rank1" for the best,
-            an id, or a list of ids, which returns a model for each. By default `chosen`. The first call's
-            selection is final.
-        sources
+        seeds : int or list of int, default 10
+            The size of the ensemble, or its seeds. Consecutive seeds set different rows aside for early stopping.
+        select : {"one_se", "rank1"}, str or list of str, optional
+            "one_se" takes the simplest configuration within one standard error of the best, and "rank1" the best.
+            An id, or a list of ids, takes those. By default, `chosen`. The first call's selection is final.
+        sources : dict of str to Run, optional
             Other runs of the same configuration and samples, by name, whose folds can also calibrate bands.
-        cv_plus
-            Keep the fold models, which CV+ intervals need. After a search without `output_dir`, they are
+        cv_plus : bool, default True
+            Whether to keep the fold models, which CV+ intervals need. After a search without `output_dir`, they are
             trained again.
-        progress
+        progress : bool, optional
             Whether to show a progress bar. By default, in terminals and notebooks.
+
+        Returns
+        -------
+        Model or dict of str to Model
+            The model to map with. If `select` is a list, a model for each id.
+
+        Examples
+        --------
+        >>> import xsoilcnn as xs
+        >>> cube, profiles = xs.example_landscape()
+        >>> samples = cube.dsm.prepare(profiles, "soc_stock", windows=3, transform="log")
+        >>> run = samples.dsm.train(xs.RandomForest(10), param_grid={"min_samples_leaf": [3, 100]}, n_seeds=1)
+        >>> model = run.finalize(seeds=2, select="rank1")
+        >>> model.config.min_samples_leaf, model.seeds
+        (3, [42, 43])
         """
-        members = as_seeds(seeds, self._search.seeds[0])
-        runs = named_runs(self._search, {name: run._search for name, run in (sources or {}).items()})
-        choice = self._ledger.freeze(select)
-        with_folds = [name for name, run in runs.items() if cv_plus and suits_cv_plus(run.plan)]
-        ensembles = finalize(runs, choice, members, with_folds, progress)
-        for lack in filter(None, map(lack_of_skill, ensembles.values())):
-            logger.warning("%s Its map is not to be trusted.", lack)
-        models = {name: Model(one, self._samples) for name, one in ensembles.items()}
-        return models[choice.configs[0]] if select is None or isinstance(select, str) else models
+        searches = {name: run._search for name, run in (sources or {}).items()}
+        fitted_models = finalize(
+            self._selection_store, seeds, select=select, sources=searches, cv_plus=cv_plus, progress=progress
+        )
+        return as_models(fitted_models, self._samples, select)
 
     def score_test_grid(self, *, progress: bool | None = None) -> Optimism:
-        """After `finalize`, score every fold model on the test set, to measure the optimism of selecting there.
+        """Score every fold model on the test set, to measure the optimism of selecting there.
 
-        Weights come from `output_dir`. Without one, and for scikit-learn estimators, the units are trained again.
+        It is allowed only after `finalize`. Weights come from `output_dir`. Without one, and for scikit-learn
+        estimators, the units are trained again.
+
+        Parameters
+        ----------
+        progress : bool, optional
+            Whether to show a progress bar. By default, in terminals and notebooks.
+
+        Returns
+        -------
+        Optimism
+            The test scores of all finished configurations, and the best one's lead over the chosen one.
         """
         return score_test_grid(self._search, self.selection, progress)
 
     def _summary(self) -> Summary:
-        tuning, metric = self._search, self._search.metric
-        floor = self.noise_floor.median_sd.xs(metric, level="metric").mean()
-        facts = {
-            "Folds": self.plan.design,
-            "Rows": f"{len(self.plan.final)} to train and validate, {len(self.plan.test)} frozen for the test",
-            "Units": f"{len(tuning.outcomes)}, of which {tuning.failed.sum()} failed",
-            "Configurations": f"{len(tuning.grid)}, of which {tuning.stopped.sum()} were stopped in the race",
-            "Noise floor": f"{floor:.3g} {metric} between seeds" if pd.notna(floor) else "not measured",
-            "Chosen": f"{self.chosen} ({f'{self.selection.rule}, frozen' if self.selection else 'one_se'})",
-        }
-        columns = dict.fromkeys(["family", "target", metric, f"{metric}_sd", "nse", "rmse", "mae", "map_cost"])
-        return Summary("xsoilcnn.Run", facts, self.summary[list(columns)].head(10))
+        return summarise_run(self._selection_store)
+
+
+def as_models(
+    fitted_models: Mapping[str, FittedModel], samples: xr.Dataset, select: Select
+) -> Model | dict[str, Model]:
+    """Return a model for each id if `select` is a list, and otherwise the first model."""
+    models = {config: Model(fitted, samples) for config, fitted in fitted_models.items()}
+    if select is None or isinstance(select, str):
+        return next(iter(models.values()))
+    return models
 
 
 def train(
@@ -218,40 +302,49 @@ def train(
     device: Device = None,
     progress: bool | None = None,
 ) -> Run:
-    """Cross-validate configurations. Each (configuration, fold, seed) is one Dask task.
+    """Cross-validate configurations of one or more model families.
+
+    Each unit, which is one configuration in one fold from one seed, is one Dask task.
 
     Parameters
     ----------
-    model
+    model : str, Learner, scikit-learn regressor or list, default "cnn"
         A name from ``xs.list_models()``, a configuration such as ``xs.CNN(...)``, a scikit-learn regressor
         or pipeline, or a list of any of these.
-    resampling
+    resampling : design, FoldPlan or list of pairs, default SpatialCV()
         A design, the plan that one made for these samples, or (train, validation) pairs of positions among them.
-    tune_length
+    tune_length : int, default 10
         How many configurations a name stands for: its default, then random ones.
-    n_seeds
+    n_seeds : int, default 3
         Repetitions of each configuration in each fold.
-    param_grid
+    param_grid : dict or list of dict, optional
         Lists of options by hyperparameter, whose every combination is tried in place of random ones.
-    fixed
+    fixed : dict, optional
         Values, or lists of options, that override the search space. A tuple is one value.
-    metric
-        What ranks configurations: "ccc", "r2", "nse", "rpd", "rmse" or "mae", in native units.
-    race
+    metric : {"ccc", "r2", "nse", "rpd", "rmse", "mae"}, default "ccc"
+        What ranks the configurations, in native units.
+    race : bool, default True
         Among four or more configurations of a family, stop those that clearly trail after the first folds.
         False runs every unit.
-    output_dir, storage_options
+    output_dir : str or path, optional
         A folder or URL that keeps each unit as it finishes. The same call resumes there, and other inputs are
         refused.
-    random_state
+    storage_options : dict, optional
+        What fsspec needs to reach a remote `output_dir`.
+    random_state : int, default 42
         The first seed, which also draws the configurations.
-    clamp
+    clamp : tuple of (float or None), optional
         The range of predictions, such as (0, 100), with None for an open end. By default they stay at
         or above zero if all training values do, and a percentage stays at or below 100.
-    device
-        "cuda" trains networks on a GPU, here and in `finalize`. The model maps on any device.
-    progress
+    device : str or torch.device, optional
+        "cuda" trains networks on a GPU, here and in `finalize`. By default, on the CPU. The model maps on any device.
+    progress : bool, optional
         Whether to show a progress bar. By default, in terminals and notebooks.
+
+    Returns
+    -------
+    Run
+        The scores of all configurations. ``run.finalize()`` turns one of them into a model.
 
     Examples
     --------
@@ -262,22 +355,21 @@ def train(
     >>> samples.dsm.train(Ridge(), param_grid={"alpha": [1, 1000]}).summary.alpha.tolist()
     [1, 1000]
     """
-    return Run(
-        tune(
-            samples,
-            model,
-            resampling=resampling,
-            tune_length=tune_length,
-            n_seeds=n_seeds,
-            param_grid=param_grid,
-            fixed=fixed,
-            metric=metric,
-            race=race,
-            output_dir=None if output_dir is None else Location(output_dir, storage_options),
-            random_state=random_state,
-            clamp=clamp,
-            device=Hardware.of(device).device,
-            progress=progress,
-        ),
+    search = cross_validate(
         samples,
+        model,
+        resampling=resampling,
+        tune_length=tune_length,
+        n_seeds=n_seeds,
+        param_grid=param_grid,
+        fixed=fixed,
+        metric=metric,
+        race=race,
+        output_dir=output_dir,
+        storage_options=storage_options,
+        random_state=random_state,
+        clamp=clamp,
+        device=device,
+        progress=progress,
     )
+    return Run(search, samples)

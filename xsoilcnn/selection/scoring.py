@@ -14,16 +14,30 @@ from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.inputs import Patches
 from xsoilcnn.learners.protocol import Learner
 from xsoilcnn.training.data import TrainingData
-from xsoilcnn.training.tasks import FitResult, FitTask, median_of, seeds_for
+from xsoilcnn.training.tasks import FitResult, FitTask, median_prediction, seeds_for
 
+# The positions of some predictors.
 Subset = tuple[int, ...]
 
+# A long list of sets is run in parts, which bounds the size of a Dask graph and of its results.
 SUBSETS_PER_GRAPH = 2000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Trial:
-    """The score of some predictors, by position. `gain` is signed so that higher is better, and −inf if none."""
+    """How one set of predictors scored.
+
+    Attributes
+    ----------
+    score : float
+        The metric, or NaN if a task failed.
+    se : float
+        The standard error of the metric over the folds.
+    gain : float
+        The score, signed so that higher is better, and −inf if there is none.
+    error : Exception or None
+        The first failure among its tasks.
+    """
 
     subset: Subset
     score: float
@@ -33,7 +47,15 @@ class Trial:
 
 
 class SubsetScorer:
-    """Scores every set on the same folds and seeds, and keeps the record."""
+    """Scores every set of predictors on the same folds and seeds.
+
+    Attributes
+    ----------
+    is_pooled : bool
+        Whether all out-of-fold rows are scored together, because that was asked for or because the folds are tiny.
+    trials : list of Trial
+        Every set that was scored, in order.
+    """
 
     def __init__(
         self,
@@ -45,72 +67,109 @@ class SubsetScorer:
         pooled: bool,
         progress: bool | None,
     ) -> None:
-        self._data, self._plan, self._learner, self._seeds = data, plan, learner, seeds_for(learner, seeds)
-        self._metric, self._sign = METRICS[metric], direction(metric, data.observed.shape[1])
-        self.pooled = pooled or not folds_are_scored_apart([len(validation) for _, validation in plan.folds])
+        self._data = data
+        self._plan = plan
+        self._learner = learner
+        self._seeds = seeds_for(learner, seeds)
+        self._metric = METRICS[metric]
+        self._sign = direction(metric, data.n_targets)
         self._workers = Workers(data, progress)
+        self.is_pooled = pooled or not folds_are_scored_apart([len(validation) for _, validation in plan.folds])
         self.n_predictors = len(data.recipe.predictors)
         self.trials: list[Trial] = []
 
-    def best_of(self, subsets: Sequence[Subset]) -> Trial:
-        """Try `subsets`, and return the best; the first on ties."""
-        start, per_subset = len(self.trials), len(self._plan.folds) * len(self._seeds)
+    def find_best(self, subsets: Sequence[Subset]) -> Trial:
+        """Score `subsets`, which are all of one size, and return the best. Of equals, the first wins."""
+        tasks_per_subset = len(self._plan.folds) * len(self._seeds)
+        trials = []
         for first in range(0, len(subsets), SUBSETS_PER_GRAPH):
-            part = subsets[first : first + SUBSETS_PER_GRAPH]
-            units = [unit for subset in part for unit in self._units(subset)]
-            outcomes = self._workers.run(units, f"Trying sets of {len(part[0])}")
-            for index, subset in enumerate(part):
-                self._record(subset, outcomes[index * per_subset : (index + 1) * per_subset])
-        return max(self.trials[start:], key=lambda trial: trial.gain)
+            batch = subsets[first : first + SUBSETS_PER_GRAPH]
+            tasks = [task for subset in batch for task in self._tasks(subset)]
+            results = self._workers.run(tasks, f"Trying sets of {len(batch[0])}")
+            for subset, subset_results in zip(batch, _split(results, tasks_per_subset), strict=True):
+                trials.append(self._score(subset, subset_results))
+        self.trials += trials
+        return max(trials, key=lambda trial: trial.gain)
 
-    def ranked(self, subset: Subset) -> Trial:
-        """Try `subset`, and order it by how much the validation error rises when each predictor is shuffled."""
-        jobs = [partial(_predict_and_shuffle, unit) for unit in self._units(subset)]
-        outcomes, rises = zip(*self._workers.run(jobs, f"Ranking {len(subset)} predictors"), strict=True)
-        order = np.argsort(-np.sum(rises, axis=0), kind="stable")
-        return self._record(tuple(subset[position] for position in order), outcomes)
+    def score_and_rank(self, subset: Subset) -> Trial:
+        """Score `subset`, and order its predictors by how much shuffling each one raises the validation error."""
+        jobs = [partial(_fit_and_shuffle, task) for task in self._tasks(subset)]
+        outputs = self._workers.run(jobs, f"Ranking {len(subset)} predictors")
+        results, loss_increases = zip(*outputs, strict=True)
+        order = np.argsort(-np.sum(loss_increases, axis=0), kind="stable")
+        trial = self._score(tuple(subset[position] for position in order), results)
+        self.trials.append(trial)
+        return trial
 
-    def _units(self, subset: Subset) -> list[FitTask]:
-        return [FitTask(self._learner, *fold, seed, subset) for fold in self._plan.folds for seed in self._seeds]
-
-    def _record(self, subset: Subset, outcomes: Sequence[FitResult]) -> Trial:
-        error = next((outcome.error for outcome in outcomes if outcome.error), None)
-        observed, seeds = self._data.observed, len(self._seeds)
-        medians = [
-            median_of(outcomes[fold * seeds : (fold + 1) * seeds], self._data, train)
-            for fold, (train, _) in enumerate(self._plan.folds)
+    def _tasks(self, subset: Subset) -> list[FitTask]:
+        """Return a task for each fold and, within it, each seed."""
+        return [
+            FitTask(self._learner, train, validation, seed, subset)
+            for train, validation in self._plan.folds
+            for seed in self._seeds
         ]
-        held_out = [observed[validation] for _, validation in self._plan.folds]
-        by_fold = pd.Series(map(self._over_targets, held_out, medians))
-        score = self._over_targets(np.vstack(held_out), np.vstack(medians)) if self.pooled else by_fold.mean()
-        score = np.nan if error else score
-        self.trials.append(
-            Trial(subset, score, by_fold.sem(), -np.inf if np.isnan(score) else self._sign * score, error)
-        )
-        return self.trials[-1]
 
-    def _over_targets(self, observed: np.ndarray, predicted: np.ndarray) -> float:
+    def _score(self, subset: Subset, results: Sequence[FitResult]) -> Trial:
+        """Turn the results of a subset's `_tasks` into a trial."""
+        observed = []
+        predicted = []
+        for (train, validation), fold_results in zip(self._plan.folds, _split(results, len(self._seeds)), strict=True):
+            observed.append(self._data.observed[validation])
+            predicted.append(median_prediction(fold_results, self._data, train))
+        fold_scores = pd.Series(map(self._mean_over_targets, observed, predicted))
+
+        error = next((result.error for result in results if result.error), None)
+        if error:
+            score = np.nan
+        elif self.is_pooled:
+            score = self._mean_over_targets(np.vstack(observed), np.vstack(predicted))
+        else:
+            score = fold_scores.mean()
+        gain = -np.inf if np.isnan(score) else self._sign * score
+        return Trial(subset, score, fold_scores.sem(), gain, error)
+
+    def _mean_over_targets(self, observed: np.ndarray, predicted: np.ndarray) -> float:
+        """Return the metric of arrays of shape ``(n_rows, n_targets)``, averaged over the targets."""
         return float(np.mean(list(map(self._metric, observed.T, predicted.T))))
 
 
-def _predict_and_shuffle(unit: FitTask, data: TrainingData) -> tuple[FitResult, np.ndarray]:
-    """A unit's outcome, and each of its predictors' rise in the sum of squared, standardised errors."""
-    assert unit.only is not None
-    outcome = replace(unit, keeps_member=True)(data)
-    if outcome.member is None:
-        return outcome, np.zeros(len(unit.only))
-    encoding, member, outcome.member = data.encoding(unit.train, unit.only), outcome.member, None
-    engine = unit.learner.engine([member], len(encoding.channels), data.observed.shape[1])
-    raw, truth = data.source.read(unit.scored, data.source.window), data.transform.forward(data.observed[unit.scored])
-    variance = np.nanvar(data.transform.forward(data.observed[unit.train]), axis=0)
-    patches = Patches(raw, data.places[unit.scored], np.arange(len(raw)), encoding)
+def _split(results: Sequence[FitResult], size: int) -> list[Sequence[FitResult]]:
+    """Cut `results` into consecutive parts of `size`."""
+    return [results[start : start + size] for start in range(0, len(results), size)]
+
+
+def _fit_and_shuffle(task: FitTask, data: TrainingData) -> tuple[FitResult, np.ndarray]:
+    """Run `task`, and measure how much its model misses each of its predictors.
+
+    Returns
+    -------
+    result : FitResult
+        Without its member.
+    loss_increases : ndarray of shape (n_predictors_in_subset,)
+        How much the sum of squared, standardised errors rises when a predictor takes its patches from other rows.
+    """
+    assert task.subset is not None
+    result = replace(task, returns_member=True)(data)
+    if result.member is None:
+        return result, np.zeros(len(task.subset))
+    encoding = data.fit_encoding(task.train, task.subset)
+    engine = task.learner.engine([result.member], len(encoding.channels), data.n_outputs)
+    observed = data.encode_targets(task.scored)
+    variance = np.nanvar(data.encode_targets(task.train), axis=0)
+
+    def loss(predicted: np.ndarray) -> float:
+        return np.nansum((predicted - observed) ** 2 / variance)
+
     # Donors are training rows, since a fold may be one place, where shuffling its own rows changes nothing.
-    donors = np.random.default_rng(unit.seed).choice(unit.train, len(raw))
-    donated = data.source.read(donors, data.source.window)
+    donors = np.random.default_rng(task.seed).choice(task.train, len(task.scored))
+    donor_patches = data.source.read(donors, data.source.window)
+    # `patches` reads from `shuffled`, in which one predictor at a time is replaced.
+    shuffled = data.source.read(task.scored, data.source.window)
+    patches = Patches(shuffled, data.model_coordinates[task.scored], np.arange(len(shuffled)), encoding)
     losses = []
-    for predictor in unit.only:
-        original = raw[:, predictor].copy()
-        raw[:, predictor] = donated[:, predictor]
-        losses.append(np.nansum((engine.predict_patches(patches)[0] - truth) ** 2 / variance))
-        raw[:, predictor] = original
-    return outcome, np.array(losses) - np.nansum((outcome.predicted - truth) ** 2 / variance)
+    for predictor in task.subset:
+        original = shuffled[:, predictor].copy()
+        shuffled[:, predictor] = donor_patches[:, predictor]
+        losses.append(loss(engine.predict_patches(patches)[0]))
+        shuffled[:, predictor] = original
+    return replace(result, member=None), np.array(losses) - loss(result.predicted)

@@ -1,15 +1,15 @@
-"""The searches through sets of predictors, and their record."""
+"""Running a search through sets of predictors, and what can be done with its result."""
 
-import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import pandas as pd
 import xarray as xr
 
 from xsoilcnn._core.checks import as_integer, join_names, require_choice
-from xsoilcnn._core.display import axes_or_new, escape_mathtext
+from xsoilcnn._core.compute import Device, Hardware
+from xsoilcnn._core.display import Summary, axes_or_new, escape_mathtext
 from xsoilcnn._core.warnings import warn_user
 from xsoilcnn.evaluation.ranking import direction
 from xsoilcnn.folds.base import Design, Resampling
@@ -17,60 +17,15 @@ from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.protocol import Learner
 from xsoilcnn.learners.registry import ModelChoice, as_learner
 from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE, Recipe
-from xsoilcnn.selection import search as searches
+from xsoilcnn.selection.methods import (
+    best_subset_selection,
+    forward_selection,
+    recursive_elimination,
+    require_few_subsets,
+)
 from xsoilcnn.selection.scoring import SubsetScorer, Trial
-from xsoilcnn.training.data import TrainingData, UserClamp, planned
+from xsoilcnn.training.data import TrainingData, UserClamp, samples_and_plan
 from xsoilcnn.training.tasks import consecutive_seeds
-
-MAX_BEST_SUBSET = 15
-ELIMINATED_SHARE = 0.2
-
-
-def forward(judge: SubsetScorer, smallest: int, within_se: bool, early_stopping: bool) -> Trial:
-    """Start from the best set of `smallest`, and add the predictor that helps most (Meyer et al. 2018)."""
-    everything = range(judge.n_predictors)
-    best = current = judge.best_of(list(combinations(everything, smallest)))
-    while remaining := [predictor for predictor in everything if predictor not in current.subset]:
-        current = judge.best_of([(*current.subset, predictor) for predictor in remaining])
-        if current.gain > best.gain + _margin(best, within_se):
-            best = current
-        elif early_stopping:
-            break
-    return best
-
-
-def require_few_subsets(n_predictors: int) -> None:
-    if n_predictors > MAX_BEST_SUBSET:
-        raise ValueError(
-            f"{n_predictors} predictors have 2^{n_predictors} subsets, and the limit is "
-            f"{MAX_BEST_SUBSET} predictors. Use method='forward' or method='recursive'."
-        )
-
-
-def best_subset(judge: SubsetScorer, smallest: int, within_se: bool) -> Trial:
-    """Try every set."""
-    sizes = range(smallest, judge.n_predictors + 1)
-    winners = [judge.best_of(list(combinations(range(judge.n_predictors), size))) for size in sizes]
-    return _smallest_near_best(winners, within_se)
-
-
-def recursive(judge: SubsetScorer, smallest: int, within_se: bool) -> Trial:
-    """Start from all predictors, and drop the fifth that the models miss least, down to `smallest`."""
-    rounds = [judge.ranked(tuple(range(judge.n_predictors)))]
-    while (size := len(rounds[-1].subset)) > smallest and rounds[-1].error is None:
-        kept = max(smallest, min(size - 1, math.ceil(size * (1 - ELIMINATED_SHARE))))
-        rounds.append(judge.ranked(rounds[-1].subset[:kept]))
-    return _smallest_near_best(rounds[::-1], within_se)
-
-
-def _margin(trial: Trial, within_se: bool) -> float:
-    return trial.se if within_se and math.isfinite(trial.se) else 0.0
-
-
-def _smallest_near_best(rising_in_size: list[Trial], within_se: bool) -> Trial:
-    best = max(rising_in_size, key=lambda trial: trial.gain)
-    return next(trial for trial in rising_in_size if trial.gain >= best.gain - _margin(best, within_se))
-
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -79,48 +34,90 @@ Method = Literal["forward", "best_subset", "recursive"]
 
 
 @dataclass(frozen=True, eq=False)
-class Search:
-    """A finished search. `tried` has a line per set, in the order tried, and `winner` is the selected line."""
+class SelectionResult:
+    """A finished search through sets of predictors.
+
+    Attributes
+    ----------
+    tried : pandas.DataFrame
+        A row for each set, in the order tried.
+    selected_row : int
+        The row of `tried` that was selected.
+    shared_options : dict
+        The keywords of the search that ``train`` takes too.
+    """
 
     method: str
     metric: str
     learner: Learner
     plan: FoldPlan
     tried: pd.DataFrame
-    winner: int
-
-    @property
-    def best_by_size(self) -> pd.DataFrame:
-        scored = self.tried.dropna(subset="score")
-        return scored.loc[(direction(self.metric) * scored.score).groupby(scored["size"]).idxmax()]
+    selected_row: int
+    shared_options: dict[str, Any]
 
     @property
     def selected(self) -> list[str]:
-        return list(self.tried.predictors[self.winner])
+        """The names of the selected predictors."""
+        return list(self.tried.predictors[self.selected_row])
+
+    @property
+    def score(self) -> float:
+        """The score of the selected predictors."""
+        return float(self.tried.score[self.selected_row])
+
+    @property
+    def best_by_size(self) -> pd.DataFrame:
+        """The rows of `tried` with the best set of each size."""
+        scored = self.tried.dropna(subset="score")
+        gains = direction(self.metric) * scored.score
+        return scored.loc[gains.groupby(scored["size"]).idxmax()]
 
     def restrict(self, samples: xr.Dataset) -> xr.Dataset:
-        """`samples` with only the selected predictors, and with this search in their recipe."""
-        recipe, reserved = Recipe.of(samples), [*self.plan.test_ids, *self.plan.calibration_ids]
-        record = {"method": self.method, "candidates": samples.sizes["predictor"], "reserved": reserved}
-        noted = replace(recipe, options=recipe.options | {"selection": record})
-        kept = samples.isel(predictor=samples["predictor"].isin(self.selected).values)
-        return kept.assign_attrs({RECIPE_ATTRIBUTE: noted.to_json()})
+        """Return `samples` with only the selected predictors, and with a record of this search in their recipe."""
+        record = {
+            "method": self.method,
+            "candidates": samples.sizes["predictor"],
+            "reserved": [*self.plan.test_ids, *self.plan.calibration_ids],
+        }
+        recipe = Recipe.from_dataset(samples)
+        recipe = replace(recipe, options=recipe.options | {"selection": record})
+        restricted = samples.isel(predictor=samples["predictor"].isin(self.selected).values)
+        return restricted.assign_attrs({RECIPE_ATTRIBUTE: recipe.to_json()})
 
-    def with_same_reserve(self, resampling: Resampling) -> Resampling:
-        if not isinstance(resampling, Design) or resampling.test_ids is not None:
-            return resampling
-        return replace(resampling, test_ids=self.plan.test_ids, calibration_ids=self.plan.calibration_ids)
+    def train_options(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the keywords for ``train`` that repeat this search's, apart from the user's `overrides`."""
+        options = {"resampling": self.plan, "metric": self.metric, **self.shared_options, **overrides}
+        design = options["resampling"]
+        # Rows that helped to select the predictors must not end up in the test or calibration set of another design.
+        if isinstance(design, Design) and design.test_ids is None:
+            plan = self.plan
+            options["resampling"] = replace(design, test_ids=plan.test_ids, calibration_ids=plan.calibration_ids)
+        return options
 
     def plot(self, ax: "Axes | None") -> "Axes":
-        ax, best, winner = axes_or_new(ax), self.best_by_size, self.tried.loc[self.winner]
+        """Draw each set's score against its size."""
+        ax = axes_or_new(ax)
+        best = self.best_by_size
         ax.scatter(self.tried["size"], self.tried.score, s=10, color="0.7", label="sets tried")
         ax.errorbar(best["size"], best.score, best.se, fmt="o-", capsize=3, label="best of its size, ± se")
-        ax.plot(winner["size"], winner.score, "*", color="tab:red", markersize=16, zorder=5, label="selected")
+        ax.plot(len(self.selected), self.score, "*", color="tab:red", markersize=16, zorder=5, label="selected")
         ax.set(xlabel="Number of predictors", ylabel=f"Cross-validated {self.metric.upper()}")
-        ax.set_title(escape_mathtext(f"Selected: {join_names(winner.predictors, 5)}"), fontsize="medium")
+        ax.set_title(escape_mathtext(f"Selected: {join_names(self.selected, 5)}"), fontsize="medium")
         ax.locator_params(axis="x", integer=True)
         ax.legend(frameon=False)
         return ax
+
+    def summarise(self) -> Summary:
+        """Return what a `FeatureSelection` prints."""
+        facts = {
+            "Selected": join_names(self.selected, 30),
+            "Score": f"{self.metric} {self.score:.4g}",
+            "Search": f"{self.method}, {len(self.tried)} sets, {self.learner.family}",
+            "Folds": self.plan.design,
+        }
+        best = self.best_by_size.set_index("size")
+        table = best[["score", "se"]].assign(predictors=[join_names(names, 5) for names in best.predictors])
+        return Summary("xsoilcnn.FeatureSelection", facts, table)
 
 
 def search_predictors(
@@ -137,44 +134,66 @@ def search_predictors(
     n_seeds: int,
     random_state: int,
     clamp: UserClamp,
-    device: str,
+    device: Device,
     progress: bool | None,
-) -> Search:
+) -> SelectionResult:
+    """Select among the predictors of the samples in `dataset`. ``dsm.select_features`` documents the options."""
+    device = Hardware.from_arguments(device).device
     require_choice("method", method, get_args(Method))
-    direction(metric)
+    direction(metric)  # Refuses an unknown metric before anything is loaded.
     seeds = consecutive_seeds(random_state, n_seeds)
     if method == "best_subset":
-        searches.require_few_subsets(dataset.sizes.get("predictor", 0))
-    samples, plan = planned(dataset, resampling)
+        require_few_subsets(dataset.sizes.get("predictor", 0))
+
+    samples, plan = samples_and_plan(dataset, resampling)
     learner = as_learner(model).adapted(samples.windows)
     data = TrainingData.load(samples, plan, learner.used_windows[-1], clamp, device)
     names = [predictor.name for predictor in data.recipe.predictors]
     if as_integer("min_features", min_features) > len(names):
         raise ValueError(f"min_features is {min_features}, but only {len(names)} predictors vary. Lower it.")
-
-    judge = SubsetScorer(data, plan, learner, seeds, metric, pooled, progress)
-    if within_se and (judge.pooled or len(plan.folds) < 2):
+    scorer = SubsetScorer(data, plan, learner, seeds, metric, pooled, progress)
+    if within_se and (scorer.is_pooled or len(plan.folds) < 2):
         raise ValueError("A pooled score, as tiny folds get, or a single fold has no standard error. Drop within_se.")
+
     if method == "forward":
-        winner = searches.forward(judge, min_features, within_se, early_stopping)
+        selected = forward_selection(scorer, min_features, within_se, early_stopping)
+    elif method == "best_subset":
+        selected = best_subset_selection(scorer, min_features, within_se)
     else:
-        winner = {"best_subset": searches.best_subset, "recursive": searches.recursive}[method](
-            judge, min_features, within_se
-        )
-    errors = [trial.error for trial in judge.trials if trial.error]
-    if pd.isna(winner.score):
-        raise errors[0] if errors else ValueError(f"No set of predictors has a {metric}. Use metric='rmse'.")
+        selected = recursive_elimination(scorer, min_features, within_se)
+    _report_failures(scorer.trials, selected, metric)
+
+    shared_options = {
+        "n_seeds": n_seeds,
+        "random_state": random_state,
+        "clamp": clamp,
+        "device": device,
+        "progress": progress,
+    }
+    tried = _trials_table(scorer.trials, names)
+    return SelectionResult(method, metric, learner, plan, tried, scorer.trials.index(selected), shared_options)
+
+
+def _report_failures(trials: Sequence[Trial], selected: Trial, metric: str) -> None:
+    """Raise an error if even the `selected` set has no score. Otherwise warn of any sets that failed."""
+    errors = [trial.error for trial in trials if trial.error]
+    if pd.isna(selected.score):
+        if errors:
+            raise errors[0]
+        raise ValueError(f"No set of predictors has a {metric}. Use metric='rmse'.")
     if errors:
         warn_user(f"{len(errors)} sets failed and have no score. The first: {errors[0]}")
-    lines = [
-        (
-            tuple(names[index] for index in trial.subset),
-            len(trial.subset),
-            trial.score,
-            trial.se,
-            str(trial.error or ""),
-        )
-        for trial in judge.trials
-    ]
-    tried = pd.DataFrame(lines, columns=["predictors", "size", "score", "se", "error"])
-    return Search(method, metric, learner, plan, tried, next(i for i, t in enumerate(judge.trials) if t is winner))
+
+
+def _trials_table(trials: Sequence[Trial], names: Sequence[str]) -> pd.DataFrame:
+    """Return a row for each trial, with its predictors under their `names`."""
+    return pd.DataFrame(
+        {
+            "predictors": tuple(names[position] for position in trial.subset),
+            "size": len(trial.subset),
+            "score": trial.score,
+            "se": trial.se,
+            "error": str(trial.error or ""),
+        }
+        for trial in trials
+    )

@@ -1,146 +1,206 @@
-"""A run's `output_dir`: its finished units and its frozen selection, from which it resumes."""
+"""A run's `output_dir`, from which it resumes.
+
+``run.json``
+    Digests of the inputs, and the hyperparameters of each configuration that was tried.
+``units/<configuration>-<split>-seed<seed>.safetensors``
+    The predictions of one finished task. Its split is "final", or a fold such as "fold0".
+``weights/<the same name>``
+    The member of that task. It lies apart, so that resuming need not read it.
+``selection.json``
+    The frozen choice, once the run is finalised.
+"""
 
 import json
-import logging
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from itertools import chain
+from typing import Any, TypeVar
 
 import numpy as np
-import safetensors.numpy
-from safetensors import SafetensorError
 
 from xsoilcnn._core.formats import digest, dump_record, load_record, reporting_damage
 from xsoilcnn._core.storage import Location
 from xsoilcnn._core.workers import Workers
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.protocol import Learner, Member
-from xsoilcnn.learners.regressor import Regressor
+from xsoilcnn.training.checkpoints import read_checkpoint, write_checkpoint
 from xsoilcnn.training.data import TrainingData
 from xsoilcnn.training.tasks import FitResult, FitTask
 
-logger = logging.getLogger(__name__)
+RUN_RECORD = "run"
+SELECTION_RECORD = "selection"
+# In a task's file, it marks the predictions of a part of a combined model.
+PART_PREFIX = "part."
 
-RECORD, SELECTION = "run", "selection"
-PART, CHECKSUM = "part.", "xsoilcnn_checksum"
+Key = TypeVar("Key")
 
 
 class RunFolder:
-    """Units are matched by their hyperparameters, part and seed, so a search can also be extended."""
+    """A folder of finished tasks. It is started if it is empty, and refused if it was started with other inputs.
+
+    Tasks are matched by their hyperparameters, split and seed, so a search can also be extended.
+    """
 
     def __init__(self, path: Location, data: TrainingData, plan: FoldPlan) -> None:
-        self.path, recipe = path, data.recipe
-        inputs = {
-            "predictors": data.source.digest(data.places, recipe.rules),
-            "targets": digest(data.observed, [recipe.targets, recipe.scales, recipe.depths]),
-            "folds": digest(plan.test, plan.calibration, plan.final, data.groups, *(r for f in plan.folds for r in f)),
-            "clamp": digest(data.clamp),
-        }
-        record = self.read_record(RECORD)
-        if record is None:
-            if path.names():
-                raise FileExistsError(f"output_dir {path} holds files that are not a run. Choose a new folder.")
-            # Of two runs that start here at once, the second then finds the first one's inputs.
-            fields = {"inputs": inputs, "configs": {}, "has_limits": True}
-            (path / f"{RECORD}.json").create(dump_record(RECORD, fields, indent=1).encode())
-            record = self.read_record(RECORD) or {}
-        self._record, self._names = record, dict[type, dict[str, str]]()
-        if changed := [name for name, digest in inputs.items() if record["inputs"].get(name) != digest]:
+        self.path = path
+        inputs = _input_digests(data, plan)
+        self._record = self._read_record(RUN_RECORD) or self._start(inputs)
+        self._names_by_family: dict[type[Learner], dict[str, str]] = {}
+        changed = [name for name in inputs if self._record["inputs"].get(name) != inputs[name]]
+        if changed:
             raise ValueError(
                 f"The run in {path} was started with other {' and '.join(changed)}, so its units do not apply. "
                 "Restore those inputs to resume it, or choose a new output_dir."
             )
 
+    def _start(self, inputs: Mapping[str, str]) -> dict[str, Any]:
+        """Write the record of a new run, and return the record that the folder then holds."""
+        if self.path.names():
+            raise FileExistsError(f"output_dir {self.path} holds files that are not a run. Choose a new folder.")
+        fields = {"inputs": inputs, "configs": {}, "has_limits": True}
+        # Of two runs that start here at once only one creates the file, and the other then reads that one's inputs.
+        self._record_file(RUN_RECORD).create(dump_record(RUN_RECORD, fields, indent=1).encode())
+        return self._read_record(RUN_RECORD) or {}
+
     @property
     def has_limits(self) -> bool:
-        """Whether its units saw clipped predictors. Those of a run that began in format version 1 did not."""
+        """Whether its tasks saw clipped predictors. Those of a run that began in format version 1 did not."""
         return bool(self._record.get("has_limits"))
 
-    def read_record(self, kind: str) -> dict[str, Any] | None:
-        file = self.path / f"{kind}.json"
-        return None if (content := file.read()) is None else load_record(kind, content, file)
+    def save(self, task: FitTask, split: str, result: FitResult) -> None:
+        """Store a finished task."""
+        self._list_configuration(task.learner)
+        # The weights go first, so that a task's file implies them. Fitted estimators are not kept.
+        if result.member and not result.member.estimators:
+            write_checkpoint(self._task_file("weights", task, split), result.member.arrays)
+        arrays = {"predicted": result.predicted, "info": np.frombuffer(json.dumps(result.info).encode(), np.uint8)}
+        arrays |= {PART_PREFIX + name: predicted for name, predicted in result.parts.items()}
+        write_checkpoint(self._task_file("units", task, split), arrays)
 
-    def write_record(self, kind: str, fields: Mapping[str, Any]) -> None:
-        self.write(f"{kind}.json", dump_record(kind, fields, indent=1).encode())
-
-    def name_of(self, learner: Learner) -> str:
-        """The name under which its units were first stored. Its digest changes if its family gains a hyperparameter."""
-        kind, configs = type(learner), self._record["configs"]
-        if (own := learner.digest) in configs:
-            return own
-        if kind not in self._names:
-            with reporting_damage(self.path / f"{RECORD}.json"):
-                alike = {name: one["parameters"] for name, one in configs.items() if one["family"] == kind.family}
-                self._names[kind] = {kind.from_parameters(one).digest: name for name, one in alike.items()}
-        return self._names[kind].get(own, own)
-
-    def write(self, name: str, content: bytes) -> None:
-        (self.path / name).write(content)
-
-    def save(self, unit: FitTask, part: str, outcome: FitResult) -> None:
-        """The weights go apart, so that resuming need not read them; and first, so that a unit implies them."""
-        learner, configs = unit.learner, self._record["configs"]
-        if not isinstance(learner, Regressor) and self.name_of(learner) not in configs:
-            configs[learner.digest] = {"family": learner.family, "parameters": learner.parameters()}
-            self.write_record(RECORD, self._record)
-        if outcome.member and not outcome.member.estimators:
-            _write_arrays(self._file("weights", unit, part), outcome.member.arrays)
-        result = {"predicted": outcome.predicted, "info": np.frombuffer(json.dumps(outcome.info).encode(), np.uint8)}
-        _write_arrays(self._file("units", unit, part), result | {PART + key: one for key, one in outcome.parts.items()})
-
-    def load(self, unit: FitTask, part: str) -> FitResult | None:
-        """A finished unit, with its weights if `unit` asks for them. None if it must be trained."""
-        if (result := _read_arrays(self._file("units", unit, part))) is None:
+    def load(self, task: FitTask, split: str) -> FitResult | None:
+        """Return the stored result of `task`, with its member if the task asks for it; or None if it must be run."""
+        arrays = read_checkpoint(self._task_file("units", task, split))
+        if arrays is None:
             return None
-        outcome = FitResult(result["predicted"], json.loads(result["info"].tobytes()))
-        outcome.parts = {name.removeprefix(PART): one for name, one in result.items() if name.startswith(PART)}
-        if unit.keeps_member:
-            if (weights := _read_arrays(self._file("weights", unit, part))) is None:
+        info = json.loads(arrays["info"].tobytes())
+        parts = {key.removeprefix(PART_PREFIX): arrays[key] for key in arrays if key.startswith(PART_PREFIX)}
+        member = None
+        if task.returns_member:
+            weights = read_checkpoint(self._task_file("weights", task, split))
+            if weights is None:
                 return None
-            outcome.member = Member(unit.seed, weights, outcome.info)
-        return outcome
+            member = Member(task.seed, weights, info)
+        return FitResult(arrays["predicted"], info, member, parts=parts)
 
-    def _file(self, kind: str, unit: FitTask, part: str) -> Location:
-        return self.path / f"{kind}/{self.name_of(unit.learner)}-{part}-seed{unit.seed}.safetensors"
+    def read_selection(self, grid: Mapping[str, Learner], seeds: tuple[int, ...], metric: str) -> dict[str, Any] | None:
+        """Return the frozen selection, if there is one. One from another search is refused: its ids mean nothing."""
+        selection = self._read_record(SELECTION_RECORD)
+        if selection and selection["search"] != self._describe_search(grid, seeds, metric):
+            raise ValueError(
+                f"The run in {self.path} has a frozen selection from another search, which cannot change any more. "
+                "Repeat that search's call to reopen it, or choose a new output_dir."
+            )
+        return selection
+
+    def write_selection(
+        self, choice: Mapping[str, Any], grid: Mapping[str, Learner], seeds: tuple[int, ...], metric: str
+    ) -> None:
+        """Freeze `choice`, together with the search that it was made from."""
+        self._write_record(SELECTION_RECORD, {**choice, "search": self._describe_search(grid, seeds, metric)})
+
+    def _describe_search(self, grid: Mapping[str, Learner], seeds: tuple[int, ...], metric: str) -> dict[str, Any]:
+        configs = [self._stored_name(learner) for learner in grid.values()]
+        return {"configs": configs, "seeds": list(seeds), "metric": metric}
+
+    def _list_configuration(self, learner: Learner) -> None:
+        """Add `learner` to the run's record, if it is new and JSON can rebuild it."""
+        configs = self._record["configs"]
+        if not learner.has_estimators and self._stored_name(learner) not in configs:
+            configs[learner.digest] = {"family": learner.family, "parameters": learner.parameters()}
+            self._write_record(RUN_RECORD, self._record)
+
+    def _stored_name(self, learner: Learner) -> str:
+        """Return the name of `learner` in this folder, which is the digest that it had when it was first stored.
+
+        A configuration's digest changes when its family gains a hyperparameter, so the record is searched for one that
+        is the same configuration today.
+        """
+        current_digest = learner.digest
+        if current_digest in self._record["configs"] or learner.has_estimators:
+            return current_digest
+        family = type(learner)
+        if family not in self._names_by_family:
+            self._names_by_family[family] = self._names_by_current_digest(family)
+        return self._names_by_family[family].get(current_digest, current_digest)
+
+    def _names_by_current_digest(self, family: type[Learner]) -> dict[str, str]:
+        names = {}
+        with reporting_damage(self._record_file(RUN_RECORD)):
+            for name, config in self._record["configs"].items():
+                if config["family"] == family.family:
+                    names[family.from_parameters(config["parameters"]).digest] = name
+        return names
+
+    def _task_file(self, subfolder: str, task: FitTask, split: str) -> Location:
+        return self.path / f"{subfolder}/{self._stored_name(task.learner)}-{split}-seed{task.seed}.safetensors"
+
+    def _record_file(self, kind: str) -> Location:
+        return self.path / f"{kind}.json"
+
+    def _read_record(self, kind: str) -> dict[str, Any] | None:
+        file = self._record_file(kind)
+        content = file.read()
+        return None if content is None else load_record(kind, content, file)
+
+    def _write_record(self, kind: str, fields: Mapping[str, Any]) -> None:
+        self._record_file(kind).write(dump_record(kind, fields, indent=1).encode())
+
+
+def _input_digests(data: TrainingData, plan: FoldPlan) -> dict[str, str]:
+    """Return digests of all that decides a task's result, apart from its configuration and seed."""
+    recipe = data.recipe
+    fold_rows = chain.from_iterable(plan.folds)
+    return {
+        "predictors": data.source.digest(data.model_coordinates, recipe.rules),
+        "targets": digest(data.observed, [recipe.targets, recipe.scales, recipe.depths]),
+        "folds": digest(plan.test, plan.calibration, plan.final, data.groups, *fold_rows),
+        "clamp": digest(data.user_clamp),
+    }
 
 
 def run_resumably(
-    workers: Workers[TrainingData], units: Mapping[Any, tuple[FitTask, str]], folder: RunFolder | None, label: str
-) -> dict[Any, FitResult]:
-    """Run the (unit, part) pairs that `folder` does not hold yet, and store each as it finishes."""
+    workers: Workers[TrainingData], tasks: Mapping[Key, tuple[FitTask, str]], folder: RunFolder | None, label: str
+) -> dict[Key, FitResult]:
+    """Run the tasks that `folder` does not hold yet, and store each as it finishes.
+
+    Parameters
+    ----------
+    tasks : mapping
+        Under any keys, each task with the name of its split.
+    label : str
+        The title of the progress bar.
+
+    Returns
+    -------
+    dict
+        The results of all the tasks, under the same keys and in the same order.
+    """
     if folder is None:
-        return dict(zip(units, workers.run([unit for unit, _ in units.values()], label), strict=True))
-    found = {key: folder.load(*pair) for key, pair in units.items()}
-    missing = [key for key, outcome in found.items() if outcome is None]
+        results = workers.run([task for task, _ in tasks.values()], label)
+        return dict(zip(tasks, results, strict=True))
 
-    def store(index: int, outcome: FitResult) -> None:
-        unit, part = units[missing[index]]
-        if outcome.error is None:
-            folder.save(unit, part, outcome)
-        outcome.member = outcome.member if unit.keeps_member else None
+    stored = {key: folder.load(task, split) for key, (task, split) in tasks.items()}
+    missing = {key: tasks[key] for key in tasks if stored[key] is None}
+    missing_in_order = list(missing.values())
 
-    jobs = [replace(units[key][0], keeps_member=True) for key in missing]
-    fresh = dict(zip(missing, workers.run(jobs, label, store), strict=True))
-    return {key: outcome or fresh[key] for key, outcome in found.items()}
+    def store(index: int, result: FitResult) -> None:
+        task, split = missing_in_order[index]
+        if result.error is None:
+            folder.save(task, split, result)
+        if not task.returns_member:
+            result.member = None
 
-
-def _write_arrays(file: Location, arrays: Mapping[str, np.ndarray]) -> None:
-    arrays = {name: np.asarray(values, order="C") for name, values in arrays.items()}
-    file.write(safetensors.numpy.save(arrays | {CHECKSUM: _checksum(arrays)}))
-
-
-def _read_arrays(file: Location) -> dict[str, np.ndarray] | None:
-    if (content := file.read()) is None:
-        return None
-    with suppress(SafetensorError, KeyError):
-        arrays = safetensors.numpy.load(content)
-        if np.array_equal(arrays.pop(CHECKSUM), _checksum(arrays)):
-            return arrays
-    logger.warning("%s is cut short or altered, so its unit is trained again.", file)
-    return None
-
-
-def _checksum(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-    """safetensors has none of its own."""
-    return np.frombuffer(bytes.fromhex(digest(*(x for name in sorted(arrays) for x in (name, arrays[name])))), np.uint8)
+    # Every member comes back to be stored, and is then let go unless its task asked for it.
+    jobs = [replace(task, returns_member=True) for task, _ in missing_in_order]
+    trained = dict(zip(missing, workers.run(jobs, label, store), strict=True))
+    return {key: stored[key] or trained[key] for key in tasks}

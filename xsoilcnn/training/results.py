@@ -1,4 +1,4 @@
-"""The result of cross-validating configurations: scores, ranking, comparisons and out-of-fold rows."""
+"""The result of cross-validating configurations: scores, ranking, out-of-fold rows and comparisons."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -16,198 +16,269 @@ from xsoilcnn.evaluation.ranking import (
     direction,
     folds_are_scored_apart,
     hopeless,
+    noise_floor,
     one_standard_error,
     paired_difference,
 )
+from xsoilcnn.evaluation.tables import Breakdown, score_table
 from xsoilcnn.folds.plan import FoldPlan
-from xsoilcnn.learners.protocol import Learner
-from xsoilcnn.training.data import TrainingData, prediction_table
+from xsoilcnn.learners.protocol import Learner, Member
+from xsoilcnn.training.data import TrainingData
 from xsoilcnn.training.folder import RunFolder
-from xsoilcnn.training.tasks import FitResult, FitTask, median_of, raise_first_failure, seeds_for
+from xsoilcnn.training.tasks import FitResult, FitTask, median_prediction, raise_first_failure, seeds_for
 
-UnitKey = tuple[str, int, int]  # configuration, fold and seed
+# A configuration's id, a fold's position and a seed.
+TaskKey = tuple[str, int, int]
+
+MIN_PAIRED_FOLDS = 3
 
 
 @dataclass(frozen=True, eq=False)
 class SearchResult:
-    """The (configuration, fold, seed) units that were trained and scored. No reserved row is.
+    """The tasks of a search that were trained and scored. None of them saw a test or calibration row.
 
     Attributes
     ----------
-    metric
+    grid : dict of str to Learner
+        The configurations, by ids such as "cfg_001".
+    results : dict
+        By configuration, fold and seed. Those of a configuration that was stopped in the race are incomplete.
+    metric : str
         What ranks the configurations.
+    folder : RunFolder or None
+        Where the tasks are stored, if the user gave an `output_dir`.
     """
 
     data: TrainingData
     plan: FoldPlan
     grid: dict[str, Learner]
     seeds: tuple[int, ...]
-    outcomes: dict[UnitKey, FitResult]
+    results: dict[TaskKey, FitResult]
     metric: str
     folder: RunFolder | None
 
     @cached_property
-    def scores(self) -> pd.DataFrame:
-        lines = []
-        for (config, fold, seed), outcome in self.outcomes.items():
-            train, validation = self.plan.folds[fold]
-            predicted = median_of([outcome], self.data, train)
-            info = {key: value for key, value in outcome.info.items() if np.isscalar(value)}
-            info["error"] = f"{type(outcome.error).__name__}: {outcome.error}" if outcome.error else ""
-            for t, target in enumerate(self.data.recipe.targets):
-                observed = self.data.observed[validation, t]
-                unit = {"config": config, "fold": fold, "seed": seed, "target": target}
-                lines.append(unit | {"n": np.isfinite(observed).sum()} | score(observed, predicted[:, t]) | info)
-        return pd.DataFrame(lines)
+    def n_failed(self) -> pd.Series:
+        """The number of failed tasks of each configuration."""
+        has_failed = pd.Series({key: result.error is not None for key, result in self.results.items()})
+        return has_failed.groupby(level=0, sort=False).sum()
 
     @cached_property
-    def failed(self) -> pd.Series:
-        """The number of failed units of each configuration."""
-        errors = pd.Series({key: outcome.error is not None for key, outcome in self.outcomes.items()})
-        return errors.groupby(level=0, sort=False).sum()
+    def is_stopped(self) -> pd.Series:
+        """Whether each configuration was dropped from the race before all its tasks were run."""
+        n_run = Counter(config for config, _, _ in self.results)
+        is_stopped = {}
+        for config, learner in self.grid.items():
+            n_planned = len(self.plan.folds) * len(seeds_for(learner, self.seeds))
+            is_stopped[config] = n_run[config] < n_planned and not self.n_failed[config]
+        return pd.Series(is_stopped)
 
-    @cached_property
-    def stopped(self) -> pd.Series:
-        """Whether each configuration was dropped from the race before all its units were run."""
-        run = Counter(config for config, *_ in self.outcomes)
-        planned = {c: len(self.plan.folds) * len(seeds_for(learner, self.seeds)) for c, learner in self.grid.items()}
-        return pd.Series({config: run[config] < planned[config] and not self.failed[config] for config in self.grid})
-
-    def trailing(self, contenders: Sequence[str]) -> list[str]:
-        """Those of `contenders`, which have run the same units, that have failed or are hopeless."""
-        scores = self.scores[self.scores.config.isin(contenders) & (self.scores.config.map(self.failed) == 0)]
-        gains = direction(self.metric) * scores.groupby(["config", "fold"])[self.metric].mean().unstack()
-        return [*hopeless(gains), *(config for config in contenders if self.failed[config])]
-
-    @cached_property
-    def replicates(self) -> pd.DataFrame:
-        """The metrics by (config, target, fold) of the configurations that finished.
-
-        Seeds repeat one measurement, so they are averaged before folds are treated as data. Folds too
-        small to score apart count as one.
-        """
-        finished = self.failed.index[(self.failed == 0) & ~self.stopped]
-        if folds_are_scored_apart([len(validation) for _, validation in self.plan.folds]):
-            scores = self.scores[self.scores.config.isin(finished)]
-            return scores.groupby(["config", "target", "fold"], sort=False)[list(METRICS)].mean()
-        lines = {
-            (config, target, 0): score(rows.observed, rows.predicted)
-            for config in finished
-            for target, rows in self.out_of_fold(config).groupby("target", sort=False)
-        }
-        return pd.DataFrame.from_dict(lines, orient="index").rename_axis(["config", "target", "fold"])
-
-    @cached_property
-    def ranking(self) -> pd.DataFrame:
-        """Finished configurations, best first. `gain` is the metric, signed so that higher is better."""
-        by_fold = self.replicates.groupby(["config", "fold"], sort=False).mean().groupby("config", sort=False)
-        table = pd.DataFrame({"gain": direction(self.metric) * by_fold[self.metric].mean()})
-        table["se"], table["mae"] = by_fold[self.metric].sem(), by_fold["mae"].mean()
-        table["complexity"] = self._sizes.complexity
-        table["family"] = [self.grid[config].family for config in table.index]
-        return table.sort_values(["gain", "mae"], ascending=[False, True], kind="stable")
-
-    @cached_property
-    def _sizes(self) -> pd.DataFrame:
-        return self.scores.reindex(columns=["config", "complexity", "map_cost"]).groupby("config").max()
-
-    @cached_property
-    def summary(self) -> pd.DataFrame:
-        over_folds = self.replicates.groupby(["config", "target"], sort=False)
-        parts = [over_folds.mean(), over_folds.std().add_suffix("_sd"), over_folds.sem().add_suffix("_se")]
-        every = pd.MultiIndex.from_product([self.grid, self.data.recipe.targets], names=["config", "target"])
-        table = pd.concat(parts, axis=1).reindex(every).reset_index("target")
-        table.insert(0, "rank", pd.Series(range(1, len(self.ranking) + 1), self.ranking.index, "Int64"))
-        table.insert(1, "family", pd.Series({config: learner.family for config, learner in self.grid.items()}))
-        table = table.assign(failed=self.failed, stopped=self.stopped).join(self._sizes)
-        parameters = pd.DataFrame([learner.parameters() for learner in self.grid.values()], list(self.grid))
-        parameters = parameters.rename(columns={name: f"{name}_parameter" for name in table.columns})
-        return table.join(parameters).rename_axis("config").sort_values("rank", kind="stable")
-
-    def by_rule(self, rule: str) -> str:
-        return one_standard_error(self.ranking) if rule == "one_se" else str(self.ranking.index[0])
+    @property
+    def finished(self) -> list[str]:
+        """The configurations whose tasks all ran and succeeded."""
+        return [config for config in self.grid if not self.n_failed[config] and not self.is_stopped[config]]
 
     def require_finished(self, config: str) -> None:
+        """Refuse a configuration that is unknown, failed or was stopped."""
         require_known([config], self.grid, "configuration")
-        if self.failed[config]:
-            raise ValueError(f"{self.failed[config]} units of {config} failed. See the column 'error' of run.scores.")
-        if self.stopped[config]:
+        if self.n_failed[config]:
+            raise ValueError(f"{self.n_failed[config]} units of {config} failed. See the column 'error' of run.scores.")
+        if self.is_stopped[config]:
             raise ValueError(
                 f"{config} trailed in the race and was stopped; run.scores has its units. Train with race=False to "
                 "finish every configuration."
             )
 
-    def out_of_fold(self, config: str, **by_row: np.ndarray) -> pd.DataFrame:
-        """Each validated row's prediction by the median of the seeds that held it out, in the samples' order.
+    @cached_property
+    def scores(self) -> pd.DataFrame:
+        """The metrics in native units, with a row for each task and target."""
+        records = []
+        for (config, fold, seed), result in self.results.items():
+            train, validation = self.plan.folds[fold]
+            predicted = median_prediction([result], self.data, train)
+            info = {key: value for key, value in result.info.items() if np.isscalar(value)}
+            info["error"] = f"{type(result.error).__name__}: {result.error}" if result.error else ""
+            for column, target in enumerate(self.data.recipe.targets):
+                observed = self.data.observed[validation, column]
+                record = {"config": config, "fold": fold, "seed": seed, "target": target}
+                record["n"] = np.isfinite(observed).sum()
+                records.append(record | score(observed, predicted[:, column]) | info)
+        return pd.DataFrame(records)
 
-        `by_row` are further columns, given for all samples.
+    @cached_property
+    def fold_scores(self) -> pd.DataFrame:
+        """The metrics of the finished configurations, by configuration, target and fold.
+
+        Seeds repeat one measurement, so they are averaged before folds are treated as data. Folds that are too small to
+        score apart count as one.
         """
-        return self.table_of(self.by_fold(config), **by_row)
+        levels = ["config", "target", "fold"]
+        if folds_are_scored_apart([len(validation) for _, validation in self.plan.folds]):
+            scores = self.scores[self.scores.config.isin(self.finished)]
+            return scores.groupby(levels, sort=False)[list(METRICS)].mean()
+        pooled = {}
+        for config in self.finished:
+            for target, rows in self.out_of_fold(config).groupby("target", sort=False):
+                pooled[config, target, 0] = score(rows.observed, rows.predicted)
+        return pd.DataFrame.from_dict(pooled, orient="index").rename_axis(levels)
 
-    def by_fold(self, config: str) -> list[list[FitResult]]:
-        """Each fold's outcomes, by seed."""
+    @cached_property
+    def ranking(self) -> pd.DataFrame:
+        """The finished configurations, best first. The column `gain` is the metric, signed so that higher is better."""
+        mean_over_targets = self.fold_scores.groupby(["config", "fold"], sort=False).mean()
+        by_config = mean_over_targets.groupby("config", sort=False)
+        table = pd.DataFrame({"gain": direction(self.metric) * by_config[self.metric].mean()})
+        table["se"] = by_config[self.metric].sem()
+        table["mae"] = by_config["mae"].mean()
+        table["complexity"] = self._model_sizes.complexity
+        table["family"] = [self.grid[config].family for config in table.index]
+        return table.sort_values(["gain", "mae"], ascending=[False, True], kind="stable")
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        """The table of ``run.summary``: a row for each configuration and target, best first."""
+        folds = self.fold_scores.groupby(["config", "target"], sort=False)
+        table = pd.concat([folds.mean(), folds.std().add_suffix("_sd"), folds.sem().add_suffix("_se")], axis=1)
+        # Configurations that did not finish get rows too, without scores.
+        all_rows = pd.MultiIndex.from_product([self.grid, self.data.recipe.targets], names=["config", "target"])
+        table = table.reindex(all_rows).reset_index("target")
+        table.insert(0, "rank", pd.Series(range(1, len(self.ranking) + 1), index=self.ranking.index, dtype="Int64"))
+        table.insert(1, "family", pd.Series({config: learner.family for config, learner in self.grid.items()}))
+        table = table.assign(failed=self.n_failed, stopped=self.is_stopped).join(self._model_sizes)
+
+        parameters = pd.DataFrame([learner.parameters() for learner in self.grid.values()], index=list(self.grid))
+        # A hyperparameter may have the name of one of the columns above.
+        parameters = parameters.rename(columns={name: f"{name}_parameter" for name in table.columns})
+        return table.join(parameters).rename_axis("config").sort_values("rank", kind="stable")
+
+    @cached_property
+    def _model_sizes(self) -> pd.DataFrame:
+        """The largest complexity and map cost among the members of each configuration."""
+        return self.scores.reindex(columns=["config", "complexity", "map_cost"]).groupby("config").max()
+
+    @property
+    def noise_floor(self) -> pd.DataFrame:
+        """How much each metric moves with the seed alone."""
+        return noise_floor(self.scores, list(METRICS))
+
+    def select_by_rule(self, rule: str) -> str:
+        """Return the configuration that the rule "one_se" or "rank1" takes."""
+        if rule == "one_se":
+            return one_standard_error(self.ranking)
+        return str(self.ranking.index[0])
+
+    def find_trailing(self, contenders: Sequence[str]) -> list[str]:
+        """Return the `contenders` that have failed or are hopeless. They must all have run the same folds and seeds."""
+        failed = [config for config in contenders if self.n_failed[config]]
+        others = [config for config in contenders if not self.n_failed[config]]
+        scores = self.scores[self.scores.config.isin(others)]
+        by_config_and_fold = scores.groupby(["config", "fold"])[self.metric].mean().unstack()
+        return [*hopeless(direction(self.metric) * by_config_and_fold), *failed]
+
+    def results_by_fold(self, config: str) -> list[list[FitResult]]:
+        """Return the results of a finished configuration: for each fold, those of each seed."""
         self.require_finished(config)
         seeds = seeds_for(self.grid[config], self.seeds)
-        return [[self.outcomes[config, fold, seed] for seed in seeds] for fold in range(len(self.plan.folds))]
+        return [[self.results[config, fold, seed] for seed in seeds] for fold in range(len(self.plan.folds))]
 
-    def table_of(self, by_fold: Sequence[Sequence[FitResult]], **by_row: np.ndarray) -> pd.DataFrame:
-        pairs, rows = zip(by_fold, self.plan.folds, strict=True), self.plan.validated
-        medians = [median_of(outcomes, self.data, train) for outcomes, (train, _) in pairs]
-        folds, order = np.repeat(range(len(medians)), list(map(len, medians))), np.argsort(rows)
-        labels = {"role": "cv", "fold": folds[order]} | {name: values[rows[order]] for name, values in by_row.items()}
-        return prediction_table(self.data, rows[order], np.concatenate(medians)[order], **labels)
+    by_fold = results_by_fold  # RENAMED
 
-    def fold_models(self, config: str, scored: np.ndarray, workers: Workers[TrainingData]) -> list[list[FitResult]]:
-        """By fold and seed, the members with their predictions of `scored`: kept, stored, or trained again."""
-        learner, units = self.grid[config], []
+    def out_of_fold(self, config: str, **columns: np.ndarray) -> pd.DataFrame:
+        """Return each validated row's prediction by the median of the seeds that held it out, in the samples' order.
+
+        Further `columns` are given with a value for each of the samples.
+        """
+        return self.out_of_fold_table(self.results_by_fold(config), **columns)
+
+    def out_of_fold_table(self, results_by_fold: Sequence[Sequence[FitResult]], **columns: np.ndarray) -> pd.DataFrame:
+        """Return what `out_of_fold` does, for any results on the folds of this search."""
+        medians = [
+            median_prediction(results, self.data, train)
+            for results, (train, _) in zip(results_by_fold, self.plan.folds, strict=True)
+        ]
+        folds = np.repeat(np.arange(len(medians)), [len(median) for median in medians])
+        order = np.argsort(self.plan.validated)
+        rows = self.plan.validated[order]
+        labels = {name: values[rows] for name, values in columns.items()}
+        return self.data.prediction_table(rows, np.concatenate(medians)[order], role="cv", fold=folds[order], **labels)
+
+    table_of = out_of_fold_table  # RENAMED
+
+    def out_of_fold_metrics(self, config: str, by: Breakdown) -> pd.DataFrame:
+        """Return the metrics of the out-of-fold rows: pooled, by fold, or by quantile group."""
+        return score_table(self.out_of_fold(config), self.data.target_set, by)
+
+    def run_fold_models(self, config: str, scored: np.ndarray, workers: Workers[TrainingData]) -> list[list[FitResult]]:
+        """Predict the rows `scored` with each fold model of `config`, which is trained again if it was not kept.
+
+        The results carry their members. They come as a list for each fold, with one for each seed.
+        """
+        learner = self.grid[config]
         seeds = seeds_for(learner, self.seeds)
+        tasks = []
         for fold, (train, _) in enumerate(self.plan.folds):
             for seed in seeds:
-                unit, known = (
-                    FitTask(learner, train, scored, seed, keeps_member=True),
-                    self.outcomes[config, fold, seed],
-                )
-                stored = known if known.member else self.folder and self.folder.load(unit, f"fold{fold}")
-                units.append(replace(unit, trained=stored.member if stored else None))
-        if not len(scored) and all(unit.trained for unit in units):
-            outcomes = [unit(self.data) for unit in units]
+                task = FitTask(learner, train, scored, seed, returns_member=True)
+                tasks.append(replace(task, member=self._kept_member(config, fold, task)))
+        if len(scored) == 0 and all(task.member for task in tasks):
+            # There is nothing to compute, so the members need not travel to workers.
+            results = [task(self.data) for task in tasks]
         else:
-            outcomes = workers.run(units, f"Fold models of {config}")
-        raise_first_failure(outcomes, "as fold models")
-        return [outcomes[start : start + len(seeds)] for start in range(0, len(outcomes), len(seeds))]
+            results = workers.run(tasks, f"Fold models of {config}")
+        raise_first_failure(results, "as fold models")
+        return [results[start : start + len(seeds)] for start in range(0, len(results), len(seeds))]
+
+    def _kept_member(self, config: str, fold: int, task: FitTask) -> Member | None:
+        """Return the member that the search trained for `task`, if it is in memory or in the folder."""
+        member = self.results[config, fold, task.seed].member
+        if member is not None or self.folder is None:
+            return member
+        stored = self.folder.load(task, f"fold{fold}")
+        return None if stored is None else stored.member
 
 
 def compare(
     first: SearchResult, first_config: str, second: SearchResult, second_config: str, corrected: bool
 ) -> pd.DataFrame:
+    """Return the first configuration's metrics less the second's, with paired intervals over the folds.
+
+    If `corrected`, the intervals allow for the training rows that the folds share.
+    """
     first.require_finished(first_config)
     second.require_finished(second_config)
-    if not _scored_alike(first, second):
+    if not _have_same_validation_rows(first, second):
         raise ValueError(
             "The runs differ in their folds or their observed values, so their scores do not pair. "
             "Train both with one plan: resampling=run.plan."
         )
-    ours, theirs = first.replicates.loc[first_config], second.replicates.loc[second_config]
-    if (folds := ours.index.get_level_values("fold").nunique()) < 3:
+    first_scores = first.fold_scores.loc[first_config]
+    second_scores = second.fold_scores.loc[second_config]
+    n_folds = first_scores.index.get_level_values("fold").nunique()
+    if n_folds < MIN_PAIRED_FOLDS:
         raise ValueError(
-            f"A paired interval needs 3 folds that can be scored apart, and this plan has {folds}. "
+            f"A paired interval needs {MIN_PAIRED_FOLDS} folds that can be scored apart, and this plan has {n_folds}. "
             "Compare the runs' predictions with xs.block_bootstrap instead."
         )
     sizes = first.plan.sizes
     overlap = sizes.validation.sum() / sizes.train.sum() if corrected else 0.0
-    lines = {}
-    for target, other_target in zip(first.data.recipe.targets, second.data.recipe.targets, strict=True):
+    records = {}
+    for first_target, second_target in zip(first.data.recipe.targets, second.data.recipe.targets, strict=True):
         for metric in DIRECTIONS:
-            own, other = ours.loc[target, metric], theirs.loc[other_target, metric]
-            means = {"this": own.mean(), "other": other.mean()}
-            lines[target, metric] = means | paired_difference((own - other).to_numpy(), overlap)
-    return pd.DataFrame.from_dict(lines, orient="index").rename_axis(["target", "metric"])
+            first_by_fold = first_scores.loc[first_target, metric]
+            second_by_fold = second_scores.loc[second_target, metric]
+            means = {"this": first_by_fold.mean(), "other": second_by_fold.mean()}
+            differences = (first_by_fold - second_by_fold).to_numpy()
+            records[first_target, metric] = means | paired_difference(differences, overlap)
+    return pd.DataFrame.from_dict(records, orient="index").rename_axis(["target", "metric"])
 
 
-def _scored_alike(first: SearchResult, second: SearchResult) -> bool:
-    def scored(tuning: SearchResult) -> list[np.ndarray]:
-        facts = np.column_stack([tuning.data.coordinates, tuning.data.observed])
-        return [facts[validation] for _, validation in tuning.plan.folds]
-
-    ours, theirs = scored(first), scored(second)
-    return len(ours) == len(theirs) and all(np.array_equal(a, b, True) for a, b in zip(ours, theirs, strict=True))
+def _have_same_validation_rows(first: SearchResult, second: SearchResult) -> bool:
+    """Return whether each fold of both searches is scored at the same points against the same values."""
+    if len(first.plan.folds) != len(second.plan.folds):
+        return False
+    first_points = np.column_stack([first.data.coordinates, first.data.observed])
+    second_points = np.column_stack([second.data.coordinates, second.data.observed])
+    return all(
+        np.array_equal(first_points[first_rows], second_points[second_rows], equal_nan=True)
+        for (_, first_rows), (_, second_rows) in zip(first.plan.folds, second.plan.folds, strict=True)
+    )

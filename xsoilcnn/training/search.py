@@ -1,5 +1,6 @@
-"""Running a search: its units, raced in heats, and the record that freezes it."""
+"""Cross-validating a grid of configurations, and stopping those that trail early."""
 
+import os
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -8,25 +9,27 @@ from typing import Any
 import xarray as xr
 
 from xsoilcnn._core.checks import as_integer
-from xsoilcnn._core.storage import Location
+from xsoilcnn._core.compute import Device, Hardware
+from xsoilcnn._core.storage import Location, StorageOptions
 from xsoilcnn._core.warnings import warn_user
 from xsoilcnn._core.workers import Workers
 from xsoilcnn.evaluation.ranking import FIRST_LOOK, MIN_RIVALS, direction, folds_are_scored_apart, heats
 from xsoilcnn.folds.base import Resampling
 from xsoilcnn.folds.plan import FoldPlan
-from xsoilcnn.learners.protocol import Learner
 from xsoilcnn.learners.registry import ModelChoice, ParamGrid, configurations
-from xsoilcnn.training.data import TrainingData, UserClamp, planned
-from xsoilcnn.training.folder import SELECTION, RunFolder, run_resumably
-from xsoilcnn.training.results import SearchResult, UnitKey
+from xsoilcnn.training.data import TrainingData, UserClamp, samples_and_plan
+from xsoilcnn.training.folder import RunFolder, run_resumably
+from xsoilcnn.training.results import SearchResult, TaskKey
 from xsoilcnn.training.tasks import FitTask, consecutive_seeds, raise_first_failure, seeds_for
 
-Units = Mapping[UnitKey, tuple[FitTask, str]]
+# Each task with the name of its split, as `run_resumably` takes them.
+Tasks = Mapping[TaskKey, tuple[FitTask, str]]
 
+# CV+ keeps every fold's models, and maps with them all.
 MAX_CV_PLUS_FOLDS = 20
 
 
-def tune(
+def cross_validate(
     dataset: xr.Dataset,
     model: ModelChoice,
     *,
@@ -37,110 +40,128 @@ def tune(
     fixed: Mapping[str, Any] | None,
     metric: str,
     race: bool,
-    output_dir: Location | None,
+    output_dir: str | os.PathLike[str] | None,
+    storage_options: StorageOptions,
     random_state: int,
     clamp: UserClamp,
-    device: str,
+    device: Device,
     progress: bool | None,
 ) -> SearchResult:
+    """Score the configurations of `model` on the samples in `dataset`. ``samples.dsm.train`` documents the options."""
+    device = Hardware.from_arguments(device).device
     seeds = consecutive_seeds(random_state, n_seeds)
-    samples, plan = planned(dataset, resampling)
-    direction(metric, len(samples.recipe.targets))
-    search = {"tune_length": as_integer("tune_length", tune_length), "param_grid": param_grid, "fixed": fixed}
-    smallest_fold = min(len(train) for train, _ in plan.folds)
-    learners = configurations(model, samples.windows, smallest_fold, seed=seeds[0], **search)  # type: ignore[arg-type]
+    samples, plan = samples_and_plan(dataset, resampling)
+    direction(metric, len(samples.recipe.targets))  # Refuses an unsuitable metric before anything is trained.
+    learners = configurations(
+        model,
+        samples.windows,
+        n_train=min(len(train) for train, _ in plan.folds),
+        tune_length=as_integer("tune_length", tune_length),
+        param_grid=param_grid,
+        fixed=fixed,
+        seed=seeds[0],
+    )
     grid = {f"cfg_{number:03d}": learner for number, learner in enumerate(learners, 1)}
-    # A folder's fingerprint must not depend on which windows this grid happens to use.
-    window = max(samples.window if output_dir else 1, *(learner.used_windows[-1] for learner in learners))
+
+    window = max(learner.used_windows[-1] for learner in learners)
+    if output_dir is not None:
+        # The folder's digest of the patches must not depend on which windows this grid happens to use.
+        window = max(window, samples.window)
     data = TrainingData.load(samples, plan, window, clamp, device)
-    folder = None if output_dir is None else RunFolder(output_dir, data, plan)
-    if folder:
-        frozen_selection(folder, grid, seeds, metric)
-        data = data if folder.has_limits else data.unlimited()
-    _warn_if_selected_on(samples.recipe.options.get("selection"), plan)
 
+    folder = None
+    if output_dir is not None:
+        folder = RunFolder(Location(output_dir, storage_options), data, plan)
+        folder.read_selection(grid, seeds, metric)  # Refuses a folder that another search has frozen.
+        if not folder.has_limits:
+            data = data.without_limits()
+    _warn_if_reserved_rows_selected_predictors(samples.recipe.options.get("selection"), plan)
+
+    search = SearchResult(data, plan, grid, seeds, results={}, metric=metric, folder=folder)
+    search = _run_search(search, race, Workers(data, progress))
+    _report_failures(search)
+    return search
+
+
+def suits_cv_plus(plan: FoldPlan) -> bool:
+    """Return whether `plan` has enough folds for CV+ intervals, and few enough to keep their models."""
+    return 2 <= len(plan.folds) <= MAX_CV_PLUS_FOLDS
+
+
+def _all_tasks(search: SearchResult) -> Tasks:
+    """Return a task for each configuration, fold and seed."""
     # A single configuration is the one that will be finalised, which needs its fold models.
-    keeps_members = not folder and len(grid) == 1 and suits_cv_plus(plan)
-    units = {
-        (config, fold, seed): (FitTask(learner, *rows, seed, keeps_member=keeps_members), f"fold{fold}")
-        for config, learner in grid.items()
-        for fold, rows in enumerate(plan.folds)
-        for seed in seeds_for(learner, seeds)
-    }
-    tuning = _run_heats(SearchResult(data, plan, grid, seeds, {}, metric, folder), units, race, Workers(data, progress))
-    _report_failures(tuning)
-    return tuning
+    returns_member = search.folder is None and len(search.grid) == 1 and suits_cv_plus(search.plan)
+    tasks = {}
+    for config, learner in search.grid.items():
+        for fold, (train, validation) in enumerate(search.plan.folds):
+            for seed in seeds_for(learner, search.seeds):
+                task = FitTask(learner, train, validation, seed, returns_member=returns_member)
+                tasks[config, fold, seed] = (task, f"fold{fold}")
+    return tasks
 
 
-def _run_heats(tuning: SearchResult, units: Units, race: bool, workers: Workers[TrainingData]) -> SearchResult:
-    """Run `units`, less those of configurations that trail their own family after a heat."""
-    races = _races(tuning) if race else []
+def _run_search(search: SearchResult, race: bool, workers: Workers[TrainingData]) -> SearchResult:
+    """Run the tasks of `search`. A race runs them in heats, and after each stops those that trail their family."""
+    tasks = _all_tasks(search)
+    races = _races(search) if race else []
     if not races:
-        return _after(tuning, units, units, workers, "Cross-validating")
-    seeds = {config: seeds_for(learner, tuning.seeds) for config, learner in tuning.grid.items()}
-    running, rounds = set(tuning.grid), heats(len(tuning.plan.folds), len(tuning.seeds))
-    for number, heat in enumerate(rounds, 1):
-        due = {(config, fold, seeds[config][turn % len(seeds[config])]) for config in running for fold, turn in heat}
-        tuning = _after(tuning, units, due, workers, f"Heat {number} of {len(rounds)}")
-        for rivals in races if number < len(rounds) else ():
-            running -= set(tuning.trailing([config for config in rivals if config in running]))
-    return tuning
+        return _run_tasks(search, tasks, tasks.keys(), workers, "Cross-validating")
+
+    running = set(search.grid)
+    schedule = heats(len(search.plan.folds), len(search.seeds))
+    for number, heat in enumerate(schedule, 1):
+        due: set[TaskKey] = set()
+        for config in running:
+            seeds = seeds_for(search.grid[config], search.seeds)
+            due.update((config, fold, seeds[position % len(seeds)]) for fold, position in heat)
+        search = _run_tasks(search, tasks, due, workers, f"Heat {number} of {len(schedule)}")
+        if number < len(schedule):
+            for rivals in races:
+                running -= set(search.find_trailing([config for config in rivals if config in running]))
+    return search
 
 
-def _races(tuning: SearchResult) -> list[list[str]]:
-    """The sets of configurations that race each other; none, if the folds are too few or too small to judge by."""
-    sizes = [len(validation) for _, validation in tuning.plan.folds]
-    if len(sizes) <= FIRST_LOOK or not folds_are_scored_apart(sizes):
+def _races(search: SearchResult) -> list[list[str]]:
+    """Return the sets of configurations that race each other; none, if the folds are too few or too small."""
+    fold_sizes = [len(validation) for _, validation in search.plan.folds]
+    if len(fold_sizes) <= FIRST_LOOK or not folds_are_scored_apart(fold_sizes):
         return []
     families: defaultdict[tuple[str, bool], list[str]] = defaultdict(list)
-    for config, learner in tuning.grid.items():
+    for config, learner in search.grid.items():
         families[learner.family, learner.is_random].append(config)
     return [configs for configs in families.values() if len(configs) >= MIN_RIVALS]
 
 
-def _after(
-    tuning: SearchResult, units: Units, due: Collection[UnitKey], workers: Workers[TrainingData], label: str
+def _run_tasks(
+    search: SearchResult, tasks: Tasks, due: Collection[TaskKey], workers: Workers[TrainingData], label: str
 ) -> SearchResult:
-    """`tuning` once the `due` units have run. Outcomes keep the order of `units`."""
-    waiting = {key: unit for key, unit in units.items() if key in due and key not in tuning.outcomes}
-    outcomes = tuning.outcomes | run_resumably(workers, waiting, tuning.folder, label)
-    return replace(tuning, outcomes={key: outcomes[key] for key in units if key in outcomes})
+    """Return `search` with the results of the `due` tasks added. Its results keep the order of `tasks`."""
+    waiting = {key: tasks[key] for key in tasks if key in due and key not in search.results}
+    results = search.results | run_resumably(workers, waiting, search.folder, label)
+    return replace(search, results={key: results[key] for key in tasks if key in results})
 
 
-def suits_cv_plus(plan: FoldPlan) -> bool:
-    return 2 <= len(plan.folds) <= MAX_CV_PLUS_FOLDS
-
-
-def search_record(
-    folder: RunFolder, grid: Mapping[str, Learner], seeds: tuple[int, ...], metric: str
-) -> dict[str, Any]:
-    return {"configs": list(map(folder.name_of, grid.values())), "seeds": list(seeds), "metric": metric}
-
-
-def frozen_selection(
-    folder: RunFolder, grid: Mapping[str, Learner], seeds: tuple[int, ...], metric: str
-) -> dict[str, Any] | None:
-    """The selection that `folder` holds, which must come from this very search: ids mean nothing in another."""
-    frozen = folder.read_record(SELECTION)
-    if frozen and frozen["search"] != search_record(folder, grid, seeds, metric):
-        raise ValueError(
-            f"The run in {folder.path} has a frozen selection from another search, which cannot change any more. "
-            "Repeat that search's call to reopen it, or choose a new output_dir."
-        )
-    return frozen
-
-
-def _warn_if_selected_on(selection: Mapping[str, Any] | None, plan: FoldPlan) -> None:
-    if selection and not {*plan.test_ids, *plan.calibration_ids} <= set(selection["reserved"]):
+def _warn_if_reserved_rows_selected_predictors(selection: Mapping[str, Any] | None, plan: FoldPlan) -> None:
+    """Warn if the feature `selection` behind the samples saw rows that `plan` reserves."""
+    reserved = {*plan.test_ids, *plan.calibration_ids}
+    if selection and not reserved.issubset(selection["reserved"]):
         warn_user(
             "Some test or calibration rows helped to select these predictors, so they will flatter the model. "
             "Use selection.train(...), which keeps the rows that the selection reserved."
         )
 
 
-def _report_failures(tuning: SearchResult) -> None:
-    if (tuning.failed.astype(bool) | tuning.stopped).all():
-        raise_first_failure(list(tuning.outcomes.values()), "and no configuration finished")
-    for config, count in tuning.failed[tuning.failed > 0].items():
-        error = next(o.error for (own, *_), o in tuning.outcomes.items() if own == config and o.error)
-        warn_user(f"{count} units of {config} failed, so it is not ranked. The first: {type(error).__name__}: {error}")
+def _report_failures(search: SearchResult) -> None:
+    """Raise the first failure if no configuration finished. Otherwise warn of each configuration that failed."""
+    if not search.finished:
+        raise_first_failure(list(search.results.values()), "and no configuration finished")
+    first_errors: dict[str, Exception] = {}
+    for (config, _, _), result in search.results.items():
+        if result.error:
+            first_errors.setdefault(config, result.error)
+    for config, error in first_errors.items():
+        warn_user(
+            f"{search.n_failed[config]} units of {config} failed, so it is not ranked. "
+            f"The first: {type(error).__name__}: {error}"
+        )
