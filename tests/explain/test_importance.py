@@ -117,6 +117,24 @@ def test_a_refit_is_a_fit_without_the_variable(tmp_path, monkeypatch):
         model.importance("refit", output_dir=tmp_path, rows="folds")
 
 
+@pytest.mark.parametrize(
+    "damage", [lambda content: content[:-9], lambda content: content[:-40] + bytes(8) + content[-32:]]
+)
+def test_a_damaged_entry_of_the_refit_cache_is_trained_again(tmp_path, monkeypatch, caplog, damage):
+    model = fit_table(linear_table(200, noise=0.5))
+    expected = model.importance("refit", output_dir=tmp_path).table
+    file = min(tmp_path.iterdir())
+    content = file.read_bytes()
+    file.write_bytes(damage(content))
+    fits = []
+    fit = Regressor.fit
+    monkeypatch.setattr(Regressor, "fit", lambda *arguments: fits.append(1) or fit(*arguments))
+    pd.testing.assert_frame_equal(model.importance("refit", output_dir=tmp_path).table, expected)
+    assert len(fits) == 1
+    assert "cut short or altered" in caplog.text
+    assert file.read_bytes() == content
+
+
 def test_a_seed_that_does_not_come_back_stops_the_refit():
     model = fit_table(linear_table(200, noise=0.5), model=xs.RandomForest(10))
     final = fitted_model(model).final

@@ -54,6 +54,9 @@ class ExplainData(Caching):
     target: int
     on_sphere: bool
 
+    # Workers build their own inspectors.
+    _caches_not_pickled = ("inspectors",)
+
     @property
     def transform(self) -> Transform:
         return self.transforms[self.target]
@@ -99,10 +102,6 @@ class ExplainData(Caching):
             inspector_of(own)(own.learner, own.members, own.engine, own.encoding, len(own.clamps), self.target, others)
             for own in (part.committee for part in self.parts)
         ]
-
-    def __getstate__(self) -> dict[str, object]:
-        """Workers build their own inspectors."""
-        return {name: value for name, value in super().__getstate__().items() if name != "inspectors"}
 
 
 def inspector_of(committee: SeedEnsemble) -> type[Inspector]:

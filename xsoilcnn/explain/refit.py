@@ -1,6 +1,5 @@
 """Is a variable needed at all? The model's seeds are trained again without it."""
 
-import io
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from xsoilcnn._core.checks import as_integer, join_names, require_choice
+from xsoilcnn._core.formats import digest
 from xsoilcnn._core.storage import Location, StorageOptions
 from xsoilcnn.cube.encoding import ALMOST_ZERO, Encoding
 from xsoilcnn.explain.data import ExplainData
@@ -18,8 +18,11 @@ from xsoilcnn.explain.results import Importance, ranked
 from xsoilcnn.explain.runner import ImportanceRunner
 from xsoilcnn.explain.scoring import Scored, cost
 from xsoilcnn.learners.inputs import Patches
+from xsoilcnn.training.checkpoints import read_checkpoint, write_checkpoint
 
 SIGNIFICANCE = 0.05
+# It is part of each cached file's key. Raise it when what a file holds changes, and older files are not found.
+CACHE_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -132,37 +135,47 @@ class Refit(Scored):
             for seed in seeds
             for part, owner in enumerate(owners)
         ]
-        files = self._files(study, jobs)
-        found = {job: np.load(io.BytesIO(content)) for job, file in files.items() if (content := file.read())}
-        missing = [job for job in dict.fromkeys(jobs) if job not in found]
+        files = self._cache_files(study, jobs)
+        predictions = {}
+        for job, file in files.items():
+            stored = read_checkpoint(file)
+            if stored is not None:
+                predictions[job] = stored["predicted"]
+        missing = [job for job in dict.fromkeys(jobs) if job not in predictions]
 
         def keep(index: int, predicted: np.ndarray) -> None:
-            found[missing[index]] = predicted
-            if files:
-                np.save(buffer := io.BytesIO(), predicted)
-                files[missing[index]].write(buffer.getvalue())
+            job = missing[index]
+            predictions[job] = predicted
+            if job in files:
+                write_checkpoint(files[job], {"predicted": predicted})
 
         inquiry.workers.run([job.__call__ for job in missing], label, keep)
-        return np.concatenate([found[job] for job in jobs]).reshape(-1, len(seeds), study.n_rows)
+        return np.concatenate([predictions[job] for job in jobs]).reshape(-1, len(seeds), study.n_rows)
 
-    def _files(self, study: ExplainData, jobs: Sequence[_Retraining]) -> dict[_Retraining, Location]:
-        """Named by all that decides their content, so that one from other inputs is never found."""
-        import joblib
+    def _cache_files(self, data: ExplainData, jobs: Sequence[_Retraining]) -> dict[_Retraining, Location]:
+        """Return each job's file in `output_dir`, if there is one.
 
+        A file is named by all that decides its content, so one from other inputs is never found.
+        """
         if self.output_dir is None:
             return {}
-        parts = [(p.committee.learner.digest, p.committee.encoding.to_dict(), p.rows, p.train) for p in study.parts]
-        inputs = (
-            study.source.digest(),
-            study.coordinates,
-            study.observed,
-            study.groups,
-            study.transforms,
-            study.target,
-            parts,
-        )
-        folder, digest = Location(self.output_dir, self.storage_options), joblib.hash(inputs)
-        return {job: folder / f"refit-{joblib.hash((digest, *job))}.npy" for job in jobs}
+        folder = Location(self.output_dir, self.storage_options)
+        inputs = _digest_inputs(data)
+        files = {}
+        for job in jobs:
+            key = digest(CACHE_VERSION, inputs, job.blank, int(job.seed), job.part)
+            files[job] = folder / f"refit-{key[:32]}.safetensors"
+        return files
+
+
+def _digest_inputs(data: ExplainData) -> str:
+    """Return a digest of all that the jobs of a refit read."""
+    transforms = data.transforms
+    inputs: list[object] = [data.coordinates, data.on_sphere, data.observed, data.groups]
+    inputs += [transforms.targets, transforms.scales, transforms.n_depths, data.target]
+    for fold in data.parts:
+        inputs += [fold.committee.learner.digest, fold.committee.encoding.to_dict(), fold.rows, fold.train]
+    return data.source.digest(*inputs)
 
 
 def _p_values(resampled: np.ndarray, noise: np.ndarray, blocks: float) -> np.ndarray:
