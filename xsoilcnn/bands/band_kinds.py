@@ -238,7 +238,7 @@ class AreaOfApplicability(PredictorMeasure):
         return self.name + SOURCE_PATTERN
 
     def _plane(self, threshold: float, distribution: Distribution) -> np.ndarray:
-        return distribution.assessment.within(threshold)
+        return distribution.assessment.is_applicable(threshold)
 
 
 class ValidMask(BandKind):

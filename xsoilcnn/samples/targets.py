@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from xsoilcnn._core.checks import as_names, join_names, require_choice, require_known, require_unique
-from xsoilcnn.cube.nodata import USUAL_CODES, spell, undeclared_codes
+from xsoilcnn.cube.nodata import USUAL_CODES, format_code, undeclared_codes
 from xsoilcnn.samples.checks import refuse_pooled_layers
 from xsoilcnn.samples.declarations import Names, target_units
 from xsoilcnn.samples.depth_columns import DepthUnits
@@ -277,7 +277,7 @@ def _refuse_undeclared_codes(table: pd.DataFrame, name: str, values: np.ndarray,
         return
     is_code = np.isin(values, codes)
     first_row = row_name(table, table.index[is_code][0])
-    spellings = [spell(code) for code in codes]
+    spellings = [format_code(code) for code in codes]
     argument = spellings[0] if len(codes) == 1 else f"[{', '.join(spellings)}]"
     alternative = "" if len(codes) == 1 else ", or name only the codes"
     raise ValueError(
