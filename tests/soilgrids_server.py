@@ -14,7 +14,9 @@ from tests.helpers import write_tif
 
 HOMOLOSINE = "+proj=igh +datum=WGS84 +units=m"
 TO_HOMOLOSINE = Transformer.from_crs(4326, HOMOLOSINE, always_xy=True)
-NORTH, ROWS, NODATA = 8_361_000, 58_034, -32768
+NORTH = 8_361_000
+ROWS = 58_034
+NODATA = -32768
 # The western edge, columns and tile side. As at ISRIC, the origins are 750 m apart.
 GRIDS = {"sand": (-19_949_750, 159_246, 450), "soc": (-19_949_000, 159_243, 450), "bdod": (-19_949_000, 159_243, 600)}
 LAYERS = ["sand_0-5cm_mean", "soc_0-5cm_mean", "bdod_0-5cm_mean", "soc_5-15cm_Q0.05", "bdod_0-5cm_uncertainty"]
@@ -24,7 +26,8 @@ LAND = [(5.5, 52), (-40.001, 65), (-39.999, 65), (179.999, -17), (-179.999, -17)
 
 def stored_at(layer, x, y):
     """What the layer holds at Homolosine coordinates. It encodes the cell, and every 29th diagonal is water."""
-    across, down = np.floor(np.divide(x, 250)), np.floor(np.divide(y, 250))
+    across = np.floor(np.divide(x, 250))
+    down = np.floor(np.divide(y, 250))
     values = 1 + (across % 97) * 100 + down % 89 * (1 + 20 * LAYERS.index(layer))
     return np.where((across + down) % 29 == 0, NODATA, values)
 
@@ -37,12 +40,14 @@ def expected_at(layer, lon, lat, divisor):
 def write_layers(root):
     for layer in LAYERS:
         variable = layer.partition("_")[0]
-        (west, columns, side), sources = GRIDS[variable], []
+        west, columns, side = GRIDS[variable]
+        sources = []
         around = product(zip(*TO_HOMOLOSINE.transform(*np.transpose(LAND)), strict=True), (-4e4, 4e4), (-4e4, 4e4))
         tiles = {(int(NORTH - y - dy) // 250 // side, int(x + dx - west) // 250 // side) for (x, y), dx, dy in around}
         for i, j in sorted(tiles):
             name = f"{layer}/tileSG-{i:03}-{j:03}/tileSG-{i:03}-{j:03}_1-1.tif"
-            left, top = west + 250 * side * j, NORTH - 250 * side * i
+            left = west + 250 * side * j
+            top = NORTH - 250 * side * i
             x, y = np.meshgrid(left + 125 + 250 * np.arange(side), top - 125 - 250 * np.arange(side))
             (root / variable / name).parent.mkdir(parents=True)
             values = stored_at(layer, x, y).astype("int16")
@@ -62,13 +67,17 @@ def write_layers(root):
 
 
 class LoopbackSoilGrids(ThreadingHTTPServer):
-    """`fault(path, first byte)` may give a status, "stall", or the share of the body to send.
+    """Serves the files under `root`, with the faults that a test asks for.
 
-    `log` has each request's path and the bytes that were sent."""
+    ``fault(path, first_byte)`` returns None, an HTTP status, "stall", or the share of the body to send.
+    `log` lists each request's path and the size of its body.
+    """
 
     def __init__(self, root):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.root, self.log, self.fault = root, [], lambda path, start: None
+        self.root = root
+        self.log = []
+        self.fault = lambda path, start: None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def handle_error(self, request, client_address):
@@ -79,16 +88,22 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         # The first part of the path only tells one test's URLs from another's.
         path = self.path.split("/", 2)[2]
-        asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        fault = self.server.fault(path, int(asked[1]) if asked else 0)
-        file, status, headers = self.server.root / path, 200, {"Accept-Ranges": "bytes"}
+        byte_range = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        fault = self.server.fault(path, int(byte_range[1]) if byte_range else 0)
+        file = self.server.root / path
+        status = 200
+        headers = {"Accept-Ranges": "bytes"}
         if isinstance(fault, int) or not file.is_file():
-            status, body = fault or 404, b"<html><body>Something else</body></html>"
+            status = fault or 404
+            body = b"<html><body>Something else</body></html>"
         else:
             body = file.read_bytes()
-            if asked:
-                start, end = int(asked[1]), min(int(asked[2]), len(body) - 1)
-                status, headers["Content-Range"], body = 206, f"bytes {start}-{end}/{len(body)}", body[start : end + 1]
+            if byte_range:
+                start = int(byte_range[1])
+                end = min(int(byte_range[2]), len(body) - 1)
+                status = 206
+                headers["Content-Range"] = f"bytes {start}-{end}/{len(body)}"
+                body = body[start : end + 1]
         self.server.log.append((path, len(body)))
         if fault == "stall":
             time.sleep(1)

@@ -1,7 +1,9 @@
+import errno
 import pickle
 import shutil
 import uuid
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -14,7 +16,8 @@ from tests.helpers import on_grid, points_at, write_tif
 from tests.soilgrids_server import HOMOLOSINE, TO_HOMOLOSINE, LoopbackSoilGrids, expected_at, write_layers
 from xsoilcnn.soilgrids import Server, at_points, open_cube
 
-BOX, SMALL = (5.3, 51.9, 5.7, 52.1), (5.45, 51.9, 5.55, 52.1)
+BOX = (5.3, 51.9, 5.7, 52.1)
+SMALL = (5.45, 51.9, 5.55, 52.1)
 MEANS = {
     "sand|0_5cm": ("sand_0-5cm_mean", 10),
     "soc|0_5cm": ("soc_0-5cm_mean", 10),
@@ -24,7 +27,8 @@ MEANS = {
 
 @pytest.fixture(scope="module")
 def _host(tmp_path_factory):
-    write_layers(root := tmp_path_factory.mktemp("soilgrids"))
+    root = tmp_path_factory.mktemp("soilgrids")
+    write_layers(root)
     with LoopbackSoilGrids(root) as host:
         yield host
         host.shutdown()
@@ -32,7 +36,8 @@ def _host(tmp_path_factory):
 
 @pytest.fixture
 def host(_host):
-    _host.log, _host.fault = [], lambda path, start: None
+    _host.log = []
+    _host.fault = lambda path, start: None
     return _host
 
 
@@ -87,10 +92,10 @@ def test_points_at_sea_or_without_a_place_stay_and_projected_ones_are_carried(se
         np.nan,
         expected_at("soc_0-5cm_mean", -40.01, 65, 10),
     ]
-    for given in (points, points.to_crs(3857)):
-        table = at_points(given, "soc", server=server)
+    for located in (points, points.to_crs(3857)):
+        table = at_points(located, "soc", server=server)
         np.testing.assert_array_equal(table["soc|0_5cm"], expected)
-        assert table.crs == given.crs
+        assert table.crs == located.crs
 
 
 def test_a_point_fetches_a_small_part_of_its_tile(host, server):
@@ -162,9 +167,13 @@ def test_the_cube_and_the_table_are_zoned_alike(server, sites):
 @pytest.mark.parametrize("where", ["index", "header", "cells"])
 def test_a_failed_request_is_an_error_and_is_not_kept(host, server, tmp_path, fault, where):
     def failing(path, start):
-        return fault if where == ("index" if path.endswith(".vrt") else "cells" if start else "header") else None
+        requested = "cells" if start else "header"
+        if path.endswith(".vrt"):
+            requested = "index"
+        return fault if requested == where else None
 
-    server, host.fault = replace(server, cache=tmp_path), failing
+    server = replace(server, cache=tmp_path)
+    host.fault = failing
     cause = "cannot be read: 404" if fault == 404 else "could not be fetched in 2 attempt"
     with pytest.raises(OSError, match=f"soc/soc_0-5cm_mean.* {cause}"):
         open_cube("soc", bounds=SMALL, server=server).compute()
@@ -181,7 +190,8 @@ def test_a_stalled_reply_times_out(host, server, suffix):
 
 @pytest.mark.parametrize("suffix", [".vrt", ".tif"])
 def test_retries_are_bounded_and_outlast_a_short_outage(host, server, suffix):
-    point, faults = points_at([5.5], [52], 4326), [429] * 50
+    point = points_at([5.5], [52], 4326)
+    faults = [429] * 50
     host.fault = lambda path, start: faults.pop() if faults and path.endswith(suffix) else None
     with pytest.raises(OSError, match=r"3 attempt.*429"):
         at_points(point, "soc", server=replace(server, retries=2))
@@ -204,8 +214,21 @@ def test_the_cache_serves_without_the_server_and_mends_itself(host, server, site
     assert host.log
 
 
+def test_a_write_to_the_cache_that_fails_leaves_no_file(monkeypatch, server, sites, tmp_path):
+    def write_half(path, content):
+        with path.open("wb") as file:
+            file.write(content[: len(content) // 2])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", write_half)
+    with pytest.raises(OSError, match="No space left"):
+        at_points(sites, "soc", crs=4326, server=replace(server, cache=tmp_path))
+    assert not list(tmp_path.iterdir())
+
+
 def test_an_index_cannot_lead_out_of_its_folder(host, server):
-    (folder := host.root / "silt").mkdir()
+    folder = host.root / "silt"
+    folder.mkdir()
     index = (host.root / "soc/soc_0-5cm_mean.vrt").read_text()
     (folder / "silt_0-5cm_mean.vrt").write_text(index.replace("./soc_", "../soc/soc_"))
     with pytest.raises(OSError, match="tiles in its own folder"):
@@ -254,7 +277,9 @@ def test_a_permanent_error_is_not_retried(host, server):
 @pytest.mark.parametrize(("rows", "columns", "offset"), [(124, 62, 0.5), (4, 2, 0), (34, 1, 0), (190, 1, 0.5)])
 def test_a_stretched_tile_fills_its_place_and_displaces_no_finer_cell(host, server, rows, columns, offset):
     """ISRIC's mosaics have a few such tiles. This one comes last, and reaches under a tile at full resolution."""
-    west, north, folder = 1_500_000, 5_750_000, host.root / "clay"
+    west = 1_500_000
+    north = 5_750_000
+    folder = host.root / "clay"
     folder.mkdir(exist_ok=True)
     place = {"west": west, "north": north, "cell": 250, "crs": HOMOLOSINE}
     write_tif(folder / "fine.tif", np.int16([[10], [-32768]]), **place)

@@ -9,7 +9,7 @@ from xsoilcnn._core.checks import as_names, require_known
 
 
 class Property(NamedTuple):
-    """The stored integer over `divisor` is in `units`."""
+    """A soil property. SoilGrids stores it as integers, which give `units` when they are divided by `divisor`."""
 
     long_name: str
     divisor: int
@@ -33,49 +33,64 @@ PROPERTIES = {
     "wv1500": Property("Water content by volume at 1500 kPa", 10, "%"),
 }
 DEPTHS = ("0_5cm", "5_15cm", "15_30cm", "30_60cm", "60_100cm", "100_200cm")
+# The only depth of the carbon stock, "ocs".
 STOCK_DEPTH = "0_30cm"
-SUFFIXES = {"mean": "", "Q0.05": "_q_5", "Q0.5": "_q_50", "Q0.95": "_q_95", "uncertainty": "_uncertainty"}
-# As ISRIC's FAQ writes them. The nearest name to Q05 would be the median's.
-SPELLINGS = {"Q05": "Q0.05", "Q50": "Q0.5", "Q95": "Q0.95"}
+# Each statistic, with what it adds to the name of a layer.
+STATISTIC_SUFFIXES = {"mean": "", "Q0.05": "_q_5", "Q0.5": "_q_50", "Q0.95": "_q_95", "uncertainty": "_uncertainty"}
+# The quantiles as ISRIC's FAQ writes them. If Q05 were refused, the nearest name to suggest would be the median's.
+STATISTIC_ALIASES = {"Q05": "Q0.05", "Q50": "Q0.5", "Q95": "Q0.95"}
 
 
 class Layer(NamedTuple):
+    """One of SoilGrids' maps: a key of `PROPERTIES`, a depth interval and a statistic."""
+
     variable: str
     depth: str
     statistic: str
 
     @property
     def name(self) -> str:
-        return f"{self.variable}|{self.depth}{SUFFIXES[self.statistic]}"
+        """The name of its variable in a cube, or of its column in a table, such as ``clay|0_5cm``."""
+        return f"{self.variable}|{self.depth}{STATISTIC_SUFFIXES[self.statistic]}"
 
     @property
     def path(self) -> str:
-        return f"{self.variable}/{self.variable}_{self.depth.replace('_', '-')}_{self.statistic}.vrt"
+        """The path of its VRT file on the server."""
+        depth = self.depth.replace("_", "-")
+        return f"{self.variable}/{self.variable}_{depth}_{self.statistic}.vrt"
 
     @property
-    def measure(self) -> Property:
-        own = PROPERTIES[self.variable]
-        return own._replace(divisor=10, units="1") if self.statistic == "uncertainty" else own
+    def quantity(self) -> Property:
+        """Its long name, divisor and units. The uncertainty is a ratio, whatever the property."""
+        soil_property = PROPERTIES[self.variable]
+        if self.statistic == "uncertainty":
+            return Property(soil_property.long_name, divisor=10, units="1")
+        return soil_property
 
 
-def depth_spelling(depth: str) -> str:
-    """One spelling for a depth interval. Other text is left as it is.
+def normalise_depth(depth: str) -> str:
+    """Return a depth interval in the spelling of `DEPTHS`. Other text is left as it is.
 
-    >>> depth_spelling("0-5 cm"), depth_spelling("5_15"), depth_spelling("topsoil")
+    >>> normalise_depth("0-5 cm"), normalise_depth("5_15"), normalise_depth("topsoil")
     ('0_5cm', '5_15cm', 'topsoil')
     """
     return re.sub(r"^(\d+)\s*[-_–]\s*(\d+)\s*(cm)?$", r"\1_\2cm", depth.strip(), flags=re.IGNORECASE)
 
 
+depth_spelling = normalise_depth  # RENAMED
+
+
 def choose_layers(
     variables: str | Iterable[str], depths: str | Iterable[str], statistics: str | Iterable[str]
 ) -> list[Layer]:
-    """Every combination. The carbon stock has one depth, whichever are asked for."""
-    variables, depths = as_names(variables), [*map(depth_spelling, as_names(depths))]
-    statistics = [SPELLINGS.get(name, name) for name in as_names(statistics)]
+    """Check a user's choice, and return every combination. The carbon stock has one depth, whichever are asked for."""
+    variables = as_names(variables)
+    depths = [normalise_depth(depth) for depth in as_names(depths)]
+    statistics = [STATISTIC_ALIASES.get(name, name) for name in as_names(statistics)]
+    known_depths = (*DEPTHS, STOCK_DEPTH) if set(variables) == {"ocs"} else DEPTHS
     require_known(variables, PROPERTIES, "SoilGrids property")
-    require_known(depths, DEPTHS + (STOCK_DEPTH,) * (set(variables) == {"ocs"}), "SoilGrids depth")
-    require_known(statistics, SUFFIXES, "SoilGrids statistic")
+    require_known(depths, known_depths, "SoilGrids depth")
+    require_known(statistics, STATISTIC_SUFFIXES, "SoilGrids statistic")
     layers = [
         Layer(variable, STOCK_DEPTH if variable == "ocs" else depth, statistic)
         for variable, depth, statistic in product(variables, depths, statistics)

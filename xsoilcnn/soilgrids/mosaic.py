@@ -1,4 +1,4 @@
-"""One layer's VRT: its grid and its tiles."""
+"""One layer of SoilGrids as its VRT file describes it: a global grid, and the GeoTIFF tiles that cover the land."""
 
 import posixpath
 from dataclasses import dataclass
@@ -11,87 +11,114 @@ from pyproj import CRS
 
 from xsoilcnn.geo.grid import Grid
 from xsoilcnn.soilgrids.catalogue import Layer
-from xsoilcnn.soilgrids.ranges import BAND
+from xsoilcnn.soilgrids.ranges import ROWS_PER_BAND
 from xsoilcnn.soilgrids.server import PermanentError, Server
 
-# Rows of a GeoTIFF at a URL. We fetch and check their bytes, and GDAL decodes them from memory.
-#
-# GDAL's own client accepts a reply that is cut short, and can then return wrong cells without an error.
-
-
-# The files name it by a private code, which PROJ rejects.
+# SoilGrids' projection. The files name it by a private code, which PROJ rejects.
 HOMOLOSINE = "+proj=igh +datum=WGS84 +units=m"
 NODATA = -32768
-# In cells. A centre that lies on an edge between a tile's cells belongs to the second.
-ROUNDING = 1e-9
+# Added before rounding down, so that a centre on the edge between two of a tile's cells belongs to the second.
+EDGE_TOLERANCE_CELLS = 1e-9
 
 
 @dataclass(frozen=True, eq=False)
 class Mosaic:
-    """For each of `paths`, the cells that are `taken` from it and where they are `placed` on the grid.
+    """The tiles of one layer, and where each lies on the layer's grid.
 
-    Both are (top, left, rows, columns). A few tiles are stretched over more cells than they have, or lie at a fraction
-    of a cell. The coarsest come first, so that finer ones overwrite them.
+    A few tiles are stretched over more cells than they have, or lie at a fraction of a cell. The coarsest come first,
+    so that finer ones overwrite them.
+
+    Attributes
+    ----------
+    paths : list of str
+        Each tile's path on the server.
+    grid_rectangles : ndarray of shape (n_tiles, 4)
+        The cells of `grid` that each tile covers, as (top, left, n_rows, n_columns).
+    tile_rectangles : ndarray of shape (n_tiles, 4)
+        The tile's own cells that are shown there, in the same form.
     """
 
     server: Server
     layer: Layer
     grid: Grid
     paths: list[str]
-    placed: np.ndarray
-    taken: np.ndarray
+    grid_rectangles: np.ndarray
+    tile_rectangles: np.ndarray
 
     @classmethod
     def fetch(cls, server: Server, layer: Layer) -> "Mosaic":
-        return cls(server, layer, *server.document(layer.path, partial(_parse, layer.variable)))
+        """Fetch and parse the layer's VRT."""
+        parse = partial(_parse_vrt, layer.variable)
+        grid, paths, grid_rectangles, tile_rectangles = server.document(layer.path, parse)
+        return cls(server, layer, grid, paths, grid_rectangles, tile_rectangles)
 
     def sample(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """The values at Homolosine coordinates, in conventional units. NaN where SoilGrids has none."""
-        rows, columns, inside = self.grid.locate(x, y)
+        """Return the values at Homolosine coordinates, in conventional units, and NaN where SoilGrids has none."""
+        rows, columns, is_on_grid = self.grid.locate(x, y)
+        centres = np.stack([rows, columns], axis=-1) + 0.5
         values = np.full(x.shape, np.nan)
-        for index in self._tiles_around(rows[inside], columns[inside]):
-            corner, size = self.placed[index].reshape(2, 2)
-            first, count = self.taken[index].reshape(2, 2)
-            # Where each cell's centre lies in the tile, as a share of its sides.
-            shares = (np.stack([rows, columns], axis=-1) + 0.5 - corner) / size
-            here = inside & ((shares >= 0) & (shares < 1)).all(axis=-1)
-            if here.any():
-                tile_rows, tile_columns = np.floor(first + shares[here] * count + ROUNDING).astype(np.int64).T
-                bands, within = np.divmod(tile_rows, BAND)
-                wanted, position = np.unique(bands, return_inverse=True)
-                cells = np.concatenate(self.server.bands(self.paths[index], wanted.tolist()))
-                stored = cells[position * BAND + within, tile_columns]
-                values[here] = np.where(stored == NODATA, values[here], stored / self.layer.measure.divisor)
+        for tile in self._tiles_near(rows[is_on_grid], columns[is_on_grid]):
+            corner, size = self.grid_rectangles[tile].reshape(2, 2)
+            # Where each cell's centre lies in the tile, as a fraction of its height and width.
+            fractions = (centres - corner) / size
+            is_in_tile = is_on_grid & ((fractions >= 0) & (fractions < 1)).all(axis=-1)
+            if is_in_tile.any():
+                stored = self._read_tile(tile, fractions[is_in_tile])
+                converted = stored / self.layer.quantity.divisor
+                values[is_in_tile] = np.where(stored == NODATA, values[is_in_tile], converted)
         return values
 
-    def _tiles_around(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        near = np.full(len(self.placed), len(rows) > 0)
-        for axis, cells in enumerate((rows, columns) if len(rows) else ()):
-            starts, sizes = self.placed[:, axis], self.placed[:, axis + 2]
-            near &= (starts < cells.max() + 1) & (starts + sizes > cells.min())
-        return np.flatnonzero(near)
+    def _tiles_near(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Return the numbers of the tiles that overlap the bounding box of some cells."""
+        if len(rows) == 0:
+            return np.empty(0, np.int64)
+        tops, lefts, heights, widths = self.grid_rectangles.T
+        overlaps_rows = (tops < rows.max() + 1) & (tops + heights > rows.min())
+        overlaps_columns = (lefts < columns.max() + 1) & (lefts + widths > columns.min())
+        return np.flatnonzero(overlaps_rows & overlaps_columns)
+
+    def _read_tile(self, tile: int, fractions: np.ndarray) -> np.ndarray:
+        """Return a tile's stored integers at `fractions` of its height and width, of shape (n_points, 2)."""
+        corner, size = self.tile_rectangles[tile].reshape(2, 2)
+        rows, columns = np.floor(corner + fractions * size + EDGE_TOLERANCE_CELLS).astype(np.int64).T
+        bands, rows_in_band = np.divmod(rows, ROWS_PER_BAND)
+        needed_bands, band_positions = np.unique(bands, return_inverse=True)
+        cells = np.concatenate(self.server.bands(self.paths[tile], needed_bands.tolist()))
+        return cells[band_positions * ROWS_PER_BAND + rows_in_band, columns]
 
 
-def _parse(folder: str, content: bytes) -> tuple[Grid, list[str], np.ndarray, np.ndarray]:
+def _parse_vrt(folder: str, content: bytes) -> tuple[Grid, list[str], np.ndarray, np.ndarray]:
+    """Return the grid, paths and rectangles of a `Mosaic`, from a VRT that lies in `folder` on the server."""
     try:
         root = ElementTree.fromstring(content)
-        west, width, _, north, _, height = map(float, root.findtext("GeoTransform", "").split(","))
-        shape = int(root.attrib["rasterYSize"]), int(root.attrib["rasterXSize"])
+        geotransform = [float(number) for number in root.findtext("GeoTransform", "").split(",")]
+        west, cell_width, _, north, _, y_step = geotransform
+        n_rows = int(root.attrib["rasterYSize"])
+        n_columns = int(root.attrib["rasterXSize"])
         sources = root.findall("VRTRasterBand/*[SourceFilename]")
-        paths = [posixpath.normpath(posixpath.join(folder, own.findtext("SourceFilename", ""))) for own in sources]
-        placed, taken = (
-            np.array([_rectangle(own.findall(tag)[0]) for own in sources]).reshape(-1, 4)
-            for tag in ("DstRect", "SrcRect")
-        )
+        file_names = [source.findtext("SourceFilename", "") for source in sources]
+        grid_rectangles = _parse_rectangles(sources, "DstRect")
+        tile_rectangles = _parse_rectangles(sources, "SrcRect")
     except (ElementTree.ParseError, ValueError, LookupError):
         raise OSError("the answer is not a VRT") from None
-    if not paths or not all(path.startswith(f"{folder}/") for path in paths) or (placed[:, 2:] <= 0).any():
+
+    paths = [posixpath.normpath(posixpath.join(folder, name)) for name in file_names]
+    are_in_folder = all(path.startswith(f"{folder}/") for path in paths)
+    has_empty_tile = (grid_rectangles[:, 2:] <= 0).any()
+    if not paths or not are_in_folder or has_empty_tile:
         raise PermanentError("the VRT is not a mosaic of tiles in its own folder")
-    grid = Grid(west, north, width, -height, *shape, CRS(HOMOLOSINE))
-    fineness = (taken[:, 2:] / placed[:, 2:]).prod(axis=1)
-    order = np.argsort(fineness.round(6), kind="stable")
-    return grid, [quote(paths[index]) for index in order], placed[order], taken[order]
+
+    grid = Grid(west, north, cell_width, -y_step, n_rows, n_columns, CRS(HOMOLOSINE))
+    tile_cells_per_grid_cell = (tile_rectangles[:, 2:] / grid_rectangles[:, 2:]).prod(axis=1)
+    coarsest_first = np.argsort(tile_cells_per_grid_cell.round(6), kind="stable")
+    quoted_paths = [quote(paths[tile]) for tile in coarsest_first]
+    return grid, quoted_paths, grid_rectangles[coarsest_first], tile_rectangles[coarsest_first]
 
 
-def _rectangle(element: ElementTree.Element) -> list[float]:
-    return [float(element.attrib[key]) for key in ("yOff", "xOff", "ySize", "xSize")]
+def _parse_rectangles(sources: list[ElementTree.Element], tag: str) -> np.ndarray:
+    """Return the rectangle `tag` of each source as (top, left, n_rows, n_columns), in shape (n_sources, 4)."""
+    rectangles = []
+    for source in sources:
+        attributes = source.findall(tag)[0].attrib
+        rectangles.append([float(attributes[key]) for key in ("yOff", "xOff", "ySize", "xSize")])
+    return np.array(rectangles).reshape(-1, 4)

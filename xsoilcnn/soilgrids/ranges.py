@@ -1,6 +1,7 @@
-"""Rows of a GeoTIFF at a URL. We fetch and check their bytes, and GDAL decodes them from memory.
+"""Reading some rows of a GeoTIFF at a URL, by HTTP range requests.
 
-GDAL's own client accepts a reply that is cut short, and can then return wrong cells without an error.
+We fetch and check the bytes, and GDAL decodes them from memory. GDAL's own client accepts a reply that is cut short,
+and can then return wrong cells without an error.
 """
 
 import re
@@ -13,47 +14,74 @@ import rasterio
 from rasterio.errors import RasterioError
 from rasterio.windows import Window
 
-# Tiles are stored in strips of their whole width, so they are fetched and cached in bands of rows.
-BAND = 16
-HEAD = 8192
+# SoilGrids' tiles are stored in strips of their whole width, so they are fetched and cached in bands of rows.
+ROWS_PER_BAND = 16
+# The first request is for so many bytes, which hold the header of such a tile and its list of strips.
+HEADER_BYTES = 8192
+LITTLE_ENDIAN_TIFF = b"II*\0"
 
 
 def read_bands(url: str, bands: Sequence[int], timeout: float) -> list[np.ndarray]:
-    """The cells of these rising bands."""
+    """Return the cells of some bands of rows, whose numbers are in rising order.
+
+    A file that is not laid out in strips after its header is fetched whole.
+    """
     import requests
 
     with requests.Session() as session:
-        head, size = _request(session, url, 0, HEAD, timeout)
-        content = bytearray(head.ljust(size, b"\0"))
-        for start, stop in _strips(content, bands) or [(HEAD, size)] * (size > HEAD):
-            content[start:stop] = _request(session, url, start, stop, timeout)[0]
-    with _decoding(content) as tile:
-        return [tile.read(1, window=Window(0, band * BAND, tile.width, BAND)) for band in bands]
+        header, file_size = _fetch_range(session, url, 0, HEADER_BYTES, timeout)
+        # A copy of the file, with zeros for what is not fetched.
+        content = bytearray(header.ljust(file_size, b"\0"))
+        byte_ranges = _byte_ranges_of_bands(content, bands)
+        if not byte_ranges and file_size > HEADER_BYTES:
+            byte_ranges = [(HEADER_BYTES, file_size)]
+        for start, stop in byte_ranges:
+            fetched, _ = _fetch_range(session, url, start, stop, timeout)
+            content[start:stop] = fetched
+    with _open_in_memory(content) as tile:
+        return [tile.read(1, window=Window(0, band * ROWS_PER_BAND, tile.width, ROWS_PER_BAND)) for band in bands]
 
 
-def _strips(content: bytearray, bands: Sequence[int]) -> list[tuple[int, int]]:
-    """The ranges of bytes that hold the bands, joined where they touch; none, unless the head lists them."""
-    if content[:4] != b"II*\0" or int.from_bytes(content[4:8], "little") > HEAD // 2:
+def _byte_ranges_of_bands(content: bytearray, bands: Sequence[int]) -> list[tuple[int, int]]:
+    """Return the ranges of bytes that hold the bands, joined where they touch; or none if the header does not tell."""
+    directory_offset = int.from_bytes(content[4:8], "little")
+    if content[:4] != LITTLE_ENDIAN_TIFF or directory_offset > HEADER_BYTES // 2:
         return []
-    ranges: list[tuple[int, int]] = []
-    with _decoding(content) as tile:
-
-        def tag(name: str, strip: int) -> int:
-            return int(tile.get_tag_item(f"BLOCK_{name}_0_{strip}", "TIFF", bidx=1) or 0)
-
-        height, width = tile.block_shapes[0]
-        if width < tile.width or not 0 < tag("OFFSET", 0) <= HEAD:
+    with _open_in_memory(content) as tile:
+        strip_height, strip_width = tile.block_shapes[0]
+        # If the first strip starts within the bytes that we have, then the list of strips ends within them.
+        first_start, _ = _byte_range_of_strip(tile, 0)
+        if strip_width < tile.width or not 0 < first_start <= HEADER_BYTES:
             return []
-        rows = (row for band in bands for row in range(band * BAND, min((band + 1) * BAND, tile.height)))
-        for strip in sorted({row // height for row in rows}):
-            start, stop = tag("OFFSET", strip), tag("OFFSET", strip) + tag("SIZE", strip)
-            if start < stop:
-                ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == start else start, stop))
-    return ranges
+        strips: set[int] = set()
+        for band in bands:
+            rows = range(band * ROWS_PER_BAND, min((band + 1) * ROWS_PER_BAND, tile.height))
+            strips.update(row // strip_height for row in rows)
+        return _join_touching([_byte_range_of_strip(tile, strip) for strip in sorted(strips)])
+
+
+def _byte_range_of_strip(tile: Any, strip: int) -> tuple[int, int]:
+    """Return where a strip starts and stops in the file. The range is empty if the strip was never written."""
+    start = int(tile.get_tag_item(f"BLOCK_OFFSET_0_{strip}", "TIFF", bidx=1) or 0)
+    size = int(tile.get_tag_item(f"BLOCK_SIZE_0_{strip}", "TIFF", bidx=1) or 0)
+    return start, start + size
+
+
+def _join_touching(byte_ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Join each range to the one before it if they touch, and drop the empty ones."""
+    joined: list[tuple[int, int]] = []
+    for start, stop in byte_ranges:
+        if start == stop:
+            continue
+        if joined and joined[-1][1] == start:
+            start, _ = joined.pop()
+        joined.append((start, stop))
+    return joined
 
 
 @contextmanager
-def _decoding(content: bytearray) -> Iterator[Any]:
+def _open_in_memory(content: bytearray) -> Iterator[Any]:
+    """Open a GeoTIFF from its bytes. An error in decoding it becomes an OSError, so that the request is repeated."""
     try:
         with rasterio.MemoryFile(bytes(content)) as memory, memory.open(driver="GTiff") as tile:
             yield tile
@@ -61,12 +89,14 @@ def _decoding(content: bytearray) -> Iterator[Any]:
         raise OSError("the answer is not a whole GeoTIFF") from None
 
 
-def _request(session: Any, url: str, start: int, stop: int, timeout: float) -> tuple[bytes, int]:
-    """Some of a file's bytes, and its size."""
+def _fetch_range(session: Any, url: str, start: int, stop: int, timeout: float) -> tuple[bytes, int]:
+    """Return the bytes from `start` up to `stop` or the file's end, and the file's size."""
     headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
     response = session.get(url, headers=headers, timeout=timeout)
     response.raise_for_status()
-    sent = re.fullmatch(rf"bytes {start}-\d+/(\d+)", response.headers.get("Content-Range", ""))
-    if not sent or len(response.content) != min(stop, int(sent[1])) - start:
-        raise OSError("the answer is not the range of bytes that was asked for")
-    return response.content, int(sent[1])
+    content_range = re.fullmatch(rf"bytes {start}-\d+/(\d+)", response.headers.get("Content-Range", ""))
+    if content_range:
+        file_size = int(content_range[1])
+        if len(response.content) == min(stop, file_size) - start:
+            return response.content, file_size
+    raise OSError("the answer is not the range of bytes that was asked for")

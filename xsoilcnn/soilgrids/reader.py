@@ -1,11 +1,11 @@
 """SoilGrids as a lazy cube, and as a wide table at points.
 
-Both carry places to Homolosine one by one. So a cell equals the point at its centre, and the projection's cuts, which
-tear windows apart, need no care.
+Both project each point to Homolosine by itself, and look its value up. So a cell equals the point at its centre, and
+the projection's cuts, which would tear a window apart, need no care.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -31,10 +31,15 @@ from xsoilcnn.soilgrids.server import Server
 from xsoilcnn.tables.cells import without_file_rows
 from xsoilcnn.tables.files import TableSource, read_table
 
-CELL = 250.0
-CHUNK = 512
-MAX_PLACES = 8  # along the side of a coarser cell
+SOILGRIDS_CELL_METRES = 250.0
+# The side of a chunk of the cube, and of the squares in which points are looked up together.
+CHUNK_CELLS = 512
+# A cell that is coarser than SoilGrids' is averaged over a square of points, with at most so many along a side.
+MAX_POINTS_PER_SIDE = 8
 CREDIT = "ISRIC SoilGrids 2.0 (Poggio et al. 2021, doi:10.5194/soil-7-217-2021), CC BY 4.0"
+
+
+# A cube
 
 
 def open_cube(
@@ -48,50 +53,125 @@ def open_cube(
     statistics: Names = "mean",
     server: Server = Server(),  # noqa: B008
 ) -> xr.Dataset:
-    """Open SoilGrids as a lazy cube, with one float32 variable per layer, such as ``clay|0_5cm``.
+    """Open SoilGrids as a lazy cube.
 
-    The call fetches each layer's index, and computing fetches its cells. A request that fails is an error.
+    The call fetches each layer's index, and computing fetches its cells. A request that fails is an error. A cell gets
+    the value at its centre or, from a side of 375 m, the mean at up to 8 × 8 points in it.
 
     Parameters
     ----------
-    variables, depths
-        Keys of `PROPERTIES`, and items of `DEPTHS`. ``ocs`` always comes for 0–30 cm.
-    bounds, crs, resolution
-        (west, south, east, north), their CRS, and the side of a cell in its units. By default they are longitudes and
-        latitudes, and a cell is 250 m from north to south. A `west` above `east` crosses the antimeridian.
-    like
-        Instead of `bounds`, a file or an xarray object whose grid the cube takes. A cell gets the value at its centre
-        or, from 375 m, the mean at up to 8 × 8 places in it.
-    statistics
-        Of "mean", "Q0.05", "Q0.5", "Q0.95" and "uncertainty". All but the mean add to the name, as in
+    variables : str or sequence of str
+        Keys of `PROPERTIES`, such as "clay" and "soc".
+    depths : str or sequence of str, default "0_5cm"
+        Items of `DEPTHS`. The carbon stock, "ocs", always comes for 0–30 cm.
+    bounds : sequence of float, optional
+        The box (west, south, east, north), in `crs`. In degrees, a west above east crosses the antimeridian.
+    crs : CRS or what pyproj takes for one, optional
+        The CRS of `bounds` and of the cube. The default is longitude and latitude, EPSG:4326.
+    resolution : float, optional
+        The side of a cell, in the units of `crs`. By default a cell is 250 m from north to south.
+    like : str, path or xarray object, optional
+        A file or an xarray object whose grid the cube takes. Give it instead of `bounds`, `crs` and `resolution`.
+    statistics : str or sequence of str, default "mean"
+        Any of "mean", "Q0.05", "Q0.5", "Q0.95" and "uncertainty". All but the mean add to the layer's name, as in
         ``clay|0_5cm_q_5``.
-    server
+    server : Server, default Server()
         The base URL, cache, timeout and retries.
+
+    Returns
+    -------
+    xarray.Dataset
+        One float32 variable per layer, such as ``clay|0_5cm``, in conventional units. It is NaN where SoilGrids has
+        no value.
     """
     layers = choose_layers(variables, depths, statistics)
-    if (bounds is None) == (like is None) or (like is not None and (crs, resolution) != (None, None)):
+    if bounds is not None and like is None:
+        coords = _coords_from_bounds(bounds, as_crs(crs or 4326), resolution)
+    elif like is not None and bounds is None and crs is None and resolution is None:
+        coords = frame_of(like, None)
+    else:
         raise ValueError("Give either bounds=(west, south, east, north), with any crs and resolution, or like= a grid.")
-    frame = frame_of(like, None) if like is not None else _frame_around(bounds, as_crs(crs or 4326), resolution)
-    grid = frame.grid
-    ratio = max(grid.cell_height, grid.cell_width) * metres_per_unit(grid.crs) / CELL
-    places = min(math.ceil(ratio), MAX_PLACES) if ratio >= COARSENING else 1
-    chunks = frame.chunks((min(CHUNK, 2 * CHUNK // places),) * 2)
-    rows, columns = (da.arange(sum(sizes), chunks=(sizes,)) for sizes in chunks)
-    # One block of projected places serves every layer.
-    projected = da.blockwise(
-        partial(_project, grid, places), "yxpc", rows, "y", columns, "x",
-        new_axes={"p": places**2, "c": 2}, align_arrays=False, meta=np.empty((0,) * 4), token="homolosine",
-    )  # fmt: skip
+    # One array of projected points serves every layer.
+    points = _lazy_points_in_cells(coords)
     arrays = {}
-    for layer, mosaic in zip(layers, _mosaics(server, layers), strict=True):
+    for layer, mosaic in zip(layers, _fetch_mosaics(server, layers), strict=True):
         values = da.blockwise(
-            _mean_at, "yx", projected, "yxpc", mosaic=dask.delayed(mosaic, traverse=False),
+            _mean_over_points, "yx", points, "yxpc", mosaic=dask.delayed(mosaic, traverse=False),
             concatenate=True, meta=np.empty((0, 0), np.float32), token="soilgrids",
         )  # fmt: skip
-        label = f"{layer.measure.long_name}, {layer.depth.replace('_', '–')}, {layer.statistic}"
-        attrs = {"long_name": label, "units": layer.measure.units}
-        arrays[layer.name] = xr.Variable(frame.dims, frame.flip(values), attrs)
-    return frame.dataset(arrays).assign_attrs(source=CREDIT)
+        depth = layer.depth.replace("_", "–")
+        attrs = {"long_name": f"{layer.quantity.long_name}, {depth}, {layer.statistic}", "units": layer.quantity.units}
+        arrays[layer.name] = xr.Variable(coords.dims, coords.flip(values), attrs)
+    return coords.dataset(arrays).assign_attrs(source=CREDIT)
+
+
+def _coords_from_bounds(bounds: Any, crs: CRS, resolution: float | None) -> GridCoords:
+    """Return the north-up grid that starts at the box's north-west corner and covers it."""
+    if resolution is None:
+        cell_size = SOILGRIDS_CELL_METRES / metres_per_unit(crs)
+    else:
+        cell_size = as_float("resolution", resolution, zero=False)
+    west, south, east, north = _check_bounds(bounds, crs)
+    # The tolerance keeps a rounding error from adding a row or a column.
+    n_rows = max(1, math.ceil((north - south) / cell_size - 1e-6))
+    n_columns = max(1, math.ceil((east - west) / cell_size - 1e-6))
+    grid = Grid(west, north, cell_size, cell_size, n_rows, n_columns, crs)
+    x, y = grid.centres(np.arange(n_rows), np.arange(n_columns))
+    return GridCoords(grid, xr.Variable("y", y), xr.Variable("x", x), (1, 1))
+
+
+def _check_bounds(bounds: Any, crs: CRS) -> tuple[float, float, float, float]:
+    """Return (west, south, east, north), with east beyond 180° if the box crosses the antimeridian."""
+    message = f"bounds must be (west, south, east, north) in {crs.name}, not {bounds}. See also crs=."
+    if np.shape(bounds) != (4,):
+        raise ValueError(message)
+    west, south, east, north = np.asarray(bounds, float)
+    if crs.is_geographic:
+        if max(abs(south), abs(north)) > 90 or max(abs(west), abs(east)) > 360:
+            raise ValueError(message)
+        if west > 0 > east:
+            east += 360
+    if not (west < east and south < north and math.isfinite(west + south + east + north)):
+        raise ValueError(message)
+    return west, south, east, north
+
+
+def _lazy_points_in_cells(coords: GridCoords) -> da.Array:
+    """Return the Homolosine x and y of the points that stand for each cell: (n_rows, n_columns, n_points, 2)."""
+    grid = coords.grid
+    cell_metres = max(grid.cell_height, grid.cell_width) * metres_per_unit(grid.crs)
+    size_ratio = cell_metres / SOILGRIDS_CELL_METRES
+    points_per_side = min(math.ceil(size_ratio), MAX_POINTS_PER_SIDE) if size_ratio >= COARSENING else 1
+    # Chunks of coarse cells are smaller, so that none holds too many points.
+    chunk_side = min(CHUNK_CELLS, 2 * CHUNK_CELLS // points_per_side)
+    row_chunks, column_chunks = coords.chunks((chunk_side, chunk_side))
+    rows = da.arange(grid.rows, chunks=(row_chunks,))
+    columns = da.arange(grid.columns, chunks=(column_chunks,))
+    return da.blockwise(
+        partial(_points_in_cells, grid, points_per_side), "yxpc", rows, "y", columns, "x",
+        new_axes={"p": points_per_side**2, "c": 2}, align_arrays=False, meta=np.empty((0, 0, 0, 0)), token="homolosine",
+    )  # fmt: skip
+
+
+def _points_in_cells(grid: Grid, points_per_side: int, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Compute one chunk of `_lazy_points_in_cells`. The points are spread evenly over each cell."""
+    positions = np.indices((points_per_side, points_per_side)).reshape(2, -1)
+    # From the cell's centre, in cells.
+    row_offsets, column_offsets = (positions + 0.5) / points_per_side - 0.5
+    x, y = grid.centres(rows[:, None, None] + row_offsets, columns[:, None] + column_offsets)
+    x, y = np.broadcast_arrays(x, y)
+    return np.stack(transformer(grid.crs, CRS(HOMOLOSINE)).transform(x, y), axis=-1)
+
+
+def _mean_over_points(points: np.ndarray, mosaic: Mosaic) -> np.ndarray:
+    """Return each cell's mean over those of its points that have a value."""
+    values = mosaic.sample(points[..., 0], points[..., 1])
+    n_valid = np.isfinite(values).sum(axis=-1)
+    with np.errstate(invalid="ignore"):
+        return (np.nansum(values, axis=-1) / n_valid).astype(np.float32)
+
+
+# A table
 
 
 def at_points(
@@ -105,73 +185,91 @@ def at_points(
     statistics: Names = "mean",
     server: Server = Server(),  # noqa: B008
 ) -> pd.DataFrame:
-    """Return the `points`, in order, with one more column per layer, such as ``clay|0_5cm``.
+    """Add SoilGrids' values to a table of points.
 
     A point gets NaN where SoilGrids has no value, as on water or in towns. A request that fails is an error.
 
     Parameters
     ----------
-    points, x, y, crs
-        As in ``cube.dsm.prepare``: a GeoDataFrame, or a DataFrame or file with coordinates in `crs`.
-    variables, depths, statistics, server
-        As in `open_cube`.
+    points : GeoDataFrame, DataFrame, str or path
+        The points, as in ``cube.dsm.prepare``: a GeoDataFrame, or a table or file with columns of coordinates.
+    variables : str or sequence of str
+        Keys of `PROPERTIES`, such as "clay" and "soc".
+    depths : str or sequence of str, default "0_5cm"
+        Items of `DEPTHS`. The carbon stock, "ocs", always comes for 0–30 cm.
+    x, y : str, optional
+        The columns that hold the coordinates. By default they are recognised by their names.
+    crs : CRS or what pyproj takes for one, optional
+        The CRS of the coordinates, if the points do not carry one.
+    statistics : str or sequence of str, default "mean"
+        Any of "mean", "Q0.05", "Q0.5", "Q0.95" and "uncertainty", as in `open_cube`.
+    server : Server, default Server()
+        The base URL, cache, timeout and retries.
+
+    Returns
+    -------
+    DataFrame
+        The points in their order, with one more column per layer, such as ``clay|0_5cm``, in conventional units.
+        A GeoDataFrame stays one.
     """
-    layers, table = choose_layers(variables, depths, statistics), read_table(points)
-    if taken := [layer.name for layer in layers if layer.name in table]:
+    layers = choose_layers(variables, depths, statistics)
+    table = read_table(points)
+    taken = [layer.name for layer in layers if layer.name in table]
+    if taken:
         raise ValueError(f"The points already have the columns {join_names(taken)}. Drop or rename them first.")
-    given = read_points(table, x, y, crs)
-    require_on_earth(given)
-    projected = given.to_crs(CRS(HOMOLOSINE))
-    placed = np.isfinite(projected.x + projected.y)
-    if len(lost := np.flatnonzero(~placed & np.isfinite(given.x + given.y))):
-        raise ValueError(
-            f"{len(lost)} point(s), such as ({given.x[lost[0]]:g}, {given.y[lost[0]]:g}), are not on the Earth in "
-            f"{given.crs.name}. Check crs=, and that x and y are not swapped."
-        )
+    projected_x, projected_y = _project_points(table, x, y, crs)
+    located = np.flatnonzero(np.isfinite(projected_x + projected_y))
     values = np.full((len(layers), len(table)), np.nan)
-    if placed.any():
-        blocks = square_blocks(projected.x[placed], projected.y[placed], CHUNK * CELL)
-        groups = [np.flatnonzero(placed)[own] for own in pd.Series(blocks).groupby(blocks).indices.values()]
-        jobs = [
-            partial(m.sample, projected.x[own], projected.y[own]) for m in _mosaics(server, layers) for own in groups
-        ]
-        values[:, np.concatenate(groups)] = np.concatenate(_in_parallel(server, jobs)).reshape(len(layers), -1)
-    return without_file_rows(table).assign(**{layer.name: column for layer, column in zip(layers, values, strict=True)})
+    if len(located):
+        values[:, located] = _sample_layers(server, layers, projected_x[located], projected_y[located])
+    columns = {layer.name: column for layer, column in zip(layers, values, strict=True)}
+    return without_file_rows(table).assign(**columns)
 
 
-_mosaic = lru_cache(128)(Mosaic.fetch)
+def _project_points(table: pd.DataFrame, x: str | None, y: str | None, crs: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return the points' Homolosine x and y. They are not finite for a point without coordinates."""
+    points = read_points(table, x, y, crs)
+    require_on_earth(points)
+    projected = points.to_crs(CRS(HOMOLOSINE))
+    off_earth = np.flatnonzero(np.isfinite(points.x + points.y) & ~np.isfinite(projected.x + projected.y))
+    if len(off_earth):
+        first = off_earth[0]
+        raise ValueError(
+            f"{len(off_earth)} point(s), such as ({points.x[first]:g}, {points.y[first]:g}), are not on the Earth in "
+            f"{points.crs.name}. Check crs=, and that x and y are not swapped."
+        )
+    return projected.x, projected.y
 
 
-def _mosaics(server: Server, layers: Sequence[Layer]) -> tuple[Mosaic, ...]:
-    return _in_parallel(server, [partial(_mosaic, server, layer) for layer in layers])
+def _sample_layers(server: Server, layers: Sequence[Layer], x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Return the values at Homolosine points, of shape (n_layers, n_points).
+
+    One job looks up one layer at points that lie together, and so share their tiles.
+    """
+    blocks = square_blocks(x, y, CHUNK_CELLS * SOILGRIDS_CELL_METRES)
+    rows_by_block = list(pd.Series(blocks).groupby(blocks).indices.values())
+    mosaics = _fetch_mosaics(server, layers)
+    jobs = [partial(mosaic.sample, x[rows], y[rows]) for mosaic in mosaics for rows in rows_by_block]
+    in_block_order = np.concatenate(_run_in_threads(server, jobs)).reshape(len(layers), -1)
+    values = np.empty_like(in_block_order)
+    values[:, np.concatenate(rows_by_block)] = in_block_order
+    return values
 
 
-def _in_parallel(server: Server, jobs: Iterable[Any]) -> tuple[Any, ...]:
-    """The work is waiting, so it takes a thread per connection and not per core."""
-    return dask.compute(*(dask.delayed(job)() for job in jobs), scheduler="threads", num_workers=server.connections)
+# Fetching
 
 
-def _frame_around(bounds: Any, crs: CRS, resolution: float | None) -> GridCoords:
-    cell = CELL / metres_per_unit(crs) if resolution is None else as_float("resolution", resolution, zero=False)
-    west, south, east, north = np.asarray(bounds, float) if np.shape(bounds) == (4,) else np.full(4, np.nan)
-    on_earth = not crs.is_geographic or (max(abs(south), abs(north)) <= 90 and max(abs(west), abs(east)) <= 360)
-    east += 360 * (crs.is_geographic and west > 0 > east)
-    if not (on_earth and west < east and south < north and math.isfinite(west + south + east + north)):
-        raise ValueError(f"bounds must be (west, south, east, north) in {crs.name}, not {bounds}. See also crs=.")
-    rows, columns = (max(1, math.ceil(side / cell - 1e-6)) for side in (north - south, east - west))
-    grid = Grid(west, north, cell, cell, rows, columns, crs)
-    x, y = grid.centres(np.arange(rows), np.arange(columns))
-    return GridCoords(grid, xr.Variable("y", y), xr.Variable("x", x), (1, 1))
+@lru_cache(maxsize=128)
+def _fetch_mosaic(server: Server, layer: Layer) -> Mosaic:
+    """Fetch a layer's index once in this process, since it is megabytes long."""
+    return Mosaic.fetch(server, layer)
 
 
-def _project(grid: Grid, places: int, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """The Homolosine (row, column, place, coordinate) of evenly spread places in each cell."""
-    down, across = (np.indices((places, places)).reshape(2, -1) + 0.5) / places - 0.5
-    x, y = np.broadcast_arrays(*grid.centres(rows[:, None, None] + down, columns[:, None] + across))
-    return np.stack(transformer(grid.crs, CRS(HOMOLOSINE)).transform(x, y), axis=-1)
+def _fetch_mosaics(server: Server, layers: Sequence[Layer]) -> tuple[Mosaic, ...]:
+    return _run_in_threads(server, [partial(_fetch_mosaic, server, layer) for layer in layers])
 
 
-def _mean_at(projected: np.ndarray, mosaic: Mosaic) -> np.ndarray:
-    values = mosaic.sample(projected[..., 0], projected[..., 1])
-    with np.errstate(invalid="ignore"):
-        return (np.nansum(values, axis=-1) / np.isfinite(values).sum(axis=-1)).astype(np.float32)
+def _run_in_threads(server: Server, jobs: Iterable[Callable[[], Any]]) -> tuple[Any, ...]:
+    """Run the jobs on a thread per connection, and not per core, since they mostly wait for the server."""
+    tasks = [dask.delayed(job)() for job in jobs]
+    return dask.compute(*tasks, scheduler="threads", num_workers=server.connections)
