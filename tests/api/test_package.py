@@ -22,7 +22,8 @@ assert "torch" not in sys.modules
 
 
 def test_the_example_is_reproducible_and_learnable():
-    first, second = xs.example_landscape(), xs.example_landscape()
+    first = xs.example_landscape()
+    second = xs.example_landscape()
     xr.testing.assert_identical(first.cube, second.cube)
     assert first.profiles.equals(second.profiles)
     assert xs.example_run() is xs.example_run()

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import nullcontext
 from pathlib import Path
 
 import dask
@@ -27,8 +26,8 @@ import xsoilcnn as xs
 from tests.helpers import NORTH, UTM, WEST, assert_same_map, make_cube, quick_fit, with_holes, with_random_weights
 from xsoilcnn._core.storage import Location
 from xsoilcnn.bands.band_set import BandSet
-from xsoilcnn.cube import stores
-from xsoilcnn.cube import tile_jobs as filling
+from xsoilcnn.cube import tile_jobs
+from xsoilcnn.cube.tile_store import PROGRESS_GROUP, TileStore
 from xsoilcnn.mapping import stored
 
 
@@ -41,22 +40,23 @@ def snapshot(folder):
 
 
 def marks(folder):
-    return [file for file in Path(folder).glob(f"{stores.PROGRESS}/*/c/*/*/*") if file.name.isdecimal()]
+    return [file for file in Path(folder).glob(f"{PROGRESS_GROUP}/*/c/*/*/*") if file.name.isdecimal()]
 
 
 def fail_at(monkeypatch, call):
     """Make the disk fill up as a tile's marks are about to be written, after its bands."""
-    write, calls = stores.TileStore.write, []
+    write = TileStore.write
+    calls = []
 
     def failing(self, index, values, checksum):
         calls.append(index)
         if len(calls) >= call:
             write(self, index, values * 0, checksum)
-            self._marks[self._stored(index)] = self._marks.fill_value
+            self._marks[self._mark_index(index)] = self._marks.fill_value
             raise OSError("No space left on device")
         write(self, index, values, checksum)
 
-    monkeypatch.setattr(stores.TileStore, "write", failing)
+    monkeypatch.setattr(TileStore, "write", failing)
 
 
 @given(st.integers(5, 40), st.booleans(), st.booleans(), st.sampled_from([None, 7, 16]))
@@ -76,7 +76,8 @@ def test_targets_times_attributes_and_plain_xarray(tmp_path, cube, points):
     series = cube.assign(rain=xr.DataArray([5.0, 40, 12], {"time": days}))
     points = points.assign(date=list(days) * 40, ph=points.soc**0.2)
     model = quick_fit(series, points, ["soc", "ph"], transform="log", units="1")
-    maps, lazy = series.dsm.predict(model, store=tmp_path / "map", tile_size=16), series.dsm.predict(model)
+    maps = series.dsm.predict(model, store=tmp_path / "map", tile_size=16)
+    lazy = series.dsm.predict(model)
     assert maps.pi90_upper.dims == ("target", "time", "y", "x")
     assert maps.pi90_upper.attrs == lazy.pi90_upper.attrs
     assert maps.probe == lazy.probe
@@ -103,12 +104,14 @@ def test_a_failure_names_its_tile_and_a_rerun_does_only_what_is_missing(monkeypa
     ):
         with pytest.raises(ValueError, match="is unfinished"):
             use()
-    partial, whole = xs.open_map(tmp_path, partial=True).compute(), cube.dsm.predict(model).compute()
+    partial = xs.open_map(tmp_path, partial=True).compute()
+    whole = cube.dsm.predict(model).compute()
     assert 5 * 70 <= partial.finished.sum() <= 5 * 100
     np.testing.assert_allclose(partial.di.where(partial.finished), whole.di.where(partial.finished))
 
     (marks(tmp_path)[0].parent / "3.abc.partial").write_bytes(b"left by a killed writer")
-    tiles, predict_tile = [], stored.predict_tile
+    tiles = []
+    predict_tile = stored.predict_tile
     monkeypatch.setattr(stored, "predict_tile", lambda *a, **k: tiles.append(1) or predict_tile(*a, **k))
     assert_same_map(cube.dsm.predict(model, store=tmp_path)[list(whole)], whole)
     assert len(tiles) == 12 - 5
@@ -125,7 +128,8 @@ def test_another_model_cube_or_option_is_refused_and_changes_nothing(monkeypatch
             cube.dsm.predict(model, store=tmp_path / "map", tile_size=10)
         except OSError:
             assert not finished
-    before, edited = snapshot(tmp_path), cube.copy(deep=True)
+    before = snapshot(tmp_path)
+    edited = cube.copy(deep=True)
     edited.ndvi[15, 15] += 0.01
     for other_cube, other_model, options, cause in [
         (cube, with_random_weights(model), {}, "model"),
@@ -175,7 +179,8 @@ def test_the_probe_stops_a_store_before_it_is_begun(tmp_path, cube, model):
 
 def test_a_corrupt_source_is_named_and_a_rerun_completes(tmp_path, cube, model):
     cube.rio.to_raster(tmp_path / "cube.tif", tiled=True, blockxsize=16, blockysize=16, compress="deflate")
-    sound, opened = (tmp_path / "cube.tif").read_bytes(), xs.open_predictors(tmp_path / "cube.tif", chunks=16)
+    sound = (tmp_path / "cube.tif").read_bytes()
+    opened = xs.open_predictors(tmp_path / "cube.tif", chunks=16)
     (tmp_path / "cube.tif").write_bytes(sound[:-3000] + bytes(1500) + sound[-1500:])
     with pytest.raises(OSError, match=r"Cannot read the cube at rows.*cube\.tif"), dask_serial():
         opened.dsm.predict(model, store=tmp_path / "map", tile_size=10, probe=False)
@@ -197,7 +202,7 @@ cube.dsm.predict(xs.load_model("model"), store="map", tile_size=4)
         while len(marks(tmp_path / "map")) < 10 and process.poll() is None:
             time.sleep(0.005)
         process.send_signal(signal.SIGKILL)
-    kept = snapshot(tmp_path / "map" / stores.PROGRESS)
+    kept = snapshot(tmp_path / "map" / PROGRESS_GROUP)
     assert 10 <= len(marks(tmp_path / "map")) < 80
     whole = cube.dsm.predict(model).compute()
     assert_same_map(cube.dsm.predict(model, store=tmp_path / "map")[list(whole)], whole)
@@ -225,7 +230,8 @@ def test_a_map_survives_the_death_of_its_workers(monkeypatch, tmp_path, cube, mo
 
 
 def test_everything_by_url_on_a_cluster(s3, cube, points, cluster):
-    url, options = s3.url, {"storage_options": s3.options}
+    url = s3.url
+    options = {"storage_options": s3.options}
     cube.chunk(16).persist().dsm.convert(f"{url}/cube", chunks=16, **options)
     remote = xs.open_predictors(f"{url}/cube", **options)
     remote.dsm.prepare(points, "soc", windows=5, store=f"{url}/samples.zarr", **options)
@@ -264,8 +270,8 @@ def test_an_s3_server_that_drops_out_part_way(s3, cube, model):
 
 def test_tiles_and_regions_follow_the_channels_and_the_memory(monkeypatch):
     def side(depth, memory):
-        monkeypatch.setattr(filling, "capacity", lambda: (2, memory))
-        return filling.tile_that_fits(depth, 7)
+        monkeypatch.setattr(tile_jobs, "capacity", lambda: (2, memory))
+        return tile_jobs.tile_that_fits(depth, 7)
 
     assert [side(13, 2e9), side(181, 2e9), side(181, 5e8), side(1000, 2e9)] == [512, 256, 128, 128]
 
@@ -321,16 +327,18 @@ def test_more_regions_than_are_submitted_at_once(monkeypatch, tmp_path, cube, mo
 def test_of_two_models_that_find_one_store_empty_only_one_fills_it(monkeypatch, tmp_path, s3, cube, model, kind):
     store = {"folder": tmp_path / "map", "object": MemoryStore(), "s3": f"{s3.url}/map"}[kind]
     options = {"store": store, "bands": "ensemble_median", "probe": False, "storage_options": s3.options}
-    other, begin = with_random_weights(model), stores.begin
+    other = with_random_weights(model)
+    create_group = Location.create_group
 
     def overtaken(*arguments):
-        monkeypatch.setattr(stores, "begin", begin)
+        monkeypatch.setattr(Location, "create_group", create_group)
         cube.dsm.predict(model, **options)
-        begin(*arguments)
+        return create_group(*arguments)
 
-    monkeypatch.setattr(stores, "begin", overtaken)
+    monkeypatch.setattr(Location, "create_group", overtaken)
     # On disk, the lock would stop the second call before it looks.
-    monkeypatch.setattr(stores, "locked", nullcontext)
+    if os.name == "posix":
+        monkeypatch.setattr("fcntl.flock", lambda descriptor, operation: None)
     for cause in ("at the same moment", "another model"):
         with pytest.raises(ValueError, match=cause):
             cube.dsm.predict(other, **options)
@@ -339,14 +347,15 @@ def test_of_two_models_that_find_one_store_empty_only_one_fills_it(monkeypatch, 
 
 @pytest.mark.skipif(os.name != "posix", reason="Only POSIX systems lock folders")
 def test_a_local_store_has_one_writer_at_a_time(monkeypatch, tmp_path, cube, model):
-    options, write = {"store": tmp_path / "map", "bands": "di", "probe": False}, stores.TileStore.write
+    options = {"store": tmp_path / "map", "bands": "di", "probe": False}
+    write = TileStore.write
 
     def joined(*arguments):
         with pytest.raises(ValueError, match="Another call is writing"):
             cube.assign(ndvi=cube.ndvi * 2).dsm.predict(model, **options)
         write(*arguments)
 
-    monkeypatch.setattr(stores.TileStore, "write", joined)
+    monkeypatch.setattr(TileStore, "write", joined)
     assert_same_map(cube.dsm.predict(model, **options), cube.dsm.predict(model, bands="di"))
 
 
@@ -360,12 +369,13 @@ def test_a_repair_takes_no_other_cube(tmp_path, cube, model):
 
 
 def test_tiles_that_another_cube_left_meanwhile_are_noticed(monkeypatch, tmp_path, cube, model):
-    options, write = {"store": tmp_path, "bands": "di", "probe": False}, stores.TileStore.write
+    options = {"store": tmp_path, "bands": "di", "probe": False}
+    write = TileStore.write
 
     def overtaken(store, index, values, checksum):
         write(store, index, values + 1, checksum + 4)
 
-    monkeypatch.setattr(stores.TileStore, "write", overtaken)
+    monkeypatch.setattr(TileStore, "write", overtaken)
     with pytest.raises(ValueError, match="tiles of another cube"):
         cube.dsm.predict(model, **options)
 
@@ -375,10 +385,11 @@ def test_an_edit_of_one_cell_behind_a_vrt_is_refused_unless_the_user_opts_out(mo
     rasterio.shutil.copy(tmp_path / "source.tif", tmp_path / "cube.vrt", driver="VRT")
     options = {"store": tmp_path / "map", "bands": "di", "tile_size": 5}
     xs.open_predictors(tmp_path / "cube.vrt").dsm.predict(model, **options)
-    checked, checksum = [], stores.TileStore.checksum
-    monkeypatch.setattr(stores.TileStore, "checksum", lambda *arguments: checked.append(1) or checksum(*arguments))
+    checked = []
+    checksum = TileStore.checksum
+    monkeypatch.setattr(TileStore, "checksum", lambda *arguments: checked.append(1) or checksum(*arguments))
     xs.open_predictors(tmp_path / "cube.vrt").dsm.predict(model, verify=False, **options)
-    assert len(checked) == filling.SPOT_CHECKS
+    assert len(checked) == tile_jobs.SPOT_CHECKS
     with rasterio.open(tmp_path / "source.tif", "r+") as raster:
         raster.write(np.float32([[0.9]]), 2, window=((17, 18), (31, 32)))
     with pytest.raises(ValueError, match="another cube.*rows 15–19, columns 30–34"):

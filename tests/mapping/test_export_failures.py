@@ -8,14 +8,15 @@ import pytest
 
 import xsoilcnn as xs
 from tests.helpers import on_grid
-from xsoilcnn.mapping.export import scratch_folder
+from xsoilcnn.mapping.scratch import scratch_folder
 
 # A limit on the size of files fails a write as a full disk does.
 LIMITED_EXPORTS = """
 import resource, signal, sys, xarray as xr, xsoilcnn as xs
 from pathlib import Path
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-maps, file = xr.load_dataset("maps.nc", decode_coords="all"), Path("cogs/soc.tif")
+maps = xr.load_dataset("maps.nc", decode_coords="all")
+file = Path("cogs/soc.tif")
 good = file.read_bytes()
 for missing in (1, 3000, 50_000, len(good) // 10, len(good) // 3, len(good) - 500):
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(good) - missing, resource.RLIM_INFINITY))
@@ -45,7 +46,8 @@ with scratch_folder(pathlib.Path()) as folder:
     (folder / "half.tif").write_text("II")
     os._exit(9)
 """
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path)
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 9
+    assert len(list(tmp_path.glob("*/half.tif"))) == 1
     with scratch_folder(tmp_path / ".") as running:
         (running / "half.tif").write_text("II")
         cube[["ndvi"]].dsm.to_cog(tmp_path)

@@ -14,10 +14,11 @@ from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.packing import STALE_ATTRIBUTES
 from xsoilcnn.cube.predictors import HISTORY
 from xsoilcnn.cube.tile_jobs import TileJob, fill, sound_tiles
+from xsoilcnn.cube.tile_store import TileStore
 from xsoilcnn.geo.coordinates import CRS_ATTRIBUTES
 from xsoilcnn.geo.grid import GridSlice
 
-# Layers are converted in groups, small enough that a row of tiles across the whole grid stays under this.
+# Layers are converted in parts, small enough that a row of tiles across the whole grid has at most so many values.
 VALUES_PER_ROW = 2**26
 
 
@@ -30,86 +31,150 @@ def convert(
     storage_options: StorageOptions = None,
     progress: bool | None = None,
 ) -> xr.Dataset:
-    """Write the cube to a Zarr store in square chunks, resumably, and return it opened from there.
+    """Write the cube to a Zarr store in square chunks, and return it opened from there.
 
     Do this once for GeoTIFFs in strips, for resampled or derived layers, and for files on a slow disk. Each
     strip is decompressed once, and values are stored unpacked, as float32. Repeating the call finishes an
-    interrupted conversion, and repairs lost chunks. `verify` is as in ``predict``.
+    interrupted conversion, and repairs lost chunks.
+
+    Parameters
+    ----------
+    store : str, path or Zarr store
+        A local folder, a URL or a store object. It must be empty, or hold a conversion of the same cube.
+    chunks : int, default 256
+        The side of a chunk, in cells.
+    verify : bool, default True
+        When the store already holds tiles, check all of them against the cube and for damage.
+        If False, only a few are checked.
+    storage_options : dict, optional
+        fsspec's options for a URL, such as credentials.
+    progress : bool, optional
+        Whether to show progress bars. By default, they show in a terminal or a notebook.
+
+    Returns
+    -------
+    xarray.Dataset
+        The same cube, read lazily from the store.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import xsoilcnn as xs
+    >>> cube = xs.example_landscape().cube[["clay"]]
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     converted = cube.dsm.convert(folder, chunks=64)
+    >>> converted.clay.data.chunksize
+    (64, 64)
     """
     location = Location(store, storage_options)
     side = as_integer("chunks", chunks)
-    with stores.locked(location):
+    with stores.lock_store(location):
         _fill_store(cube, location, side, verify, progress)
     return stores.open_store(location)
 
 
 def _fill_store(cube: xr.Dataset, location: Location, side: int, verify: bool, progress: bool | None) -> None:
+    """Create the store if need be, and write the tiles that it lacks."""
     layers = Layers(cube)
-    frame = layers.frame
-    template = _template(cube, layers)
-    small = {
-        str(name): str(template[name].values.tolist()) for name in template.data_vars if name not in layers.on_grid
-    }
-    record: dict[str, Any] = {
-        "kind": "cube",
-        "grid": frame.description,
-        "list of layers": sorted([*layers.names, *layers.ancillary]),
-        "tile": [side, side],
-    }
-    record |= {"time axis": layers.time_labels(layers.names), "series or constant": small}
-    settled = {
+    template = _make_template(cube, layers)
+    defaults = {
         "layers per part": max(1, VALUES_PER_ROW // (side * layers.grid.columns)),
-        "array names": array_names(map(str, template.variables)),
+        "array names": array_names(str(name) for name in template.variables),
     }
-    record, state = stores.claim(location, record, settled)
-
-    at_once = record["layers per part"]
+    record, state = stores.match_record(location, _describe_job(layers, template, side), defaults)
     # Format version 1 stored every array under its variable's name.
     renamed = record.get("array names", {})
-    fillings: list[TileJob] = []
-    for steps in sorted({layers.steps([name]) for name in layers.on_grid}):
-        alike = [name for name in sorted(layers.on_grid) if layers.steps([name]) == steps]
-        for names in (alike[start : start + at_once] for start in range(0, len(alike), at_once)):
-            planes = {renamed.get(name, name): 0 for name in names}
-            tiles = stores.TileStore(location, frame, (side, side), steps, planes, f"part{len(fillings)}")
-            fillings.append(TileJob(layers, names, GridSlice(0, 0, *layers.grid.shape), 0, _unchanged, tiles))
-    workers = Workers(fillings, progress, durable=True)
-    parts = [filling.store for filling in fillings]
-    if not stores.is_laid_out(parts, state):
-        stores.begin(record, with_array_names(template, renamed), parts, state)
+    jobs = _plan_jobs(layers, location, side, record["layers per part"], renamed)
+
+    tile_stores = [job.store for job in jobs]
+    if not stores.is_laid_out(tile_stores, state):
+        stores.lay_out_store(record, with_array_names(template, renamed), tile_stores, state)
         state = "unfinished"
-    done = [sound_tiles(filling, workers, itemgetter(part), verify) for part, filling in enumerate(fillings)]
-    if state == "complete" and not all(map(np.all, done)):
-        stores.reopen(location)
+
+    # The workers share the list of jobs, and `itemgetter(part)` finds one in it.
+    workers = Workers(jobs, progress, durable=True)
+    is_done = [sound_tiles(job, workers, itemgetter(part), verify) for part, job in enumerate(jobs)]
+    if state == "complete" and not all(mask.all() for mask in is_done):
+        stores.mark_unfinished(location)
         state = "unfinished"
-    for part, filling in enumerate(fillings):
-        fill(filling, workers, done[part], f"Converting part {part + 1} of {len(fillings)}", itemgetter(part))
+    for part, job in enumerate(jobs):
+        fill(job, workers, is_done[part], f"Converting part {part + 1} of {len(jobs)}", itemgetter(part))
     if state != "complete":
-        stores.complete(location)
+        stores.mark_complete(location)
+
+
+def _describe_job(layers: Layers, template: xr.Dataset, side: int) -> dict[str, Any]:
+    """Return the fields of the store's record that a call must share in order to resume it."""
+    off_grid = [name for name in template.data_vars if name not in layers.on_grid]
+    return {
+        "kind": "cube",
+        "grid": layers.frame.fingerprint,
+        "list of layers": sorted([*layers.names, *layers.ancillary]),
+        "tile": [side, side],
+        "time axis": layers.time_labels(layers.names),
+        "series or constant": {str(name): str(template[name].values.tolist()) for name in off_grid},
+    }
+
+
+def _plan_jobs(
+    layers: Layers, location: Location, side: int, layers_per_part: int, renamed: dict[str, str]
+) -> list[TileJob]:
+    """Return one job for each part: a few layers that have the same number of time steps."""
+    whole_grid = GridSlice(0, 0, *layers.grid.shape)
+    names_by_n_steps: dict[int, list[str]] = {}
+    for name in sorted(layers.on_grid):
+        names_by_n_steps.setdefault(layers.count_steps([name]), []).append(name)
+    jobs: list[TileJob] = []
+    for n_steps, all_names in sorted(names_by_n_steps.items()):
+        for start in range(0, len(all_names), layers_per_part):
+            names = all_names[start : start + layers_per_part]
+            n_outputs = {renamed.get(name, name): 0 for name in names}
+            store = TileStore(location, layers.frame, (side, side), n_steps, n_outputs, marks_name=f"part{len(jobs)}")
+            jobs.append(TileJob(layers, names, whole_grid, halo=0, function=_unchanged, store=store))
+    return jobs
 
 
 def _unchanged(block: np.ndarray, transform: object) -> np.ndarray:
     return block
 
 
-def _template(cube: xr.Dataset, layers: Layers) -> xr.Dataset:
-    """The result's layout, with the series and constants that have no grid and so are written at once."""
-    variables = {}
-    for name in layers.on_grid:
-        stale = {*STALE_ATTRIBUTES, HISTORY} - {"ancillary_variables", "cell_measures"}
-        attrs = {key: value for key, value in layers.attrs(name).items() if key not in stale}
-        dims = {layers.time: layers.steps([name])} if layers.steps([name]) else {}
-        dims |= dict(zip(layers.frame.dims, layers.grid.shape, strict=True))
-        variables[name] = xr.Variable(list(dims), np.broadcast_to(np.float32("nan"), list(dims.values())), attrs)
-    off_grid = [name for name, variable in cube.variables.items() if not set(variable.dims) & set(layers.frame.dims)]
-    # The frame writes the CRS anew.
-    others = cube[[name for name in off_grid if not CRS_ATTRIBUTES & set(cube[name].attrs)]]
-    others = others.drop_vars("spatial_ref", errors="ignore").compute()
-    # stackstac attaches Python objects, which Zarr cannot hold.
-    objects = [name for name, coord in others.coords.items() if coord.dtype.kind == "O" and name not in others.dims]
-    others = others.drop_vars(
-        [name for name in objects if not all(isinstance(v, str) for v in others[name].values.flat)]
-    )
-    template = layers.frame.dataset(variables).assign(others.data_vars).assign_coords(others.coords)
+def _make_template(cube: xr.Dataset, layers: Layers) -> xr.Dataset:
+    """Return the store's layout: placeholders for the layers on the grid, and the values of all else."""
+    placeholders = {name: _placeholder(layers, name) for name in layers.on_grid}
+    off_grid = _load_off_grid(cube, layers)
+    template = layers.frame.dataset(placeholders).assign(off_grid.data_vars).assign_coords(off_grid.coords)
+    in_cube_order = [name for name in cube if name in template]
     attrs = {key: value for key, value in cube.attrs.items() if key not in STALE_ATTRIBUTES}
-    return template[[name for name in cube if name in template]].assign_attrs(attrs)
+    return template[in_cube_order].assign_attrs(attrs)
+
+
+def _placeholder(layers: Layers, name: str) -> xr.Variable:
+    """Return a variable with a layer's stored dimensions and attributes, whose values take no memory."""
+    # The variables that these two attributes name are converted too.
+    stale = {*STALE_ATTRIBUTES, HISTORY} - {"ancillary_variables", "cell_measures"}
+    attrs = {key: value for key, value in layers.attrs(name).items() if key not in stale}
+    n_steps = layers.count_steps([name])
+    sizes = {layers.time: n_steps} if n_steps else {}
+    sizes |= dict(zip(layers.frame.dims, layers.grid.shape, strict=True))
+    values = np.broadcast_to(np.float32("nan"), list(sizes.values()))
+    return xr.Variable(list(sizes), values, attrs)
+
+
+def _load_off_grid(cube: xr.Dataset, layers: Layers) -> xr.Dataset:
+    """Load the series, constants and coordinates that have no x or y axis, as far as Zarr can hold them."""
+    names = []
+    for name, variable in cube.variables.items():
+        is_on_grid = any(dim in layers.frame.dims for dim in variable.dims)
+        # The template has its own variable for the CRS.
+        is_crs = any(key in variable.attrs for key in CRS_ATTRIBUTES)
+        if not is_on_grid and not is_crs:
+            names.append(name)
+    off_grid = cube[names].drop_vars("spatial_ref", errors="ignore").compute()
+    # stackstac attaches coordinates of Python objects.
+    auxiliary_coords = [name for name in off_grid.coords if name not in off_grid.dims]
+    return off_grid.drop_vars([name for name in auxiliary_coords if _holds_python_objects(off_grid[name])])
+
+
+def _holds_python_objects(coord: xr.DataArray) -> bool:
+    """Return whether a coordinate holds objects other than strings."""
+    return coord.dtype.kind == "O" and not all(isinstance(value, str) for value in coord.values.flat)
