@@ -42,7 +42,8 @@ def test_saving_destroys_nothing_unasked(tmp_path, model, saved):
 
 
 def test_a_failed_save_leaves_the_earlier_model(monkeypatch, tmp_path, model, saved):
-    write_bytes, other = Path.write_bytes, with_random_weights(model)
+    write_bytes = Path.write_bytes
+    other = with_random_weights(model)
 
     def disk_full(path, content):
         if content.startswith(b"PAR1"):

@@ -125,8 +125,10 @@ def test_bad_devices_are_refused_at_once(cube, points, model):
 
 
 def test_the_users_torch_settings_change_nothing_and_are_restored(cube, model):
-    exact, threads = cube.dsm.predict(model, tile_size=30).compute(), torch.get_num_threads()
-    products, before = torch.backends.mkldnn.matmul, torch.backends.mkldnn.matmul.fp32_precision
+    exact = cube.dsm.predict(model, tile_size=30).compute()
+    threads = torch.get_num_threads()
+    products = torch.backends.mkldnn.matmul
+    before = torch.backends.mkldnn.matmul.fp32_precision
     products.fp32_precision = "bf16"
     try:
         assert_same_map(cube.dsm.predict(model, tile_size=30).compute(), exact, 0, 0)

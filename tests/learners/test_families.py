@@ -34,9 +34,10 @@ from tests.helpers import (
 from xsoilcnn.applicability.assessment import MEASURES
 from xsoilcnn.bands.band_set import BandSet
 from xsoilcnn.bands.catalogue import DEFAULT_BANDS, STATISTICS
-from xsoilcnn.learners import registry as families
 from xsoilcnn.learners.registry import configurations
 from xsoilcnn.learners.trees import grow_trees
+
+pytestmark = pytest.mark.usefixtures("only_built_in_models")
 
 FOLDS = xs.SpatialCV(k=3, test_frac=0)
 FAMILIES = {
@@ -59,16 +60,12 @@ class Mean(RegressorMixin, BaseEstimator):
         return np.full(len(X), self.mean_)
 
 
-@pytest.fixture(autouse=True)
-def _own_registry(monkeypatch):
-    monkeypatch.setattr(families, "_registry", dict(families._BUILT_IN))
-
-
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_family_is_finalised_saved_and_mapped_with_every_band(tmp_path, cube, points, name):
     model = quick_fit(cube, points, model=FAMILIES[name], windows=(3, 7), transform="log", seeds=2)
     model.save(tmp_path / "model")
-    loaded, holed = xs.load_model(tmp_path / "model"), with_holes(cube, 0)
+    loaded = xs.load_model(tmp_path / "model")
+    holed = with_holes(cube, 0)
     bands = sorted({*DEFAULT_BANDS, *STATISTICS, *MEASURES, "pi80_cv_plus_level_di_upper"})
     maps = assert_map_equals_patches(holed, loaded, bands, tile_size=13)
     xr.testing.assert_allclose(maps, holed.dsm.predict(model, bands=bands).compute(), rtol=1e-5, atol=1e-5)
@@ -97,7 +94,8 @@ def test_features_are_centre_values_and_means_of_the_cells_that_exist(cube, poin
 def test_a_tree_splits_as_scikit_learn_does(n, min_leaf, seed):
     rng = np.random.default_rng(seed)
     table = np.column_stack([rng.normal(size=(n, 2)), rng.integers(5, size=n), np.ones(n)]).astype("float32")
-    values, weights = table[:, 0] * table[:, 2] + rng.normal(size=n), rng.poisson(1, n)
+    values = table[:, 0] * table[:, 2] + rng.normal(size=n)
+    weights = rng.poisson(1, n)
     ours = grow_trees(table, values, [weights], 4, min_leaf, rng)
     theirs = DecisionTreeRegressor(min_samples_leaf=min_leaf, random_state=0).fit(table, values, weights)
     assert len(ours.value) == theirs.tree_.node_count
@@ -113,10 +111,10 @@ def test_the_forest_agrees_with_scikit_learns(cube, points):
 
 
 def test_a_forest_with_broken_arrays_is_refused(cube, points):
-    ensemble = fitted_model(quick_fit(cube, points, model=xs.RandomForest(3)))
-    ensemble.final.members[0].arrays["0.left"][0] = 2**31
+    fitted = fitted_model(quick_fit(cube, points, model=xs.RandomForest(3)))
+    fitted.final.members[0].arrays["0.left"][0] = 2**31
     with pytest.raises(ValueError, match="do not fit together"):
-        cube.dsm.predict(xs.Model(ensemble)).compute()
+        cube.dsm.predict(xs.Model(fitted)).compute()
 
 
 @pytest.mark.field_case(24)
@@ -192,9 +190,9 @@ def test_the_registry(samples):
 
 def test_a_foreign_type_is_rebuilt_only_on_trust(tmp_path, cube, points):
     quick_fit(cube, points, model=Mean()).save(tmp_path / "model")
-    with pytest.raises(ValueError, match=r"trusted=\['tests.test_families.Mean'\]"):
+    with pytest.raises(ValueError, match=rf"trusted=\['{__name__}.Mean'\]"):
         xs.load_model(tmp_path / "model")
-    loaded = xs.load_model(tmp_path / "model", trusted=["tests.test_families.Mean"])
+    loaded = xs.load_model(tmp_path / "model", trusted=[f"{__name__}.Mean"])
     np.testing.assert_allclose(cube.dsm.predict(loaded).ensemble_median, points.soc.mean(), rtol=1e-6)
 
     with_lambda = quick_fit(cube, points, model=make_pipeline(FunctionTransformer(lambda x: x), Ridge()))

@@ -16,7 +16,8 @@ from xsoilcnn.learners._torch.perceptron import build_perceptron
 from xsoilcnn.learners.inspector import Inspector
 from xsoilcnn.learners.protocol import Member
 
-CHANNELS, PLACES = 5, np.zeros((4, 2))
+CHANNELS = 5
+PLACES = np.zeros((4, 2))
 ENCODING = Encoding((), (Channel(0, None, 0, 1),) * CHANNELS, ())
 
 networks = st.builds(
@@ -35,7 +36,8 @@ networks = st.builds(
 
 def inspected(learner, network, seed=0):
     """The family's inspector, the plain one, and patches with gaps; for the second target of two members."""
-    rng, members = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    members = []
     for member in range(2):
         initialise(network, torch.Generator().manual_seed(member))
         if getattr(network, "context", None):
@@ -55,18 +57,20 @@ def test_changing_few_channels_equals_full_passes(config, seed):
     fast, plain, cells = inspected(config, Network(config.architecture, CHANNELS, 2), seed)
     other = np.random.default_rng(seed).normal(size=cells.shape).astype("float32") * (cells != 0)
     sets = [np.array(channels, int) for channels in ([2], [0, 4], [], [0, 1, 2, 3], [2])]
-    found = list(fast.predict_changed(cells, PLACES, [(channels, other[..., channels]) for channels in sets]))
+    actual = list(fast.predict_changed(cells, PLACES, [(channels, other[..., channels]) for channels in sets]))
     expected = [plain.predict(np.where(np.isin(range(CHANNELS), channels), other, cells), PLACES) for channels in sets]
-    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
 
 
 def test_only_convolutions_of_the_input_take_the_short_cut():
-    original, weight = torch.randn(2, 3, 5, 5), torch.randn(4, 3, 3, 3)
+    original = torch.randn(2, 3, 5, 5)
+    weight = torch.randn(4, 3, 3, 3)
     changed = original + 1
     mode = Incremental(original, changed)
     mode.channels = torch.tensor([1])
     with mode:
-        direct, indirect = torch.conv2d(changed, weight, None), torch.conv2d(changed.tanh(), weight, None)
+        direct = torch.conv2d(changed, weight, None)
+        indirect = torch.conv2d(changed.tanh(), weight, None)
     only_one = original + torch.tensor([0, 1, 0])[:, None, None]
     torch.testing.assert_close(direct, torch.conv2d(only_one, weight))
     torch.testing.assert_close(indirect, torch.conv2d(changed.tanh(), weight))
@@ -75,11 +79,12 @@ def test_only_convolutions_of_the_input_take_the_short_cut():
 @settings(max_examples=8)
 @given(networks)
 def test_a_cnns_gradients_are_the_plain_networks(config):
-    fast, _, cells = inspected(config, network := Network(config.architecture, CHANNELS, 2))
-    for member, found in zip(fast.members, fast.gradients(cells), strict=True):
+    network = Network(config.architecture, CHANNELS, 2)
+    fast, _, cells = inspected(config, network)
+    for member, actual in zip(fast.members, fast.gradients(cells), strict=True):
         leaf = as_batch(cells).clone().requires_grad_()
         restored(network, member.arrays)(leaf)[:, 1].sum().backward()
-        np.testing.assert_allclose(found, leaf.grad.permute(0, 2, 3, 1), rtol=1e-3, atol=1e-6)
+        np.testing.assert_allclose(actual, leaf.grad.permute(0, 2, 3, 1), rtol=1e-3, atol=1e-6)
 
 
 def test_an_mlps_gradients_are_its_finite_differences():
@@ -87,8 +92,8 @@ def test_an_mlps_gradients_are_its_finite_differences():
     fast, plain, cells = inspected(config, build_perceptron(3 * CHANNELS, config.hidden, 2, config.dropout))
     step = 1e-3 * np.random.default_rng(1).normal(size=cells.shape).astype("float32") * (cells != 0)
     expected = (plain.predict(cells + step, PLACES) - plain.predict(cells - step, PLACES)) / 2
-    found = [(gradient * step).sum(axis=(1, 2, 3)) for gradient in fast.gradients(cells)]
-    np.testing.assert_allclose(found, expected, rtol=0.02, atol=2e-6)
+    actual = [(gradient * step).sum(axis=(1, 2, 3)) for gradient in fast.gradients(cells)]
+    np.testing.assert_allclose(actual, expected, rtol=0.02, atol=2e-6)
 
 
 @pytest.mark.parametrize(
@@ -116,13 +121,16 @@ def test_a_window_reads_its_donor_while_the_other_does_not(config):
 
 def test_the_gate_and_norms_are_the_networks():
     config = xs.CNN((1, 5), (4,), embedding_dim=4)
-    fast, _, cells = inspected(config, network := Network(config.architecture, CHANNELS, 2))
-    found, network = fast.internals(cells), restored(network, fast.members[1].arrays)
+    network = Network(config.architecture, CHANNELS, 2)
+    fast, _, cells = inspected(config, network)
+    actual = fast.internals(cells)
+    network = restored(network, fast.members[1].arrays)
     with torch.no_grad():
-        small, large = network.branches[0](as_batch(cells)[..., 2:3, 2:3]), network.branches[1](as_batch(cells))
+        small = network.branches[0](as_batch(cells)[..., 2:3, 2:3])
+        large = network.branches[1](as_batch(cells))
         gate = network.gate(torch.cat([small, large, (small - large).abs(), small * large], 1))
     for name, expected in {"gate": gate.mean(1), "norm_1": small.norm(dim=1), "norm_5": large.norm(dim=1)}.items():
-        np.testing.assert_allclose(found[name][1], expected, rtol=1e-4)
+        np.testing.assert_allclose(actual[name][1], expected, rtol=1e-4)
 
 
 @given(st.lists(st.integers(-1, 4), min_size=1, max_size=30), st.integers(0, 100))

@@ -35,7 +35,8 @@ def test_outputs_equal_the_yardstick_network_with_the_same_weights(shared, name)
     yardstick = runpy.run_path(str(shared / "yardstick/network.py"))
     shape = yardstick["SHAPES"][name][0]
     torch.manual_seed(0)
-    theirs, ours = yardstick["Network"](shape), Network(xs.CNN(**vars(shape)).architecture, 181, 1)
+    theirs = yardstick["Network"](shape)
+    ours = Network(xs.CNN(**vars(shape)).architecture, 181, 1)
     patches = torch.randn(6, 181, theirs.window, theirs.window)
     with torch.no_grad():
         for _ in range(3):
@@ -68,7 +69,8 @@ def test_channel_dropout_drops_whole_channels_and_keeps_the_mean():
 
 def test_augmentation_draws_the_eight_symmetries():
     patch = np.arange(50, dtype="float32").reshape(5, 5, 2) + 1
-    batch, rng = np.repeat(patch[None], 400, 0), np.random.default_rng(0)
+    batch = np.repeat(patch[None], 400, 0)
+    rng = np.random.default_rng(0)
     expected = {np.rot90(side, turns).tobytes() for side in (patch, patch[::-1]) for turns in range(4)}
     assert {drawn.tobytes() for drawn in turn_randomly(batch, rng)} == expected
 
@@ -84,7 +86,8 @@ def test_missing_context_does_not_drag_the_average_towards_the_mean():
 
 
 def test_the_schedule_warms_up_halves_and_stops():
-    schedule, rates = Schedule(0.01, warmup_epochs=2, plateau_patience=2, patience=5, max_epochs=99), []
+    schedule = Schedule(0.01, warmup_epochs=2, plateau_patience=2, patience=5, max_epochs=99)
+    rates = []
     losses = iter([3, 2, 1] + [0.99999] * 99)
     while not schedule.is_finished:
         rates.append(schedule.learning_rate)

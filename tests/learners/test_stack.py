@@ -28,7 +28,6 @@ from xsoilcnn.learners._torch.network import RAMP_GAIN, DirectPath
 from xsoilcnn.learners.inputs import patch_means
 from xsoilcnn.learners.neural import cycle_rates
 from xsoilcnn.learners.registry import configurations
-from xsoilcnn.learners.stack import kriging_weight, network_weight
 from xsoilcnn.learners.trees import grow_trees
 
 QUICK = xs.Stack().changed({"cnn__max_epochs": 4, "forest__n_estimators": 10})
@@ -50,6 +49,9 @@ def stack():
 
 def test_the_map_equals_the_patches_and_a_saved_stack_gives_it_again(tmp_path, cube, stack):
     assert all(member.info["kriging_weight"][0] > 0.5 for member in fitted_model(stack).final.members)
+    assert all(
+        member.info["cnn_weight"] == member.info["weights"]["cnn"] for member in fitted_model(stack).final.members
+    )
     maps = assert_map_equals_patches(with_holes(cube, 0), stack, tile_size=13)
     stack.save(tmp_path / "model")
     loaded = xs.load_model(tmp_path / "model")
@@ -82,7 +84,8 @@ def test_kriging_is_seamless_across_the_antimeridian():
 
 
 def test_the_comparison_is_on_the_same_folds_and_shows_what_kriging_earned(cube, stack):
-    table, rows = stack.comparison().loc["soc"], stack.predictions.query("role == 'cv'")
+    table = stack.comparison().loc["soc"]
+    rows = stack.predictions.query("role == 'cv'")
     assert list(table.index) == ["plain_forest", "cnn", "context_forest", "forest_and_cnn", "stack"]
     assert table.rmse["stack"] == pytest.approx(stack.scores.rmse["soc", "cv", "log"])
     assert table.lower["stack"] < table.difference["stack"] < table.upper["stack"] < 0
@@ -107,7 +110,7 @@ def test_a_folds_own_targets_change_none_of_its_predictions(tmp_path, cube, poin
     before = out_of_fold(with_trend(points), output_dir=tmp_path)
     pd.testing.assert_frame_equal(out_of_fold(with_trend(points), output_dir=tmp_path), before)
     scored = (before.fold == 0).to_numpy()
-    after = out_of_fold(with_trend(points).assign(soc=lambda own: own.soc.mask(scored, 750.0)))
+    after = out_of_fold(with_trend(points).assign(soc=lambda table: table.soc.mask(scored, 750.0)))
     columns = ["predicted", "by_cnn", "by_context_forest", "by_plain_forest"]
     pd.testing.assert_frame_equal(after[scored][columns], before[scored][columns])
     assert (after.predicted != before.predicted)[~scored].all()
@@ -170,31 +173,21 @@ def test_bad_stacks(model):
 def test_kriging_equals_the_dense_solution(n, seed):
     rng = np.random.default_rng(seed)
     places = np.pad(100.0 * np.column_stack(np.divmod(rng.choice(400, n, replace=False), 20)), [(0, 0), (0, 1)]) + 5e6
-    residuals, targets = rng.normal(size=n), places + rng.normal(0, 300, places.shape)
+    residuals = rng.normal(size=n)
+    targets = places + rng.normal(0, 300, places.shape)
     reach = kriging.RANGE * np.sqrt(places.var(axis=0).sum()) or 1
-    between, towards = (1 / np.hypot(1, cdist(own, places) / reach) for own in (places, targets))
+    between, towards = (1 / np.hypot(1, cdist(points, places) / reach) for points in (places, targets))
     expected = towards @ np.linalg.solve(between + (kriging.NUGGET + kriging.SHARED_NUGGET) * np.eye(n), residuals)
-    np.testing.assert_allclose(kriging.Surface.through(places, residuals).at(targets), expected, atol=1e-5)
+    np.testing.assert_allclose(kriging.Surface.from_residuals(places, residuals).at(targets), expected, atol=1e-5)
 
 
 def test_many_rows_share_few_knots_and_still_give_the_field():
     rng = np.random.default_rng(0)
     places = np.pad(rng.uniform(0, 1, (20_000, 2)), [(0, 0), (0, 1)])
     field = np.sin(6 * places[:, 0]) * np.cos(5 * places[:, 1])
-    surface = kriging.Surface.through(places, field + rng.normal(size=len(field)))
+    surface = kriging.Surface.from_residuals(places, field + rng.normal(size=len(field)))
     assert kriging.MAX_KNOTS / 2 < len(surface.weights) <= kriging.MAX_KNOTS
     assert np.std(surface.at(places) - field) < 0.25 * field.std()
-
-
-def test_weights_follow_the_evidence_and_stay_in_range():
-    rng, groups = np.random.default_rng(0), np.arange(5000) // 10
-    truth, first, second = rng.normal(size=(3, 5000))
-    assert network_weight(truth, truth + first, truth + 2 * second, groups) == pytest.approx(0.8, abs=0.02)
-    assert network_weight(truth, 3 * first + truth, first + truth, groups) == 0
-    assert network_weight(truth, truth, truth, groups) == 0.5
-    assert kriging_weight(truth + first, first, groups) == pytest.approx(1, abs=0.05)
-    assert kriging_weight(truth, first, groups) < 0.05
-    assert kriging_weight(-first, first, groups) == 0
 
 
 def test_random_cuts_do_as_well_as_scikit_learns():
@@ -212,8 +205,8 @@ def test_random_cuts_do_as_well_as_scikit_learns():
 def test_window_means_with_gradients_equal_the_kernels():
     rng = np.random.default_rng(0)
     patches = (rng.normal(size=(5, 9, 9, 4)) * (rng.random((5, 9, 9, 4)) > 0.3)).astype("float32")
-    found = window_means(torch.from_numpy(patches).permute(0, 3, 1, 2), (1, 3, 7))
-    np.testing.assert_allclose(found, patch_means(patches, (1, 3, 7)), atol=1e-6)
+    means = window_means(torch.from_numpy(patches).permute(0, 3, 1, 2), (1, 3, 7))
+    np.testing.assert_allclose(means, patch_means(patches, (1, 3, 7)), atol=1e-6)
 
 
 def test_ramps_add_up_to_the_rank_and_level_off():

@@ -1,7 +1,7 @@
 """A smooth surface through residuals, by simple kriging of their means in grid squares.
 
-The covariance is 1 / √(1 + d²/range²), which falls fast nearby and slowly far off, so that no one scale
-must be found. It is valid on the sphere's chords too, and costs no exponential for each mapped cell.
+The covariance is 1 / √(1 + d²/range²). It falls fast nearby and slowly far off, so no single scale has to be
+estimated. It is valid on the sphere's chords too, and it costs no exponential for each mapped cell.
 """
 
 from typing import NamedTuple
@@ -11,14 +11,29 @@ import numpy as np
 from xsoilcnn._core.compute import summing_kernel
 from xsoilcnn._core.groups import number_groups
 
+# Every mapped cell sums over all knots, so this bounds the time to map.
 MAX_KNOTS = 400
-RANGE = 0.1  # as a share of the knots' spread
+# The range of the covariance, as a share of the knots' spread.
+RANGE = 0.1
 # Variances, in sills: that of one residual, and what the residuals of one square have in common.
-NUGGET, SHARED_NUGGET = 2.0, 0.2
+NUGGET = 2.0
+SHARED_NUGGET = 0.2
 
 
 class Surface(NamedTuple):
-    """`knots` are (axis, knot), in ranges from `origin`; `scale` is one over the range."""
+    """A kriged surface, as a weighted sum of covariances with its knots.
+
+    Attributes
+    ----------
+    origin : ndarray of shape (3,)
+        The mean of the training places.
+    scale : ndarray of shape (1,)
+        One over the range.
+    knots : ndarray of shape (3, n_knots)
+        The mean place in each occupied square, in ranges from `origin`.
+    weights : ndarray of shape (n_knots,)
+        The factor of each knot's covariance.
+    """
 
     origin: np.ndarray
     scale: np.ndarray
@@ -26,51 +41,79 @@ class Surface(NamedTuple):
     weights: np.ndarray
 
     @classmethod
-    def through(cls, places: np.ndarray, residuals: np.ndarray) -> "Surface":
-        """Fit `residuals` at (row, 3) `places`."""
-        square = _squares(places)
-        counts = np.bincount(square)
-        knots, origin = np.array([np.bincount(square, axis) / counts for axis in places.T]), places.mean(axis=0)
-        scale = 1 / (RANGE * np.sqrt(knots.var(axis=1).sum()) or 1.0)
+    def from_residuals(cls, places: np.ndarray, residuals: np.ndarray) -> "Surface":
+        """Fit a surface to `residuals` at `places` of shape (n_samples, 3)."""
+        square_of_row = _assign_squares(places)
+        counts = np.bincount(square_of_row)
+        knots = np.array([np.bincount(square_of_row, axis) / counts for axis in places.T])
+        mean_residuals = np.bincount(square_of_row, residuals) / counts
+
+        origin = places.mean(axis=0)
+        covariance_range = RANGE * np.sqrt(knots.var(axis=1).sum())
+        scale = 1 / covariance_range if covariance_range else 1.0
         knots = (knots - origin[:, None]) * scale
-        covariance = 1 / np.sqrt(1 + np.square(knots[:, :, None] - knots[:, None]).sum(axis=0))
+
+        squared_distances = np.square(knots[:, :, None] - knots[:, None]).sum(axis=0)
+        covariance = 1 / np.sqrt(1 + squared_distances)
         covariance += np.diag(NUGGET / counts + SHARED_NUGGET)
-        weights = _solve(covariance, np.bincount(square, residuals) / counts)
+        weights = _solve_in_place(covariance, mean_residuals)
         return cls(origin, np.array([scale]), knots.astype(np.float32), weights.astype(np.float32))
 
+    def scaled(self, factor: float) -> "Surface":
+        """Return this surface multiplied by `factor`."""
+        return self._replace(weights=self.weights * np.float32(factor))
+
     def check(self) -> None:
-        """The kernel does not check its indices, and these arrays may come from a file."""
+        """Refuse arrays that do not fit together. They may come from a file, and the kernel checks no index."""
         if self.knots.shape != (3, *self.weights.shape) or self.weights.ndim != 1:
             raise ValueError("The kriged surface's arrays do not fit together. Save the model again.")
 
     def at(self, places: np.ndarray) -> np.ndarray:
-        return _sum_over_knots(((places - self.origin) * self.scale).astype(np.float32), self.knots, self.weights)
+        """Return the surface's values at `places` of shape (n_samples, 3)."""
+        in_ranges = ((places - self.origin) * self.scale).astype(np.float32)
+        return _sum_over_knots(in_ranges, self.knots, self.weights)
 
 
-def _squares(places: np.ndarray) -> np.ndarray:
-    """Number the squares of the finest grid that leaves at most `MAX_KNOTS` of them occupied."""
+def _assign_squares(places: np.ndarray) -> np.ndarray:
+    """Number each place's square, in about the finest grid that leaves at most `MAX_KNOTS` squares occupied."""
     offsets = places - places.min(axis=0)
-    fine, coarse = -12.0, 1.0
+    extent = offsets.max() or 1
+
+    def squares(exponent: float) -> np.ndarray:
+        side = extent * 2**exponent
+        return number_groups(*np.floor(offsets / side).T)
+
+    # Bisect the exponent.
+    too_fine = -12.0
+    coarse_enough = 1.0
     for _ in range(7):
-        middle = (fine + coarse) / 2
-        too_many = number_groups(*np.floor(offsets / ((offsets.max() or 1) * 2**middle)).T).max() >= MAX_KNOTS
-        fine, coarse = (middle, coarse) if too_many else (fine, middle)
-    return number_groups(*np.floor(offsets / ((offsets.max() or 1) * 2**coarse)).T)
+        middle = (too_fine + coarse_enough) / 2
+        if squares(middle).max() >= MAX_KNOTS:
+            too_fine = middle
+        else:
+            coarse_enough = middle
+    return squares(coarse_enough)
 
 
 @summing_kernel
-def _solve(matrix: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """By Cholesky's method, in place. LAPACK would start threads, and its result would depend on their number."""
+def _solve_in_place(matrix: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Solve a positive definite system by Cholesky's method, overwriting both arguments.
+
+    LAPACK would start threads, and its result would depend on their number.
+    """
+    # Factorise row by row, and substitute forwards on the way.
     for i in range(len(values)):
         row = matrix[i]
         for j in range(i + 1):
-            other, rest = matrix[j], row[j]
+            earlier_row = matrix[j]
+            remainder = row[j]
             for k in range(j):
-                rest -= row[k] * other[k]
-            row[j] = rest / other[j] if j < i else np.sqrt(rest)
+                remainder -= row[k] * earlier_row[k]
+            row[j] = remainder / earlier_row[j] if j < i else np.sqrt(remainder)
         for k in range(i):
             values[i] -= row[k] * values[k]
         values[i] /= row[i]
+    # Substitute backwards.
     for i in range(len(values) - 1, -1, -1):
         values[i] /= matrix[i, i]
         for k in range(i):
@@ -80,11 +123,20 @@ def _solve(matrix: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 @summing_kernel
 def _sum_over_knots(places: np.ndarray, knots: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    surface, xs, ys, zs = np.empty(len(places), np.float32), knots[0], knots[1], knots[2]
+    """Return the weighted sum of each place's covariances with the knots."""
+    surface = np.empty(len(places), np.float32)
+    knot_x = knots[0]
+    knot_y = knots[1]
+    knot_z = knots[2]
     for i in range(len(places)):
-        x, y, z, total = places[i, 0], places[i, 1], places[i, 2], np.float32(0)
+        x = places[i, 0]
+        y = places[i, 1]
+        z = places[i, 2]
+        total = np.float32(0)
         for k in range(len(weights)):
-            dx, dy, dz = x - xs[k], y - ys[k], z - zs[k]
+            dx = x - knot_x[k]
+            dy = y - knot_y[k]
+            dz = z - knot_z[k]
             total += weights[k] / np.sqrt(np.float32(1) + dx * dx + dy * dy + dz * dz)
         surface[i] = total
     return surface

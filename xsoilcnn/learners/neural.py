@@ -7,7 +7,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from xsoilcnn._core.checks import as_float, as_integer, require_choice
-from xsoilcnn._core.groups import deal_groups
+from xsoilcnn._core.groups import split_groups_evenly
 from xsoilcnn.learners.protocol import Learner
 
 Loss = Literal["smooth_l1", "mse", "mae"]
@@ -158,7 +158,7 @@ def stopping_rows(groups: np.ndarray, seed: int) -> np.ndarray:
     The parts are the same for every seed, and consecutive seeds take them in turn, so an ensemble learns from all rows.
     """
     n_parts = min(STOPPING_PARTS, len(np.unique(groups)))
-    return deal_groups(groups, n_parts, np.random.default_rng(0)) == seed % n_parts
+    return split_groups_evenly(groups, n_parts, np.random.default_rng(0)) == seed % n_parts
 
 
 def usable_batch_sizes(options: list[int], n_train: int) -> list[int]:

@@ -300,7 +300,7 @@ class Learner(ABC):
 
     @property
     def is_random(self) -> bool:
-        """Whether seeds give different members. If not, only one is trained."""
+        """Whether seeds give different members. If not, only one is trained, except in a stack."""
         return True
 
     @property

@@ -1,4 +1,4 @@
-"""What each part of a combined model earned: its members and its simpler rivals, on the same folds."""
+"""What each part of a combined model contributes: its members and its simpler rivals, scored on the same folds."""
 
 from dataclasses import replace
 
@@ -10,54 +10,91 @@ from xsoilcnn._core.workers import Workers
 from xsoilcnn.ensemble.fitted_model import FittedModel
 from xsoilcnn.evaluation.bootstrap import rmse_differences
 from xsoilcnn.folds.base import automatic_block_size, blocks_of
+from xsoilcnn.learners.protocol import WHOLE_MODEL
 from xsoilcnn.training.data import TrainingData
 from xsoilcnn.training.folder import run_resumably
 from xsoilcnn.training.results import SearchResult
-from xsoilcnn.training.tasks import FitTask, raise_first_failure
+from xsoilcnn.training.tasks import FitResult, FitTask, raise_first_failure
 
-PREFIX, WHOLE = "by_", "stack"
-FOLDS_FOR_BLOCKS = 5
+# The out-of-fold predictions of a part or a rival are in a column of this prefix and its name.
+COLUMN_PREFIX = "by_"
+# The bootstrap resamples blocks of the size that a spatial cross-validation with this many folds would take.
+FOLDS_FOR_BLOCK_SIZE = 5
+
+# For each fold, the results of its seeds.
+ResultsByFold = list[list[FitResult]]
 
 
 def with_contributions(
-    rows: pd.DataFrame, run: SearchResult, config: str, workers: Workers[TrainingData]
+    rows: pd.DataFrame, search: SearchResult, config: str, workers: Workers[TrainingData]
 ) -> pd.DataFrame:
-    """`config`'s out-of-fold `rows`, with a column for each rival and each part, and the blocks to resample."""
-    by_fold, columns = run.by_fold(config), {}
-    for name, rival in run.grid[config].rivals().items():
-        settled = rival.adapted(run.grid[config].used_windows)
-        units = {n: (FitTask(settled, *fold, run.seeds[0]), f"fold{n}") for n, fold in enumerate(run.plan.folds)}
-        outcomes = list(run_resumably(workers, units, run.folder, f"Training the {name}").values())
-        raise_first_failure(outcomes, f"for the {name}")
-        columns[name] = [[outcome] for outcome in outcomes]
-    for name in sorted(by_fold[0][0].parts):
-        columns[name] = [[replace(outcome, predicted=outcome.parts[name]) for outcome in own] for own in by_fold]
-    if not columns:
+    """Add to the out-of-fold `rows` of `config` a column for each rival and part, and the blocks to resample."""
+    results = _train_rivals(search, config, workers) | _results_of_parts(search, config)
+    if not results:
         return rows
-    sites = run.plan.sites.across_dates()
-    blocks = blocks_of(sites, automatic_block_size(sites, FOLDS_FOR_BLOCKS))
-    tables = {PREFIX + name: run.table_of(outcomes, block=blocks) for name, outcomes in columns.items()}
-    predicted = {name: table.predicted.to_numpy() for name, table in tables.items()}
-    return rows.assign(block=next(iter(tables.values())).block.to_numpy(), **predicted)
+    sites = search.plan.sites.across_dates()
+    blocks = blocks_of(sites, automatic_block_size(sites, FOLDS_FOR_BLOCK_SIZE))
+    columns = {}
+    for name, by_fold in results.items():
+        table = search.table_of(by_fold, block=blocks)
+        columns["block"] = table.block.to_numpy()
+        columns[COLUMN_PREFIX + name] = table.predicted.to_numpy()
+    return rows.assign(**columns)
 
 
-def names_of(ensemble: FittedModel) -> list[str]:
-    """The models that can be compared, rivals first; none unless the model combines others."""
-    others = [name.removeprefix(PREFIX) for name in ensemble.primary_cv.rows if name.startswith(PREFIX)]
-    return [*others, WHOLE] if others else []
+def _train_rivals(search: SearchResult, config: str, workers: Workers[TrainingData]) -> dict[str, ResultsByFold]:
+    """Train one seed of each of the configuration's rivals on every fold."""
+    learner = search.grid[config]
+    by_name = {}
+    for name, rival in learner.rivals().items():
+        adapted = rival.adapted(learner.used_windows)
+        tasks = {
+            fold: (FitTask(adapted, train, validation, search.seeds[0]), f"fold{fold}")
+            for fold, (train, validation) in enumerate(search.plan.folds)
+        }
+        results = list(run_resumably(workers, tasks, search.folder, f"Training the {name}").values())
+        raise_first_failure(results, f"for the {name}")
+        by_name[name] = [[result] for result in results]
+    return by_name
 
 
-def contributions(ensemble: FittedModel, against: str | None = None) -> pd.DataFrame:
-    if not (names := names_of(ensemble)):
+def _results_of_parts(search: SearchResult, config: str) -> dict[str, ResultsByFold]:
+    """Return the configuration's results once for each of its parts, with that part's predictions."""
+    by_fold = search.by_fold(config)
+    names = search.grid[config].part_names or sorted(by_fold[0][0].parts)
+    by_name = {}
+    for name in names:
+        by_name[name] = [[replace(result, predicted=result.parts[name]) for result in results] for results in by_fold]
+    return by_name
+
+
+def compared_models(fitted: FittedModel) -> list[str]:
+    """Return the names of the model's rivals, its parts and itself; or none, if it has no rivals or parts."""
+    columns = fitted.primary_cv.rows.columns
+    others = [column.removeprefix(COLUMN_PREFIX) for column in columns if column.startswith(COLUMN_PREFIX)]
+    return [*others, WHOLE_MODEL] if others else []
+
+
+def contributions(fitted: FittedModel, against: str | None = None) -> pd.DataFrame:
+    """Return each compared model's RMSE on the modelled scale, and its difference from that of the model `against`.
+
+    The table is indexed by target and model. By default, the differences are from the first rival.
+    """
+    names = compared_models(fitted)
+    if not names:
         raise ValueError(
-            f"A model of the family {ensemble.final.learner.family!r} has no members to compare. Fit model='auto', "
+            f"A model of the family {fitted.final.learner.family!r} has no members to compare. Fit model='auto', "
             "or train several families on one plan and use run.compare."
         )
-    require_known([] if against is None else [against], names, "model")
+    if against is None:
+        against = names[0]
+    require_known([against], names, "model")
+    columns = [COLUMN_PREFIX + name for name in names[:-1]] + ["predicted"]
     tables = {}
-    for target, rows in ensemble.primary_cv.rows.groupby("target", sort=False):
-        columns = [*(PREFIX + name for name in names[:-1]), "predicted", "observed"]
-        values = ensemble.transform[str(target)].forward(rows[columns].to_numpy(np.float64))
-        errors = pd.DataFrame(values[:, :-1] - values[:, -1:], columns=names)
-        tables[target] = rmse_differences(errors, against or names[0], rows.block.to_numpy())
+    for target, rows in fitted.primary_cv.rows.groupby("target", sort=False):
+        transform = fitted.target_set[str(target)]
+        predicted = transform.forward(rows[columns].to_numpy(np.float64))
+        observed = transform.forward(rows[["observed"]].to_numpy(np.float64))
+        errors = pd.DataFrame(predicted - observed, columns=names)
+        tables[target] = rmse_differences(errors, against, rows.block.to_numpy())
     return pd.concat(tables, names=["target", "model"])
