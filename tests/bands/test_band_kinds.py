@@ -69,3 +69,13 @@ def test_members_travel_only_for_a_band_that_needs_them(model, names, is_sent):
     fitted = fitted_model_of(model)
     largest_array = max(fitted.final.members[0].arrays.values(), key=np.size)
     assert (largest_array.tobytes() in pickle.dumps(model_bands(fitted, names))) == is_sent
+
+
+@pytest.mark.parametrize(
+    ("names", "is_sent"),
+    [(["ensemble_median", "smeared_mean", "pi90_cv_constant_upper", "valid_mask"], False), (["pi90_upper"], True)],
+)
+def test_reference_rows_travel_only_for_a_band_that_needs_them(model, names, is_sent):
+    fitted = fitted_model_of(model)
+    reference = fitted.primary_cv.dissimilarity.reference
+    assert (reference.tobytes(order="A") in pickle.dumps(model_bands(fitted, names))) == is_sent

@@ -204,7 +204,10 @@ def aoa(
             "Make it from the model or Applicability that you map."
         )
     wanted = BandSet(
-        tuple(predictor_band(core, name) for name in dict.fromkeys(names)), core, hardware=Hardware.of(device)
+        tuple(predictor_band(core, name) for name in dict.fromkeys(names)),
+        core.encoding,
+        core,
+        hardware=Hardware.of(device),
     )
     fitted = None if isinstance(model, Applicability) else fitted_model_of(model)
     request = Request.of(cube, wanted, extent, tile_size, recipe=fitted.recipe if fitted else None)

@@ -13,6 +13,7 @@ from xsoilcnn._core.compute import CPU, Hardware
 from xsoilcnn.applicability.assessment import Assessment
 from xsoilcnn.applicability.dissimilarity import Dissimilarity
 from xsoilcnn.bands.distribution import DISTRIBUTIONS, Distribution, Predict
+from xsoilcnn.cube.encoding import Encoding
 from xsoilcnn.ensemble.fitted_model import SeedEnsemble
 from xsoilcnn.geo.extent import Area
 from xsoilcnn.targets.kinds import TargetSet
@@ -63,17 +64,19 @@ def any_needs(bands: Sequence[Band], need: Needs) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class BandSet:
-    """The requested bands, with what they are computed from. It is the one object that travels to each worker.
+    """The requested bands, with what they need and nothing else. It is the one object that travels to each worker.
 
     Attributes
     ----------
     bands
         The bands, in the order of their planes.
+    encoding
+        The predictors that are read, and their channels.
     dissimilarity
-        The training rows that cells are compared with.
+        The training rows that cells are compared with, or None if no band needs them.
     final
         The final ensemble, without its members unless a band needs them. It is None if only the AOA is mapped.
-    transform
+    target_set
         The model's targets.
     axes
         The size of each dimension that the targets span.
@@ -86,9 +89,10 @@ class BandSet:
     """
 
     bands: tuple[Band, ...]
-    dissimilarity: Dissimilarity
+    encoding: Encoding
+    dissimilarity: Dissimilarity | None
     final: SeedEnsemble | None = None
-    transform: TargetSet = field(default_factory=TargetSet)
+    target_set: TargetSet = field(default_factory=TargetSet)
     axes: dict[str, int] = field(default_factory=dict)
     area: Area | None = None
     hardware: Hardware = CPU
@@ -148,8 +152,9 @@ class BandSet:
 
     def _distribution(self, predict: Predict, centres: Callable[[], np.ndarray]) -> Distribution:
         def assess() -> Assessment:
+            assert self.dissimilarity is not None, "A band must declare Needs.REFERENCE_ROWS to use the DI."
             with_density = any_needs(self.bands, Needs.DENSITY)
             return Assessment(self.dissimilarity, centres(), with_density, self.hardware.device)
 
-        distribution_class = DISTRIBUTIONS[self.transform.distribution] if self.transform.targets else Distribution
-        return distribution_class(self.transform, self.final, predict, assess)
+        distribution_class = DISTRIBUTIONS[self.target_set.distribution] if self.target_set.targets else Distribution
+        return distribution_class(self.target_set, self.final, predict, assess)

@@ -40,9 +40,11 @@ def model_bands(
         raise ValueError("bands is empty. Name at least one, such as 'ensemble_median'.")
     # Even without its members, the ensemble tells the window and the encoding.
     final = fitted.final if any_needs(bands, Needs.MEMBERS) else replace(fitted.final, members=())
+    dissimilarity = fitted.primary_cv.dissimilarity
     return BandSet(
         tuple(bands),
-        fitted.primary_cv.dissimilarity,
+        dissimilarity.encoding,
+        dissimilarity if any_needs(bands, Needs.REFERENCE_ROWS) else None,
         final,
         fitted.target_set,
         target_axes(fitted.recipe),

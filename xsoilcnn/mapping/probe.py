@@ -33,7 +33,7 @@ class Probe:
 
     `channels` are their encoded centres, and `gaps` their counts of missing values. `expected` is (profile, target)
     on the modelled scale, and `scale` the targets' spread there. `is_context` marks the channels of derived layers
-    whose inputs are all compared themselves.
+    whose inputs are all compared themselves. `channel_sd` is each channel's spread in training.
     """
 
     cells: np.ndarray
@@ -44,6 +44,7 @@ class Probe:
     expected: np.ndarray
     scale: np.ndarray
     is_context: np.ndarray
+    channel_sd: np.ndarray
 
     def __call__(self, bands: BandSet, patches: np.ndarray) -> BandSet:
         """Hand on `bands`, unless a third of the (profile, predictor, y, x) `patches` differ from training."""
@@ -52,7 +53,7 @@ class Probe:
         centres = centre_cells(patches)
         present = ~find_missing(centres, encoding.predictors)[:, [channel.predictor for channel in encoding.channels]]
         shifts = np.abs(encoding.encode_table(centres) - self.channels)
-        moved = present & (shifts > PREDICTOR_TOLERANCE * bands.dissimilarity.reference.std(axis=0))
+        moved = present & (shifts > PREDICTOR_TOLERANCE * self.channel_sd)
         # Cutting or masking a cube rightly changes a derived layer nearby, while its inputs stay the same.
         other_context = moved & self.is_context
         moved &= ~self.is_context
@@ -72,7 +73,7 @@ class Probe:
         for profile in np.flatnonzero(comparable & ~failing) if bands.needs_members else ():
             only_median = replace(bands, bands=(self.median,), area=None, hardware=Hardware(bands.hardware.device))
             mapped = predict_tile(patches[profile], self.transforms[profile], bands=only_median, edge="fill")[:, 0, 0]
-            error = np.abs(bands.transform.forward(mapped) - self.expected[profile])
+            error = np.abs(bands.target_set.encode(mapped) - self.expected[profile])
             failing[profile] = not (error <= PREDICTION_TOLERANCE * self.scale).all()
         if not failing.any():
             return bands
@@ -128,6 +129,7 @@ def plan_probe(ensemble: FittedModel, layers: Layers, span: GridSlice) -> Probe 
         expected[chosen],
         np.array([np.nanstd(ensemble.transform[t].forward(own)) for t, own in enumerate(observed.T)]),
         _context_channels(ensemble),
+        ensemble.primary_cv.dissimilarity.reference.std(axis=0),
     )
 
 

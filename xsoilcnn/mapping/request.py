@@ -46,8 +46,10 @@ class Request:
         recipe = recipe or (ensemble.recipe if ensemble else None)
         edge = edge or (ensemble.recipe.edge if ensemble else "fill")
         require_choice("edge", edge, EDGES)
-        layers, predictors = Layers(cube), bands.dissimilarity.encoding.predictors
-        layers = layers.as_predictors(predictors, bands.dissimilarity.training_values)
+        layers, predictors = Layers(cube), bands.encoding.predictors
+        dissimilarity = ensemble.primary_cv.dissimilarity if ensemble else bands.dissimilarity
+        assert dissimilarity is not None
+        layers = layers.as_predictors(predictors, dissimilarity.training_values)
         if recipe:
             layers = layers.with_derived(recipe.derived, recipe.derived_inputs)
         require_predictors(predictors, layers.available, "The cube lacks")
@@ -67,12 +69,12 @@ class Request:
 
     @property
     def names(self) -> list[str]:
-        return [predictor.name for predictor in self.bands.dissimilarity.encoding.predictors]
+        return [predictor.name for predictor in self.bands.encoding.predictors]
 
     @property
     def depth(self) -> int:
         """Values per cell, raw or encoded."""
-        return max(len(self.names), len(self.bands.dissimilarity.encoding.channels))
+        return max(len(self.names), len(self.bands.encoding.channels))
 
     @property
     def halo(self) -> int:

@@ -10,7 +10,7 @@ import xarray as xr
 from xsoilcnn._core.formats import digest
 from xsoilcnn._core.storage import Location
 from xsoilcnn._core.workers import Workers
-from xsoilcnn.applicability.dissimilarity import Dissimilarity
+from xsoilcnn.bands.band_set import BandSet
 from xsoilcnn.bands.catalogue import describe
 from xsoilcnn.cube import stores
 from xsoilcnn.cube.blocks import read_block
@@ -37,7 +37,7 @@ def _fill_store(
     layers, names, bands = request.layers, request.names, request.bands
     record: dict[str, Any] = {
         "kind": "map",
-        "model": full_digest(ensemble) if ensemble else _applicability_digest(bands.dissimilarity),
+        "model": full_digest(ensemble) if ensemble else _applicability_digest(bands),
         "grid": layers.frame.description,
         "time axis": layers.time_labels(names),
         "extent": [request.span, bands.area and hashlib.sha256(bands.area.polygons.wkb).hexdigest()],
@@ -94,7 +94,9 @@ def _read_window(cell: list[int], window: int, filling: TileJob) -> np.ndarray:
     return read_block(filling.layers, filling.names, cell[0], GridSlice(cell[1], cell[2], 1, 1).grown(window // 2))
 
 
-def _applicability_digest(core: Dissimilarity) -> str:
+def _applicability_digest(bands: BandSet) -> str:
+    core = bands.dissimilarity
+    assert core is not None
     encoding = core.encoding
     channels = [(encoding.predictors[c.predictor].name, c.code, c.mean, c.scale) for c in encoding.channels]
     return digest(channels, core.reference, core.weights, core.train_di)

@@ -30,7 +30,7 @@ def predict_tile(block: np.ndarray, transform: Affine, *, bands: BandSet, edge: 
     reuse_freed_memory()
     halo = halo_for(bands, edge)
     inside = np.s_[..., halo : block.shape[1] - halo, halo : block.shape[2] - halo]
-    complete = find_complete(block[None], bands.dissimilarity.encoding.predictors)[0]
+    complete = find_complete(block[None], bands.encoding.predictors)[0]
     valid = complete[inside]
     if edge == "strict":
         for axis in (0, 1):
