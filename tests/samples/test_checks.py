@@ -40,7 +40,8 @@ def test_a_table_that_reaches_beyond_the_rasters(cube, points, caplog):
 
 
 def test_the_gappy_layer_is_named(cube, points, caplog):
-    cube.ndvi[:10], cube.elevation[:3] = np.nan, np.nan
+    cube.ndvi[:10] = np.nan
+    cube.elevation[:3] = np.nan
     assert "'missing predictor' (most often 'ndvi')" in repr(quick_fit(cube, points, model=Ridge()))
     assert "(most often 'ndvi')" in caplog.text
 

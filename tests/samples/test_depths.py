@@ -16,12 +16,15 @@ from sklearn.linear_model import Ridge
 import xsoilcnn as xs
 from tests.helpers import TINY, UTM, assert_same_map, make_cube, make_points, on_grid, quick_fit
 from xsoilcnn.bands.band_set import BandSet
-from xsoilcnn.targets.transforms import Transforms, to_centred, to_log_ratios
+from xsoilcnn.targets.compositions import to_centred, to_log_ratios
+from xsoilcnn.targets.kinds import TargetSet
 from xsoilcnn.uncertainty.smearing import PartSmearing
 from xsoilcnn.uncertainty.statistics import target_statistics
 
-TEXTURE, LAYERS = ["sand", "silt", "clay"], [(0, 5), (5, 15), (15, 30)]
-SOIL, DEPTHS = ["soc", *TEXTURE, "ph"], ["0-5cm", "5-15cm", "15-30cm"]
+TEXTURE = ["sand", "silt", "clay"]
+LAYERS = [(0, 5), (5, 15), (15, 30)]
+SOIL = ["soc", *TEXTURE, "ph"]
+DEPTHS = ["0-5cm", "5-15cm", "15-30cm"]
 OPTIONS = {"transform": {"soc": "log"}, "units": {"soc": "g/kg", "ph": "1"}, "profile": "id"}
 CUBE = make_cube()
 SMALL_STACK = xs.Stack(inner_folds=2).changed({"cnn__max_epochs": 1, "forest__n_estimators": 3})
@@ -33,7 +36,8 @@ def from_centred(coordinates):
 
 def make_layers(n=150, seed=0):
     """Carbon falls to a third in each layer, clay follows NDVI, and a third of the profiles are shallow."""
-    rng, sites = np.random.default_rng(seed), make_points(CUBE, n, seed)
+    rng = np.random.default_rng(seed)
+    sites = make_points(CUBE, n, seed)
     ndvi = CUBE.ndvi.sel(x=xr.DataArray(sites.geometry.x), y=xr.DataArray(sites.geometry.y)).values
     tables = []
     for level, (top, bottom) in enumerate(LAYERS):
@@ -158,27 +162,30 @@ def test_bad_declarations(options, message):
 @given(st.integers(1, 3), st.integers(1, 5), st.integers(0, 2**16))
 def test_scales_lead_back_and_members_parts_sum_to_100(depths, members, seed):
     scales = tuple(np.repeat(np.array(["logit", "log", "logit", None, "logit"], object), depths))
-    transform = Transforms(tuple(map(str, range(len(scales)))), scales, depths)
+    transform = TargetSet(tuple(map(str, range(len(scales)))), scales, depths)
     modelled = np.random.default_rng(seed).normal(size=(members, 7, len(scales))).astype("float32")
     native = np.where(np.equal(scales, "log"), np.exp(modelled), modelled).astype(float)
     for parts in transform.compositions:
         native[..., parts] = from_centred(modelled[..., parts])
     statistics = target_statistics(modelled, transform, [(-np.inf, np.inf)] * len(scales))
-    np.testing.assert_allclose(np.transpose([own["mean"] for own in statistics]), native.mean(axis=0), 1e-5, 1e-6)
+    np.testing.assert_allclose(
+        np.transpose([by_name["mean"] for by_name in statistics]), native.mean(axis=0), 1e-5, 1e-6
+    )
     for depth in range(depths):
         parts = [depth, 2 * depths + depth, 4 * depths + depth]
         assert parts == transform.compositions[depth]
         np.testing.assert_allclose(sum(statistics[t]["median"] for t in parts), 100)
         lengths = [
-            np.linalg.norm(own, axis=-1)
-            for own in (transform.forward(native)[..., parts], to_log_ratios(native[..., parts]))
+            np.linalg.norm(ratios, axis=-1)
+            for ratios in (transform.encode(native)[..., parts], to_log_ratios(native[..., parts]))
         ]
         np.testing.assert_allclose(*lengths)
 
 
 def test_a_compositions_mean_is_the_mean_over_all_its_residuals():
     rng = np.random.default_rng(0)
-    errors, medians = rng.normal(0, [0.5, 0.3, 0.9], (2000, 3)), rng.dirichlet([3, 3, 2], 700) * 100
+    errors = rng.normal(0, [0.5, 0.3, 0.9], (2000, 3))
+    medians = rng.dirichlet([3, 3, 2], 700) * 100
     smearing = PartSmearing.fit(from_centred(errors), np.ones_like(errors))
     means = np.column_stack([smearing.mean(part, *medians.T) for part in range(3)])
     expected = from_centred(to_centred(medians[-50:, None]) + errors).mean(axis=1)
@@ -205,7 +212,7 @@ def test_the_parts_intervals_cover_new_profiles(fitted):
     samples = CUBE.dsm.prepare(make_layers(600, seed=5), SOIL, windows=9, **OPTIONS)
     predicted = fitted[0].predict(samples).sel(target=TEXTURE)
     observed = np.array([[samples[f"{name}_{depth}"] for depth in DEPTHS] for name in TEXTURE])
-    rows = (np.ravel(own) for own in (observed, predicted.pi90_lower, predicted.pi90_upper))
+    rows = (np.ravel(values) for values in (observed, predicted.pi90_lower, predicted.pi90_upper))
     assert 0.86 < xs.coverage(*rows).coverage.item() < 0.95
 
 
@@ -237,7 +244,8 @@ def test_every_family_maps_depths_and_parts_that_sum_to_100(learner):
 def test_a_saved_model_a_store_and_cogs_hold_the_same_map(fitted, tmp_path):
     model, maps = fitted
     model.save(tmp_path / "model")
-    loaded, bands = xs.load_model(tmp_path / "model"), ["smeared_mean", "aoa"]
+    loaded = xs.load_model(tmp_path / "model")
+    bands = ["smeared_mean", "aoa"]
     stored = CUBE.dsm.predict(loaded, bands=bands, store=tmp_path / "map.zarr", tile_size=20)
     xr.testing.assert_allclose(stored.compute(), maps[bands])
     names = {Path(path).stem for path in stored.dsm.to_cog(tmp_path)}
@@ -249,7 +257,8 @@ def test_a_saved_model_a_store_and_cogs_hold_the_same_map(fitted, tmp_path):
 
 
 def test_exporting_a_lazy_map_runs_the_model_once_for_all_files(fitted, tmp_path, monkeypatch):
-    compute, tiles = BandSet.compute, []
+    compute = BandSet.compute
+    tiles = []
     monkeypatch.setattr(BandSet, "compute", lambda *args, **kwargs: tiles.append(1) or compute(*args, **kwargs))
     maps = CUBE.dsm.predict(fitted[0], bands=["ensemble_median", "di"], probe=False)
     assert (len(maps.sel(target=["soc", "ph"]).dsm.to_cog(tmp_path)), len(tiles)) == (7, 1)
@@ -265,7 +274,8 @@ def test_more_files_than_a_process_may_hold_open(tmp_path, monkeypatch):
     resource = pytest.importorskip("resource")
     monkeypatch.setattr("xsoilcnn.mapping.export.VALUES_AT_ONCE", 1)
     monkeypatch.setattr("xsoilcnn.mapping.export.MAX_OPEN", 2)
-    values, limits = np.arange(1200.0).reshape(2, 600), resource.getrlimit(resource.RLIMIT_NOFILE)
+    values = np.arange(1200.0).reshape(2, 600)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     values[:, :512] = np.nan
     maps = on_grid({f"band{i}": values[:, :: (-1) ** i] + i for i in range(30)})
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(list(Path("/dev/fd").iterdir())) + 20, limits[1]))

@@ -36,7 +36,8 @@ def test_patches_read_only_the_chunks_that_they_touch(monkeypatch, tmp_path, whe
     monkeypatch.setattr(patches, "VALUES_PER_CHUNK", 100)
     if readings == 2:
         monkeypatch.setattr(prepare, "VALUES_IN_MEMORY", 0)
-    reads, cube = [], indexed_cube(128, 128)
+    reads = []
+    cube = indexed_cube(128, 128)
     cube.column[6, 6] = np.nan
     lazy = cube.row.chunk(32).data
     counted = lazy.map_blocks(lambda block: reads.append(block[0, 0]) or block, meta=lazy._meta)

@@ -107,10 +107,8 @@ def test_a_table_model_maps_with_constants_series_and_coordinates(cube):
 def test_space_time_folds_match_cast(shared, name, columns):
     table = pd.read_csv(shared / "reference/inputs/cookfarm_spacetime.csv")
     samples = xs.from_table(table, "VW", ["DEM", "cday"], crs="EPSG:26911")
-    plan, expected = (
-        xs.SpaceTimeCV(**columns, test_frac=0).plan(samples),
-        read_reference(shared, "spacetime_folds")[name],
-    )
+    plan = xs.SpaceTimeCV(**columns, test_frac=0).plan(samples)
+    expected = read_reference(shared, "spacetime_folds")[name]
     assert [train.tolist() for train, _ in plan.split()] == expected["train"]
     assert [held.tolist() for _, held in plan.split()] == expected["test"]
 

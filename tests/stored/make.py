@@ -29,7 +29,7 @@ BANDS = [*STATISTICS, "pi90_lower", "pi90_upper", "pi80_cv_level_di_upper", "pi8
 
 
 class FullDisk(LocalStore):
-    """It takes two tiles."""
+    """A store that runs out of space after two tiles."""
 
     async def set(self, key, value):
         if "progress/" in key and "/c/" in key and len(list(self.root.glob("*progress/*/c/*/*/*"))) >= 2:
@@ -38,12 +38,15 @@ class FullDisk(LocalStore):
 
 
 def inputs():
+    """Return the cube and the points that everything is made from."""
     cube, profiles = xs.example_landscape(16, 90)
     cube = cube[["elevation", "ndvi", "clay", "geology"]].compute()
     cube.ndvi[:8, :8] = np.nan
     # Its Zarr array needs another name.
     cube["silt|0_5cm"] = (60 - cube.clay).where(cube.elevation > 0) ** 0.5
-    x, y, soc = profiles.geometry.x, profiles.geometry.y, profiles.soc_stock
+    x = profiles.geometry.x
+    y = profiles.geometry.y
+    soc = profiles.soc_stock
     # A trend that no predictor holds gives the stack something to krige.
     soc = soc * np.exp(np.sin((x - x.min()) / np.ptp(x) * 5) + np.cos((y - y.min()) / np.ptp(y) * 5))
     clay = 10 + 30 * soc.rank(pct=True)
@@ -52,13 +55,16 @@ def inputs():
 
 
 def models(cube, points):
+    """Return fitted models by name, which between them use every part of the model format."""
+
     def fit(model, target="soc", table=points, **options):
         usual = {"resampling": xs.SpatialCV(k=2, test_frac=0), "n_seeds": 1, "seeds": 2, "transform": "log"}
         return cube.dsm.fit(table, target, model=model, windows=(3, 5), **PLACE, **usual | options)
 
     small = {f"cnn__{name}": value for name, value in SMALL.items()}
     layers = pd.concat([points.assign(top=0, bottom=5), points.assign(top=5, bottom=15, soc=points.soc / 2)])
-    reserve, parts = xs.RandomCV(k=2, test_frac=0.1, calibration_frac=0.2), ["clay_share", "silt", "sand"]
+    reserve = xs.RandomCV(k=2, test_frac=0.1, calibration_frac=0.2)
+    parts = ["clay_share", "silt", "sand"]
     return {
         "stack": fit(xs.Stack().changed(small | {"forest__n_estimators": 3, "max_channels": 5})),
         "cnn": fit(
@@ -75,6 +81,7 @@ def models(cube, points):
 
 
 def write(root):
+    """Write one folder for each archive under `root`, and return the folders by name."""
     folders = {name: root / name for name in ("inputs", "samples", "run", "models", "stores", "zones")}
     for folder in folders.values():
         folder.mkdir()

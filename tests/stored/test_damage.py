@@ -24,7 +24,7 @@ from tests.helpers import assert_same_map, make_cube, make_points
 from tests.stored.test_fixtures import STORED_VERSIONS, unpack
 from xsoilcnn._core.formats import digest, dump_record
 from xsoilcnn._core.storage import Location
-from xsoilcnn._core.zarr_chunks import WholeStore
+from xsoilcnn._core.zarr_chunks import CheckedStore
 from xsoilcnn.learners.foreign_estimators import dump_estimators, load_estimators
 
 DAMAGED = r"cut short or altered(.|\n)*Restore it"
@@ -147,7 +147,8 @@ def test_chunks_and_arrays(old, name, chunks, opener):
     ],
 )
 def test_repeating_the_call_repairs_a_map(old, part):
-    cube, model = xs.open_predictors(old / "inputs/cube.nc"), xs.load_model(old / "models/stack")
+    cube = xs.open_predictors(old / "inputs/cube.nc")
+    model = xs.load_model(old / "models/stack")
     store = old / "stores/map.zarr"
     expected = xs.open_map(store).compute()
     for spoil in (Path.unlink, lambda file: file.write_bytes(file.read_bytes()[:-3])):
@@ -166,7 +167,7 @@ def test_a_lost_chunk_is_noticed_however_zarr_reads(old):
     from zarr.core.buffer import default_buffer_prototype
 
     (old / "stores/map.zarr/aoa/c/0/1").unlink()
-    store = WholeStore(Location(old / "stores/map.zarr"), {"aoa": "xsoilcnn_progress/tiles/c/0/{}/{}"}, False)
+    store = CheckedStore(Location(old / "stores/map.zarr"), {"aoa": "xsoilcnn_progress/tiles/c/0/{}/{}"}, False)
     if not hasattr(zarr.storage.LocalStore, "get_sync"):
         pytest.skip("This release of Zarr reads only asynchronously")
     assert store.get_sync("aoa/c/0/0", prototype=default_buffer_prototype()) is None
@@ -225,8 +226,10 @@ def test_copies_by_xarray_open_as_predictors(old):
 def test_samples_that_xarray_stored(old):
     cube = make_cube()
     samples = cube.dsm.prepare(make_points(cube), "soc", windows=3)
-    samples.to_netcdf(file := old / "samples.nc")
-    content, values = file.read_bytes(), samples.soc.values.tobytes()
+    file = old / "samples.nc"
+    samples.to_netcdf(file)
+    content = file.read_bytes()
+    values = samples.soc.values.tobytes()
     file.write_bytes(content.replace(values, bytes(8) + values[8:]))
     with pytest.raises(RuntimeError, match="HDF error"):
         xr.load_dataset(file)
@@ -240,7 +243,8 @@ def test_samples_that_xarray_stored(old):
 
 
 def test_a_damaged_unit_is_trained_again(caplog, old):
-    scores, configs = resume(old).scores, json.loads((old / "run/run/run.json").read_text())["configs"]
+    scores = resume(old).scores
+    configs = json.loads((old / "run/run/run.json").read_text())["configs"]
     (name,) = (name for name, config in configs.items() if config["family"] == "rf")
     for count, _ in enumerate(spoiled(old / f"run/run/units/{name}-fold0-seed42.safetensors", delete=False), 1):
         np.testing.assert_allclose(resume(old).scores.rmse, scores.rmse, rtol=1e-5)
@@ -277,8 +281,8 @@ def test_the_wrong_kind_of_thing(old):
         xs.open_map: "stores/map.zarr",
         xs.open_samples: "samples/prepared.zarr",
     }
-    for opener, own in things.items():
-        for other in {*things.values(), "run/run", "inputs/cube.nc", "nothing"} - {own}:
+    for opener, right_path in things.items():
+        for other in {*things.values(), "run/run", "inputs/cube.nc", "nothing"} - {right_path}:
             with pytest.raises((FileNotFoundError, ValueError), match=r"No (model|zones|store|samples) |not a file of"):
                 opener(old / other)
 

@@ -90,7 +90,8 @@ def test_models(old, cube, family):
 @pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
 def test_maps_open_and_resume(old, cube):
     bands = ["ensemble_median", "pi90_upper", "aoa"]
-    expected, maps = xr.load_dataset(old / "models/stack.nc")[bands], xs.open_map(old / "stores/map.zarr")
+    expected = xr.load_dataset(old / "models/stack.nc")[bands]
+    maps = xs.open_map(old / "stores/map.zarr")
     assert_same_map(maps, expected, **CLOSE)
     assert maps.rio.crs == cube.rio.crs
     assert maps.dsm.smear(xs.load_model(old / "models/stack")).notnull().any()
@@ -110,7 +111,8 @@ def test_cubes_open_and_resume(old, cube):
 
 
 def test_zones(old, cube):
-    zones, expected = xs.load_zones(old / "zones/zones.zip"), xr.load_dataset(old / "zones/expected.nc")
+    zones = xs.load_zones(old / "zones/zones.zip")
+    expected = xr.load_dataset(old / "zones/expected.nc")
     bands = ["zone", "uncertainty", "posterior"]
     assert_same_map(cube.dsm.zones(zones)[bands], expected[bands], **CLOSE)
     assert_holds(zones.classification, old / "zones/classification.parquet")

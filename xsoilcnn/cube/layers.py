@@ -233,7 +233,8 @@ class Layers:
         predictors = {predictor.name: predictor for predictor in inputs}
         derivations = {}
         for layer in derived:
-            if lacking := [name for name in layer.inputs if name not in self._variables]:
+            lacking = [name for name in layer.inputs if name not in self._variables]
+            if lacking:
                 raise ValueError(
                     f"The cube lacks {join_names(lacking)}, from which the predictor {layer.name!r} is derived. "
                     f"Layers match by name, so add or rename them. Present are: {join_names(self.names)}."

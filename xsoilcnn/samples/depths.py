@@ -18,70 +18,75 @@ from xsoilcnn.tables.cells import row_name
 
 logger = logging.getLogger(__name__)
 
-Layer = tuple[float, float]
+# The top and bottom, in cm.
+DepthLayer = tuple[float, float]
+Layer = DepthLayer  # RENAMED
 DepthColumns = Literal["auto"] | tuple[str, str] | None
 
-DEPTH_COLUMNS = ("top", "bottom")
 # Up to this share of rows that break a set of layers are slips. More make it a table of horizons.
-STRAY_SHARE = 0.05
+MAX_STRAY_SHARE = 0.05
 
 
-def depth_label(layer: Layer) -> str:
-    return f"{layer[0]:g}-{layer[1]:g}cm"
+def depth_label(layer: DepthLayer) -> str:
+    """Return a layer's label, as in "0-5cm"."""
+    top, bottom = layer
+    return f"{top:g}-{bottom:g}cm"
 
 
-def target_names(properties: Sequence[str], layers: Sequence[Layer]) -> tuple[str, ...]:
-    """
+def target_names(properties: Sequence[str], layers: Sequence[DepthLayer]) -> tuple[str, ...]:
+    """Return the name of each property at each depth, or the properties themselves if there are no `layers`.
+
     >>> target_names(["soc", "ph"], [(0, 5), (5, 15)])
     ('soc_0-5cm', 'soc_5-15cm', 'ph_0-5cm', 'ph_5-15cm')
     """
-    return tuple(f"{name}_{depth_label(layer)}" for name, layer in product(properties, layers)) or tuple(properties)
+    if not layers:
+        return tuple(properties)
+    return tuple(f"{name}_{depth_label(layer)}" for name, layer in product(properties, layers))
 
 
 def depth_names(depth: DepthColumns) -> Sequence[str]:
-    """The columns that the user named, if any."""
+    """Return the columns that the ``depth=`` argument names, if it names any."""
     return depth if isinstance(depth, tuple | list) else ()
 
 
 def find_layers(
     table: pd.DataFrame, depth: DepthColumns, units: DepthUnits, inputs: Sequence[str]
 ) -> tuple[np.ndarray, tuple[str, str]] | None:
-    """Each row's top and bottom in cm, and their columns, if the rows are layers to be modelled apart.
+    """Find out whether the rows are layers that are to be modelled apart.
 
-    `inputs` are the model's columns.
+    `inputs` are the targets' and predictors' columns, which are never taken for depths.
+
+    Returns
+    -------
+    (ndarray of shape (n_rows, 2), (str, str)) or None
+        Each row's top and bottom in cm, and the columns that they came from. None if the rows are pooled.
     """
-    automatic = isinstance(depth, str) and depth == "auto"
-    if automatic:
-        # Sorted, so that "top" wins over "Top".
-        by_case = {name.lower(): name for name in sorted(set(table.columns) - set(inputs))}
-        depth = (by_case["top"], by_case["bottom"]) if set(DEPTH_COLUMNS) <= set(by_case) else None
+    is_automatic = isinstance(depth, str) and depth == "auto"
+    if is_automatic:
+        depth = _default_depth_columns(table, inputs)
     if depth is None:
         return None
     if np.shape(depth) != (2,):
         raise ValueError(f"depth must be the columns of the layers' top and bottom, 'auto' or None, not {depth!r}.")
-    names = depth[0], depth[1]
+    names = (depth[0], depth[1])
     try:
         upper, lower = read_depths(table, *names)
     except ValueError as error:
         raise ValueError(f"{error} If the rows are not layers, pass depth=None.") from None
+
     bounds = np.column_stack([upper, lower])
-    layers, member, counts = np.unique(bounds, axis=0, return_inverse=True, return_counts=True)
-    if automatic and len(layers) == 1:
+    distinct = np.unique(bounds, axis=0)
+    if is_automatic and len(distinct) == 1:
         return None
-    subject = f"The columns {join_names(names)}"
-    if _are_layers(layers):
-        # The layers of `harmonize_depths` are in cm, however thick.
-        units = units or ("cm" if "faults" in table.attrs else None)
+    if _lie_one_below_another(distinct):
+        if not units and "faults" in table.attrs:
+            # The table is from `harmonize_depths`, whose layers are in cm however thick they are.
+            units = "cm"
         return np.round(bounds * centimetres_per_unit(names, upper, lower, units), 9), names
-    common = counts > STRAY_SHARE * len(bounds)
-    if common.sum() > 1 and _are_layers(layers[common]) and (stray := ~common[member]).mean() <= STRAY_SHARE:
-        raise ValueError(
-            f"{subject} hold layers, but {stray.sum()} of {len(stray)} rows do not fit them, such as "
-            f"{row_name(table, table.index[stray][0])} with {depth_label(bounds[stray][0])}. Correct or drop "
-            "those rows, or put the table through xs.harmonize_depths. depth=None pools all depths."
-        )
-    finding = f"{subject} hold horizons that overlap or lack a depth, not standard layers"
-    if not automatic or share_at_one_depth(upper, lower) < 1 - MAX_POOLED_SHARE:
+
+    _refuse_stray_rows(table, bounds, names)
+    finding = f"The columns {join_names(names)} hold horizons that overlap or lack a depth, not standard layers"
+    if not is_automatic or share_at_one_depth(upper, lower) < 1 - MAX_POOLED_SHARE:
         raise ValueError(f"{finding}. Put the table through xs.harmonize_depths first. depth=None pools all depths.")
     logger.warning("%s. Most share a depth, so they are pooled. depth=None confirms that.", finding)
     return None
@@ -89,38 +94,96 @@ def find_layers(
 
 def one_row_per_profile(
     points: Points, bounds: np.ndarray, columns: Sequence[str], values: Mapping[str, np.ndarray], place: np.ndarray
-) -> tuple[Points, tuple[Layer, ...]]:
-    """Join the rows that share a `place`. A layer that repeats there starts another row, so none is lost."""
-    table, properties = points.table, list(values)
-    distinct, layer = np.unique(bounds, axis=0, return_inverse=True)
-    layers = tuple(map(tuple, distinct.tolist()))
-    repeat = pd.Series(layer).groupby([place, layer]).cumcount().to_numpy()
-    row = pd.factorize(number_groups(place, repeat))[0]
-    first = np.unique(row, return_index=True)[1]
+) -> tuple[Points, tuple[DepthLayer, ...]]:
+    """Join the rows that share a place. A layer that repeats there starts another row, so no value is lost.
 
-    wide = np.full((len(first), len(properties), len(layers)), np.nan)
-    wide[row, :, layer] = np.column_stack(list(values.values()))
-    others = table.drop(columns=[*properties, *columns])
-    shared, names = others[constant_within(others, row)].iloc[first], target_names(properties, layers)
+    Parameters
+    ----------
+    points : Points
+        The long table, with a row per layer.
+    bounds, columns
+        As `find_layers` returns them.
+    values : dict of ndarray of shape (n_rows,)
+        The values of each property.
+    place : ndarray of shape (n_rows,)
+        A number for each row, as from `number_places`.
+
+    Returns
+    -------
+    points : Points
+        The wide table: the columns that are constant within a profile, then one for each of `target_names`.
+    layers : tuple of (float, float)
+        The distinct layers, from the top down.
+    """
+    properties = list(values)
+    distinct, layer_of_row = np.unique(bounds, axis=0, return_inverse=True)
+    layers = tuple(map(tuple, distinct.tolist()))
+    n_earlier_repeats = pd.Series(layer_of_row).groupby([place, layer_of_row]).cumcount().to_numpy()
+    profile_of_row = pd.factorize(number_groups(place, n_earlier_repeats))[0]
+    _, first_rows = np.unique(profile_of_row, return_index=True)
+    n_profiles = len(first_rows)
+
+    others = points.table.drop(columns=[*properties, *columns])
+    shared = others[constant_columns(others, profile_of_row)].iloc[first_rows]
+    names = target_names(properties, layers)
     require_unique([*shared.columns, *names], "column", "It is the name of a target at a depth, so rename it.")
-    joined = pd.concat([shared, pd.DataFrame(wide.reshape(len(first), -1), shared.index, names)], axis=1)
-    joined.attrs = table.attrs
-    return replace(points, table=joined, x=points.x[first], y=points.y[first]), layers
+
+    by_layer = np.full((n_profiles, len(properties), len(layers)), np.nan)
+    by_layer[profile_of_row, :, layer_of_row] = np.column_stack(list(values.values()))
+    targets = pd.DataFrame(by_layer.reshape(n_profiles, -1), shared.index, names)
+    table = pd.concat([shared, targets], axis=1)
+    table.attrs = points.table.attrs
+    return replace(points, table=table, x=points.x[first_rows], y=points.y[first_rows]), layers
 
 
 def number_places(points: Points, keys: Sequence[str]) -> np.ndarray:
-    """A number for each row, equal for rows that share their coordinates and the columns `keys`."""
-    columns = [points.x, points.y, *(points.table[name] for name in keys if name in points.table.columns)]
-    return number_groups(*(pd.factorize(column)[0] for column in columns))
+    """Return a number for each row, equal for rows that share their coordinates and the columns `keys`."""
+    key_columns = [points.table[name] for name in keys if name in points.table.columns]
+    codes = [pd.factorize(column)[0] for column in (points.x, points.y, *key_columns)]
+    return number_groups(*codes)
 
 
-def constant_within(table: pd.DataFrame, groups: np.ndarray) -> list[str]:
-    """The columns that have one value in each group."""
-    _, first, members = np.unique(groups, return_index=True, return_inverse=True)
-    codes = {name: pd.factorize(column)[0] for name, column in table.items()}
-    return [str(name) for name, own in codes.items() if (own == own[first][members]).all()]
+def constant_columns(table: pd.DataFrame, groups: np.ndarray) -> list[str]:
+    """Return the columns that have one value in each group."""
+    _, first_rows, group_of_row = np.unique(groups, return_index=True, return_inverse=True)
+    first_of_group = first_rows[group_of_row]
+    constant = []
+    for name, column in table.items():
+        codes = pd.factorize(column)[0]
+        if (codes == codes[first_of_group]).all():
+            constant.append(str(name))
+    return constant
 
 
-def _are_layers(layers: np.ndarray) -> bool:
-    """Whether sorted, distinct (top, bottom) pairs lie one below another."""
-    return bool(np.isfinite(layers).all() and (np.diff(layers.ravel(), prepend=0) >= 0).all() and np.diff(layers).all())
+constant_within = constant_columns  # RENAMED
+
+
+def _default_depth_columns(table: pd.DataFrame, inputs: Sequence[str]) -> tuple[str, str] | None:
+    """Return the columns called top and bottom in any letter case, if the table has both."""
+    # Sorted, so that "top" wins over "Top".
+    by_lower_case = {name.lower(): name for name in sorted(set(table.columns) - set(inputs))}
+    if "top" in by_lower_case and "bottom" in by_lower_case:
+        return by_lower_case["top"], by_lower_case["bottom"]
+    return None
+
+
+def _refuse_stray_rows(table: pd.DataFrame, bounds: np.ndarray, names: tuple[str, str]) -> None:
+    """Refuse a table that would be one of layers but for a few rows."""
+    distinct, layer_of_row, counts = np.unique(bounds, axis=0, return_inverse=True, return_counts=True)
+    is_common = counts > MAX_STRAY_SHARE * len(bounds)
+    is_stray = ~is_common[layer_of_row]
+    has_layers = is_common.sum() > 1 and _lie_one_below_another(distinct[is_common])
+    if has_layers and is_stray.mean() <= MAX_STRAY_SHARE:
+        raise ValueError(
+            f"The columns {join_names(names)} hold layers, but {is_stray.sum()} of {len(is_stray)} rows do not fit "
+            f"them, such as {row_name(table, table.index[is_stray][0])} with {depth_label(bounds[is_stray][0])}. "
+            "Correct or drop those rows, or put the table through xs.harmonize_depths. depth=None pools all depths."
+        )
+
+
+def _lie_one_below_another(layers: np.ndarray) -> bool:
+    """Return whether sorted, distinct (top, bottom) pairs each have a thickness, and go down from the surface."""
+    if not np.isfinite(layers).all():
+        return False
+    go_down = (np.diff(layers.ravel(), prepend=0) >= 0).all()
+    return bool(go_down and np.diff(layers).all())

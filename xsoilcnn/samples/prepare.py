@@ -15,7 +15,7 @@ from xsoilcnn.cube.derived import DerivedLayer, as_derived_layers
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.predictors import Predictor
 from xsoilcnn.geo.grid import Grid
-from xsoilcnn.samples.checks import (
+from xsoilcnn.samples.advice import (
     FROM_TABLE,
     warn_of_pooled_rows,
     warn_of_rows_that_need_no_raster,

@@ -10,9 +10,10 @@ from xsoilcnn._core.formats import dump_record, load_record, reporting_damage
 from xsoilcnn.cube.derived import DerivedLayer, derived_from_record, derived_to_record
 from xsoilcnn.cube.predictors import Predictor
 from xsoilcnn.geo.grid import Resolution
-from xsoilcnn.samples.depths import Layer, depth_label
+from xsoilcnn.samples.depths import DepthLayer, depth_label
 from xsoilcnn.samples.targets import Targets
-from xsoilcnn.targets.transforms import ScaleName, Transforms
+from xsoilcnn.targets.kinds import TargetSet
+from xsoilcnn.targets.scales import ScaleName
 
 Edge = Literal["fill", "strict"]
 EDGES = ("fill", "strict")
@@ -69,7 +70,7 @@ class Recipe:
     origin: tuple[float, float] | None = None
     renamed: dict[str, str] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
-    depths: tuple[Layer, ...] = ()
+    depths: tuple[DepthLayer, ...] = ()
     derived: tuple[DerivedLayer, ...] = ()
     derived_inputs: tuple[Predictor, ...] = ()
 
@@ -148,9 +149,9 @@ class Recipe:
         return dump_record("samples", asdict(self) | {"derived": derived})
 
     @property
-    def transform(self) -> Transforms:
-        """The way between the targets' units and the scales that they are modelled on."""
-        return Transforms(self.targets, self.scales, len(self.depths) or 1)
+    def transform(self) -> TargetSet:
+        """The targets, with the scales that they are modelled on."""
+        return TargetSet(self.targets, self.scales, len(self.depths) or 1)
 
     @property
     def properties(self) -> tuple[str, ...]:
