@@ -1,4 +1,8 @@
-"""Trained networks, ready to predict patches and tiles."""
+"""Prediction with the trained convolutional networks of all seeds, from NumPy arrays to NumPy arrays.
+
+Patches go through the networks as `network` defines them. Tiles go through folded copies, which `dense` runs on all
+cells at once. Both forms are built at their first use on a device, and then kept.
+"""
 
 from collections.abc import Sequence
 
@@ -7,63 +11,93 @@ import torch
 from torch import Tensor
 
 from xsoilcnn._core.compute import Hardware
-from xsoilcnn._core.tensors import dtype_on, torch_task
+from xsoilcnn._core.tensors import compute_dtype, torch_task
 from xsoilcnn.learners._torch.dense import predict_cells
-from xsoilcnn.learners._torch.folding import fold
+from xsoilcnn.learners._torch.folding import fold_network
 from xsoilcnn.learners._torch.network import Network, as_batch
-from xsoilcnn.learners._torch.training import Inputs, turn_randomly
+from xsoilcnn.learners._torch.training import BatchLoader, turn_randomly
 from xsoilcnn.learners.architecture import Architecture
 from xsoilcnn.learners.inputs import Patches, Tile, cell_means
 from xsoilcnn.learners.protocol import Engine, Member
 
 
 class NetworkEngine(Engine):
-    def __init__(self, architecture: Architecture, members: Sequence[Member], n_channels: int, n_targets: int) -> None:
-        self.architecture, self._members, self._sizes = architecture, members, (n_channels, n_targets)
-        self._plain: dict[str, list[Network]] = {}
-        self._folded: dict[Hardware, list[Network]] = {}
+    """The engine of a `CNN`, with one network for each member."""
 
-    def networks(self, device: str) -> list[Network]:
-        if device not in self._plain:
-            trained = (Network.trained(self.architecture, *self._sizes, member.arrays) for member in self._members)
-            self._plain[device] = [network.to(device) for network in trained]
-        return self._plain[device]
+    def __init__(self, architecture: Architecture, members: Sequence[Member], n_channels: int, n_targets: int) -> None:
+        self.architecture = architecture
+        self._members = members
+        self._n_channels = n_channels
+        self._n_targets = n_targets
+        self._networks_by_device: dict[str, list[Network]] = {}
+        self._folded_by_hardware: dict[Hardware, list[Network]] = {}
 
     def predict_patches(self, patches: Patches) -> np.ndarray:
-        inputs, step = inputs_from(self.architecture, patches), patches.rows_per_batch(self.architecture.widest_branch)
+        """Return predictions of shape (n_members, n_samples, n_targets)."""
+        load_batch = make_batch_loader(self.architecture, patches)
+        n_samples = len(patches)
+        batch_size = patches.rows_per_batch(self.architecture.widest_branch)
+        batches = np.split(np.arange(n_samples), range(batch_size, n_samples, batch_size))
         with torch_task(patches.device):
-            networks = self.networks(patches.device)
-            batches = (
-                inputs(rows, None) for rows in np.split(np.arange(len(patches)), range(step, len(patches), step))
-            )
+            networks = self._networks(patches.device)
             with torch.inference_mode():
-                results = [torch.stack([network(*batch) for network in networks]) for batch in batches]
-                return torch.cat(results, 1).cpu().numpy()
+                predictions = []
+                for rows in batches:
+                    inputs = load_batch(rows, None)
+                    predictions.append(torch.stack([network(*inputs) for network in networks]))
+                return torch.cat(predictions, 1).cpu().numpy()
 
     def predict_tile(self, tile: Tile) -> np.ndarray:
-        device, dtype, windows = tile.hardware.device, dtype_on(tile.hardware), self.architecture.context_windows
+        """Return predictions of shape (n_members, n_valid_cells, n_targets)."""
+        device = tile.hardware.device
+        dtype = compute_dtype(tile.hardware)
+        context_windows = self.architecture.context_windows
 
         def means_at(cells: np.ndarray) -> Tensor | None:
-            return (
-                torch.from_numpy(cell_means(tile.channels, cells, windows, tile.halo)).to(device) if windows else None
-            )
+            if not context_windows:
+                return None
+            means = cell_means(tile.channels, cells, context_windows, tile.halo)
+            return torch.from_numpy(means).to(device)
 
+        # The window means may need a wider halo than the branches do.
+        margin = tile.halo - self.architecture.widest_branch // 2
+        height, width = tile.channels.shape[:2]
+        branch_cells = tile.channels[margin : height - margin, margin : width - margin]
         with torch_task(device):
-            if tile.hardware not in self._folded:
-                self._folded[tile.hardware] = [fold(network, dtype) for network in self.networks(device)]
+            networks = self._folded_networks(tile.hardware, dtype)
             with torch.inference_mode():
-                margin = tile.halo - self.architecture.widest_branch // 2
-                inside = tile.channels[margin : len(tile.channels) - margin, margin : tile.channels.shape[1] - margin]
-                channels = torch.from_numpy(inside).to(device, dtype)
-                return predict_cells(self._folded[tile.hardware], channels, tile.valid, means_at)
+                channels = torch.from_numpy(branch_cells).to(device, dtype)
+                return predict_cells(networks, channels, tile.valid, means_at)
+
+    def _networks(self, device: str) -> list[Network]:
+        if device not in self._networks_by_device:
+            self._networks_by_device[device] = [
+                Network.from_arrays(self.architecture, self._n_channels, self._n_targets, member.arrays).to(device)
+                for member in self._members
+            ]
+        return self._networks_by_device[device]
+
+    def _folded_networks(self, hardware: Hardware, dtype: torch.dtype) -> list[Network]:
+        if hardware not in self._folded_by_hardware:
+            networks = self._networks(hardware.device)
+            self._folded_by_hardware[hardware] = [fold_network(network, dtype) for network in networks]
+        return self._folded_by_hardware[hardware]
 
 
-def inputs_from(architecture: Architecture, patches: Patches) -> Inputs:
+def make_batch_loader(architecture: Architecture, patches: Patches) -> BatchLoader:
+    """Return a function that gives the arguments of `Network.forward` for some rows of `patches`."""
     means = patches.means(architecture.context_windows) if architecture.context_windows else None
 
-    def inputs(rows: np.ndarray, rng: np.random.Generator | None) -> tuple[Tensor, ...]:
+    def load_batch(rows: np.ndarray, rng: np.random.Generator | None) -> tuple[Tensor, ...]:
         cells = patches.take(rows, architecture.widest_branch)
-        batch = as_batch(turn_randomly(cells, rng) if rng and architecture.augment else cells, patches.device)
-        return (batch,) if means is None else (batch, torch.from_numpy(means[rows]).to(patches.device))
+        if rng is not None and architecture.augment:
+            cells = turn_randomly(cells, rng)
+        batch = as_batch(cells, patches.device)
+        if means is None:
+            return (batch,)
+        return batch, torch.from_numpy(means[rows]).to(patches.device)
 
-    return inputs
+    return load_batch
+
+
+inputs_from = make_batch_loader  # RENAMED

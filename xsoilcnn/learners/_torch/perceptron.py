@@ -1,4 +1,4 @@
-"""The network of the multilayer perceptron."""
+"""The network of the multilayer perceptron, which maps (n_samples, n_features) to (n_samples, n_targets)."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 from torch import nn
 
-from xsoilcnn.learners._torch.layers import Dropout, Linear, restored
+from xsoilcnn.learners._torch.layers import Dropout, Linear, load_weights
 
 
 def build_perceptron(n_features: int, hidden: Sequence[int], n_targets: int, dropout: float) -> nn.Sequential:
@@ -21,8 +21,13 @@ def build_perceptron(n_features: int, hidden: Sequence[int], n_targets: int, dro
 def load_perceptron(arrays: Mapping[str, np.ndarray]) -> nn.Sequential:
     """Return the network that has these trained weights, ready to predict. Their shapes give its widths."""
     # Only the linear layers have matrices, and each is named by its position, as in "4.weight".
-    matrices = {int(name.partition(".")[0]): values for name, values in arrays.items() if values.ndim == 2}
-    shapes = [matrices[position].shape for position in sorted(matrices)]
+    shape_by_position = {}
+    for name, values in arrays.items():
+        if values.ndim == 2:
+            position = int(name.partition(".")[0])
+            shape_by_position[position] = values.shape
+    shapes = [shape_by_position[position] for position in sorted(shape_by_position)]
     n_features = shapes[0][1]
     *hidden, n_targets = (n_out for n_out, _ in shapes)
-    return restored(build_perceptron(n_features, hidden, n_targets, dropout=0.0), arrays)
+    network = build_perceptron(n_features, hidden, n_targets, dropout=0.0)
+    return load_weights(network, arrays)

@@ -1,8 +1,25 @@
-"""A branch's features for all the patches of a piece at once.
+"""A branch's features for all the patches in a rectangle of cells, computed once where the patches overlap.
 
-After b blocks, a feature depends on its cell and, if the branch pads, on its distance to each border of
-the patch, up to b. So a side of the patch falls into at most 2b + 1 stretches of positions that are alike, and
-each pair of stretches has one map of features that all patches share. Without padding there is only one.
+Without padding this is simple. A feature depends only on the cells around it, so one convolution of the rectangle gives
+one feature map, and each patch's features are a square of that map.
+
+With padding, a feature near the edge of its patch also sees zeros, so the same cell has different features in different
+patches. But after `depth` blocks, all that matters is its distance to each edge, up to `depth`. So a side of the patch
+falls into at most ``2 * depth + 1`` *segments*, within which positions are alike. For a window of 9::
+
+    position    0   1   2   3   4   5   6   7   8
+    depth 1    [0] [1 ......................7] [8]
+    depth 2    [0] [1] [2 ..............6] [7] [8]
+
+Each pair of a row segment and a column segment has one feature map, which all patches share. That makes 25 maps at
+depth 2, however wide the window. An unpadded branch is the case of a single segment.
+
+A patch is known by its *corner*, the (row, column) of its top left cell in the rectangle. If there are (n_down,
+n_across) patches, the map for the segments (rows, columns) has shape::
+
+    (n_down + len(rows) - 1, n_across + len(columns) - 1, n_features)
+
+Its element ``[r + i, c + j]`` is the feature at position ``(rows[i], columns[j])`` of the patch with corner (r, c).
 """
 
 from collections import defaultdict
@@ -15,127 +32,197 @@ from torch import Tensor
 
 from xsoilcnn._core.tensors import convolve
 from xsoilcnn.learners._torch.folding import FoldedBlock
-from xsoilcnn.learners._torch.network import Branch, filled_share, gap_discount
+from xsoilcnn.learners._torch.network import Branch, concatenate, gap_discount, missing_share
 
-# By (rows, columns) of the patch. Element [r + i, c + j] of a (y, x, channel) map belongs to position
-# (rows[i], columns[j]) of the patch whose corner is cell (r, c).
-Maps = dict[tuple[range, range], Tensor]
+# One map for each pair of a row segment and a column segment.
+FeatureMaps = dict[tuple[range, range], Tensor]
+# For each (input segment, tap) along one side, the (output segment, offset) pairs that it contributes to.
+TapRoutes = dict[tuple[range, int], list[tuple[range, int]]]
 
 
-def stretches(window: int, depth: int, padded: bool) -> list[range]:
-    """The runs of positions along a side that are alike after `depth` blocks.
+def segments(window: int, depth: int, is_padded: bool) -> list[range]:
+    """Split a side of the patch into the runs of positions that are alike after `depth` blocks.
 
-    >>> stretches(9, 2, padded=True), stretches(9, 2, padded=False)
-    ([range(0, 1), range(1, 2), range(2, 7), range(7, 8), range(8, 9)], [range(2, 7)])
+    >>> segments(9, 2, is_padded=True)
+    [range(0, 1), range(1, 2), range(2, 7), range(7, 8), range(8, 9)]
+    >>> segments(9, 2, is_padded=False)
+    [range(2, 7)]
     """
-    inner = range(depth, window - depth)
-    if not padded:
-        return [inner]
-    return [inner if p in inner else range(p, p + 1) for p in range(window) if p not in inner[1:]]
+    interior = range(depth, window - depth)
+    if not is_padded:
+        return [interior]
+    runs = []
+    for position in range(window):
+        if position not in interior:
+            runs.append(range(position, position + 1))
+        elif position == interior.start:
+            runs.append(interior)
+    return runs
 
 
 @cache
-def links(window: int, depth: int) -> dict[tuple[range, int], list[tuple[range, int]]]:
-    """Along a side of a padded patch: the (stretch, offset) of block `depth` that each (stretch, tap) before feeds."""
-    found = defaultdict(list)
-    for source, target, tap in product(stretches(window, depth - 1, True), stretches(window, depth, True), range(3)):
-        if target.start + tap - 1 in source:
-            found[source, tap].append((target, target.start + tap - 1 - source.start))
-    return dict(found)
+def tap_routes(window: int, depth: int) -> TapRoutes:
+    """Work out, along one side of a padded patch, which input segment each tap of block number `depth` reads.
+
+    Tap 0, 1 or 2 of the output at position p reads the input at ``p + tap - 1``. The offset is where the output
+    segment's first position reads, counted from the start of the input segment. A tap that reads padding has no route.
+    """
+    input_segments = segments(window, depth - 1, is_padded=True)
+    output_segments = segments(window, depth, is_padded=True)
+    routes = defaultdict(list)
+    for input_segment, output_segment, tap in product(input_segments, output_segments, range(3)):
+        position_read = output_segment.start + tap - 1
+        if position_read in input_segment:
+            offset = position_read - input_segment.start
+            routes[input_segment, tap].append((output_segment, offset))
+    return dict(routes)
 
 
-def feature_maps(branch: Branch, cells: Tensor) -> Maps:
-    """Run the folded `branch`'s blocks over (y, x, channel) `cells`, which include its halo."""
-    maps, shape = {(range(branch.window), range(branch.window)): cells}, _patches_in(branch, cells)
-    for depth, block in enumerate(branch.blocks, 1):
+def feature_maps(branch: Branch, cells: Tensor) -> FeatureMaps:
+    """Run a folded branch's blocks over `cells` of shape (n_rows, n_columns, n_channels), which include the halo."""
+    whole_side = range(branch.window)
+    maps = {(whole_side, whole_side): cells}
+    n_patches = _count_patches(branch, cells)
+    for depth, block in enumerate(branch.blocks, start=1):
         assert isinstance(block, FoldedBlock)
-        if branch.padded:
-            maps = _padded_block(block, maps, links(branch.window, depth), shape)
+        if branch.is_padded:
+            maps = _convolve_padded(block, maps, tap_routes(branch.window, depth), n_patches)
         else:
-            (inner,), (source,) = stretches(branch.window, depth, False), maps.values()
-            maps = {(inner, inner): block.convolve(source)}
-        maps = {key: branch.capped(F.silu(sums, inplace=True)) for key, sums in maps.items()}
+            (interior,) = segments(branch.window, depth, is_padded=False)
+            (only_map,) = maps.values()
+            maps = {(interior, interior): block.convolve(only_map)}
+        maps = {key: branch.clip(F.silu(sums, inplace=True)) for key, sums in maps.items()}
     return maps
 
 
-def _padded_block(
-    block: FoldedBlock, maps: Maps, feeds: dict[tuple[range, int], list[tuple[range, int]]], shape: tuple[int, int]
-) -> Maps:
-    """Multiply each map by each tap once, and add the product to every map that it feeds."""
-    sums: Maps = {}
-    for ((rows, dy), down), ((columns, dx), across) in product(feeds.items(), repeat=2):
-        tapped = convolve(maps[rows, columns], block.taps[dy, dx])
-        for (own_rows, top), (own_columns, left) in product(down, across):
-            term = tapped[top : top + shape[0] + len(own_rows) - 1, left : left + shape[1] + len(own_columns) - 1]
-            if (own_rows, own_columns) in sums:
-                sums[own_rows, own_columns] += term
+def _convolve_padded(
+    block: FoldedBlock, maps: FeatureMaps, routes: TapRoutes, n_patches: tuple[int, int]
+) -> FeatureMaps:
+    """Multiply each input map by each tap once, and add the product to every output map that needs it."""
+    n_down, n_across = n_patches
+    sums: FeatureMaps = {}
+    for (input_rows, row_tap), (input_columns, column_tap) in product(routes, repeat=2):
+        tap_product = convolve(maps[input_rows, input_columns], block.taps[row_tap, column_tap])
+        row_routes = routes[input_rows, row_tap]
+        column_routes = routes[input_columns, column_tap]
+        for (rows, top), (columns, left) in product(row_routes, column_routes):
+            height = n_down + len(rows) - 1
+            width = n_across + len(columns) - 1
+            term = tap_product[top : top + height, left : left + width]
+            if (rows, columns) in sums:
+                sums[rows, columns] += term
             else:
-                sums[own_rows, own_columns] = term + block.bias
+                sums[rows, columns] = term + block.bias
     return sums
 
 
-def pooling_weights(branch: Branch, cells: Tensor) -> tuple[Maps, Tensor]:
-    """`Branch.pooling_weights` for each map, and their sum over each patch. All seeds share them."""
-    reach, (height, width) = len(branch.blocks), _patches_in(branch, cells)
-    filled, weights = filled_share(cells, -1), {}
-    for rows, columns in product(stretches(branch.window, reach, branch.padded), repeat=2):
-        (top, bottom), (left, right) = (
-            (max(0, own.start - reach), min(branch.window, own.start + reach + 1)) for own in (rows, columns)
+def pooling_weights(branch: Branch, cells: Tensor) -> tuple[FeatureMaps, Tensor]:
+    """Compute `Branch.pooling_weights` for all patches. They depend only on the gaps, so all seeds share them.
+
+    Returns
+    -------
+    weights : dict of Tensor
+        Laid out as the last block's feature maps, with one channel.
+    total : Tensor of shape (n_down, n_across, 1)
+        Their sum over each patch.
+    """
+    radius = len(branch.blocks)
+    field_area = (2 * radius + 1) ** 2
+    n_down, n_across = _count_patches(branch, cells)
+    missing = missing_share(cells, channel_axis=-1)
+    weights = {}
+    for rows, columns in product(segments(branch.window, radius, branch.is_padded), repeat=2):
+        field_rows = _receptive_field(rows.start, radius, branch.window)
+        field_columns = _receptive_field(columns.start, radius, branch.window)
+        # The field moves by one cell for each further element of the map.
+        map_height = n_down + len(rows) - 1
+        map_width = n_across + len(columns) - 1
+        missing_in_fields = missing[
+            field_rows.start : field_rows.stop + map_height - 1,
+            field_columns.start : field_columns.stop + map_width - 1,
+        ]
+        weights[rows, columns] = gap_discount(
+            _box_sums(missing_in_fields, len(field_rows), len(field_columns)) / field_area
         )
-        seen = filled[top : bottom + height + len(rows) - 2, left : right + width + len(columns) - 2]
-        weights[rows, columns] = gap_discount(_box_sums(seen, bottom - top, right - left) / (2 * reach + 1) ** 2)
     total = sum(_box_sums(weight, len(rows), len(columns)) for (rows, columns), weight in weights.items())
     assert isinstance(total, Tensor)
     return {key: weight.to(cells.dtype) for key, weight in weights.items()}, total.to(cells.dtype)
 
 
-def pooled(maps: Maps, weights: Maps, total_weight: Tensor) -> Maps:
-    """Each patch's weighted mean of features, as the map of a patch with one position. It overwrites `maps`."""
-    by_size: dict[tuple[int, int], Tensor] = {}
+def average_features(maps: FeatureMaps, weights: FeatureMaps, total_weight: Tensor) -> FeatureMaps:
+    """Take each patch's weighted mean of features. This overwrites `maps`.
+
+    The result is one map of shape (n_down, n_across, n_features), as if each patch had a single position.
+    """
+    # A patch covers a box of each map. Maps with boxes of the same size are added first, which saves box sums.
+    weighted_by_size: dict[tuple[int, int], Tensor] = {}
     for (rows, columns), features in maps.items():
-        if (size := (len(rows), len(columns))) in by_size:
-            by_size[size].addcmul_(features, weights[rows, columns])
+        size = (len(rows), len(columns))
+        if size in weighted_by_size:
+            weighted_by_size[size].addcmul_(features, weights[rows, columns])
         else:
-            by_size[size] = features.mul_(weights[rows, columns])
-    total, *others = (_box_sums(features, *size) for size, features in by_size.items())
-    for other in others:
-        total += other
+            weighted_by_size[size] = features.mul_(weights[rows, columns])
+    patch_sums = [_box_sums(features, *size) for size, features in weighted_by_size.items()]
+    total = patch_sums[0]
+    for patch_sum in patch_sums[1:]:
+        total += patch_sum
     return {(range(1), range(1)): total.div_(total_weight)}
 
 
-class Boxes:
-    """The features of single patches, `size` values each."""
+class PatchFeatures:
+    """Gathers the features of single patches from the shared maps.
 
-    def __init__(self, maps: Maps) -> None:
-        first, end = min(rows.start for rows, _ in maps), max(rows.stop for rows, _ in maps)
-        lines = [features.flatten(0, 1) for features in maps.values()]
-        self._table = torch.cat(lines) if len(lines) > 1 else lines[0]
-        self.size = (end - first) ** 2 * self._table.shape[1]
-        starts, widths = torch.zeros((2, end, end), dtype=torch.int64)
-        start = 0
+    All maps are flattened into one table with a row for each element. Position (i, j) of the patch with corner (r, c)
+    is then at row ``starts[i, j] + widths[i, j] * r + c``, where `starts` holds the rows of the patch at (0, 0), and
+    `widths` the width of each position's map.
+
+    Attributes
+    ----------
+    n_values_per_patch : int
+        The number of positions times the number of features.
+    """
+
+    def __init__(self, maps: FeatureMaps) -> None:
+        first_position = min(rows.start for rows, _ in maps)
+        end_position = max(rows.stop for rows, _ in maps)
+        self._table = concatenate([features.flatten(0, 1) for features in maps.values()])
+        self.n_values_per_patch = (end_position - first_position) ** 2 * self._table.shape[1]
+
+        starts, widths = torch.zeros((2, end_position, end_position), dtype=torch.int64)
+        map_start = 0
         for (rows, columns), features in maps.items():
-            own, width = (slice(rows.start, rows.stop), slice(columns.start, columns.stop)), features.shape[1]
-            starts[own], widths[own] = (
-                start + width * torch.arange(len(rows))[:, None] + torch.arange(len(columns)),
-                width,
-            )
-            start += len(features) * width
-        self._starts, self._widths = (part[first:, first:].to(self._table.device) for part in (starts, widths))
+            height, width = features.shape[:2]
+            positions = (slice(rows.start, rows.stop), slice(columns.start, columns.stop))
+            starts[positions] = map_start + width * torch.arange(len(rows))[:, None] + torch.arange(len(columns))
+            widths[positions] = width
+            map_start += height * width
+        self._starts = starts[first_position:, first_position:].to(self._table.device)
+        self._widths = widths[first_position:, first_position:].to(self._table.device)
 
-    def at(self, corners: Tensor) -> Tensor:
-        """(patch, channel, y, x) for the (patch, 2) `corners`."""
-        lines = self._starts + self._widths * corners[:, 0, None, None] + corners[:, 1, None, None]
-        return self._table.index_select(0, lines.flatten()).unflatten(0, lines.shape).permute(0, 3, 1, 2)
+    def gather(self, corners: Tensor) -> Tensor:
+        """Return features of shape (n_patches, n_features, side, side) for `corners` of shape (n_patches, 2)."""
+        table_rows = self._starts + self._widths * corners[:, 0, None, None] + corners[:, 1, None, None]
+        features = self._table.index_select(0, table_rows.flatten())
+        return features.unflatten(0, table_rows.shape).permute(0, 3, 1, 2)
 
 
-def _patches_in(branch: Branch, cells: Tensor) -> tuple[int, int]:
+def _count_patches(branch: Branch, cells: Tensor) -> tuple[int, int]:
+    """Count the branch's patches that fit down and across `cells`."""
     return cells.shape[0] - branch.window + 1, cells.shape[1] - branch.window + 1
 
 
+def _receptive_field(position: int, radius: int, window: int) -> range:
+    """Return the positions along a side of the patch that the feature at `position` depends on."""
+    return range(max(0, position - radius), min(window, position + radius + 1))
+
+
 def _box_sums(cells: Tensor, height: int, width: int) -> Tensor:
-    """A running sum would be cheaper, but one extreme cell would spoil its precision for the rest of the row."""
-    depth = cells.shape[2]
-    for kernel in [(height, 1), (1, width)]:
-        if kernel != (1, 1):
-            cells = convolve(cells, cells.new_ones(depth, 1, *kernel), groups=depth)
+    """Sum each channel of (n_rows, n_columns, n_channels) over every box of this size that fits.
+
+    A running sum would be cheaper, but one extreme cell would spoil its precision for the rest of the row.
+    """
+    n_channels = cells.shape[2]
+    for kernel_shape in [(height, 1), (1, width)]:
+        if kernel_shape != (1, 1):
+            cells = convolve(cells, cells.new_ones(n_channels, 1, *kernel_shape), groups=n_channels)
     return cells
