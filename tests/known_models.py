@@ -26,6 +26,7 @@ CLASS_EFFECTS = {"chalk": 0.0, "granite": 2.0, "loess": -1.0}
 
 
 def linear_table(n=600, noise=0.0, seed=0):
+    """Return a table whose target is the sum of `true_effects`, plus noise."""
     rng = np.random.default_rng(seed)
     table = pd.DataFrame(rng.normal(size=(n, 4)) * [1, 2, 1, 1] + [0, 10, -5, 0], columns=list(SLOPES))
     table["rock"] = rng.choice(list(CLASS_EFFECTS), n, p=[0.5, 0.3, 0.2])
@@ -34,28 +35,30 @@ def linear_table(n=600, noise=0.0, seed=0):
 
 
 def true_effects(table):
+    """Return each predictor's term of the linear formula."""
     return (table[list(SLOPES)] * SLOPES).assign(rock=table.rock.map(CLASS_EFFECTS))
 
 
 def fit_table(table, predictors=(*SLOPES, "rock"), model=None, test_frac=0.4, target="soc", **options):
-    samples = xs.from_table(table, target, predictors, crs=UTM, categorical=[p for p in predictors if p == "rock"])
+    categorical = ["rock"] if "rock" in predictors else []
+    samples = xs.from_table(table, target, predictors, crs=UTM, categorical=categorical)
     design = xs.RandomCV(k=2, test_frac=test_frac)
-    return samples.dsm.train(model or LinearRegression(), resampling=design, n_seeds=1).finalize(
-        **{"seeds": 2} | options
-    )
+    run = samples.dsm.train(model or LinearRegression(), resampling=design, n_seeds=1)
+    return run.finalize(**{"seeds": 2} | options)
 
 
 @cache
 def linear():
-    """A table, and the model that is its formula."""
-    return (table := linear_table()), fit_table(table)
+    """Return a table, and the model that is its formula."""
+    table = linear_table()
+    return table, fit_table(table)
 
 
 @cache
-def coastal_network():
-    """A cube with gaps, its samples, and two seeds of a two-branch CNN in which every weight matters."""
+def coastal_network(n_points=150):
+    """Return a cube with gaps, its samples, and two seeds of a two-branch CNN in which every weight matters."""
     cube = with_holes(make_cube(), 3)
-    points = make_points(make_cube(), 150)
+    points = make_points(make_cube(), n_points)
     config = xs.CNN(windows=(3, 7), conv_channels=(6, 4), embedding_dim=8, max_epochs=1)
     model = quick_fit(cube, points, model=config, transform="log1p", seeds=2)
     return cube, model._samples, xs.Model(fitted_model(with_random_weights(model)))
@@ -80,7 +83,7 @@ class Formula(xs.Learner):
 
 
 def formula(cells, coordinates):
-    """Of the encoded elevation and ndvi, and the first class of geology."""
+    """Predict from the encoded elevation and ndvi, the first class of geology, and the place."""
     elevation, ndvi, rock = cells[:, 2, 2, :3].T
     return 20 + elevation * ndvi * (1 + rock) + cells[:, 0, :, 1].mean(axis=1) + trend(coordinates)
 
@@ -96,7 +99,8 @@ class FormulaEngine(Engine):
     def predict_tile(self, tile):
         rows, columns = np.nonzero(tile.valid)
         cells = np.stack([tile.channels[r : r + 5, c : c + 5] for r, c in zip(rows, columns, strict=True)])
-        return formula(cells, np.column_stack(tile.transform * (columns + 0.5, rows + 0.5)))[None, :, None]
+        coordinates = np.column_stack(tile.transform * (columns + 0.5, rows + 0.5))
+        return formula(cells, coordinates)[None, :, None]
 
 
 @cache
@@ -106,6 +110,9 @@ def formula_model():
 
 
 def encoded(model, labels, samples=None):
-    """The final model's (row, y, x, channel) cells and coordinates for the samples with these labels."""
-    chosen = (model._samples if samples is None else samples).sel(sample=list(labels))
-    return fitted_model(model).final.encoding.encode(chosen.patches.values), np.column_stack([chosen.x, chosen.y])
+    """Return the encoded patches, of shape (n_samples, y, x, n_channels), and the coordinates of these samples."""
+    if samples is None:
+        samples = model._samples
+    chosen = samples.sel(sample=list(labels))
+    cells = fitted_model(model).final.encoding.encode(chosen.patches.values)
+    return cells, np.column_stack([chosen.x, chosen.y])

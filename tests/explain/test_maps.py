@@ -76,9 +76,9 @@ def test_the_cube_is_read_only_on_demand_and_then_probed(model, cube):
     def unreadable(block):
         raise OSError("read")
 
-    lazy = cube.chunk().assign(
-        ndvi=lambda own: own.ndvi.copy(data=own.ndvi.data.map_blocks(unreadable, meta=own.ndvi.data._meta))
-    )
+    lazy = cube.chunk()
+    ndvi = lazy.ndvi.data
+    lazy["ndvi"] = lazy.ndvi.copy(data=ndvi.map_blocks(unreadable, meta=ndvi._meta))
     maps = lazy.dsm.explain(model, max_draws=2)
     with pytest.raises(OSError, match="read"):
         maps.compute()
@@ -92,7 +92,8 @@ def test_times_are_kept_and_layers_are_exported(tmp_path):
     times = pd.Index(pd.to_datetime(["2020-01-01", "2021-01-01"]), name="time")
     dated = cube.assign(ndvi=xr.concat([cube.ndvi, cube.ndvi + 0.2], times))
     options = {"stride": 6, "max_draws": 4, "probe": False}
-    maps, single = dated.dsm.explain(model, **options).compute(), cube.dsm.explain(model, **options)
+    maps = dated.dsm.explain(model, **options).compute()
+    single = cube.dsm.explain(model, **options)
     np.testing.assert_allclose(maps.shap.sel(time="2020-01-01"), single.shap)
     assert maps.shap.sel(variable="ndvi").diff("time").mean() > 0
     single.dsm.to_cog(tmp_path)

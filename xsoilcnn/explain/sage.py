@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from xsoilcnn._core.checks import as_float, as_integer, require_choice
 from xsoilcnn.ensemble.fitted_model import SeedEnsemble
-from xsoilcnn.explain.attribution import CHEAP_EXACT, require_few, shapley_draw
+from xsoilcnn.explain.attribution import choose_coalition_estimator, require_few_variables, shapley_values
 from xsoilcnn.explain.data import Batch
 from xsoilcnn.explain.results import Importance, ranked
 from xsoilcnn.explain.runner import ImportanceRunner, Method
@@ -19,28 +19,40 @@ LOSSES = {"mse": np.square, "mae": np.abs}
 # The jackknife leaves no bias in a squared error, but some in an absolute one, which more backgrounds shrink.
 BACKGROUNDS_PER_DRAW = {"mse": 4, "mae": 16}
 # By default, rows × draws × backgrounds per draw stays within this.
-BUDGET = 32_000
+DEFAULT_BUDGET = 32_000
+# A standard error needs two draws.
+MIN_DRAWS = 2
+# A few more draws than the errors so far call for make another round unlikely.
+DRAW_MARGIN = 1.1
+# How far the sum of the values may be from the explained loss, as a share of the loss without predictors.
+SUM_TOLERANCE = 1e-4
 ROWS_PER_TASK = 128
 
 
 @dataclass(frozen=True)
 class SAGE(Method):
-    """How much of the model's skill does each variable carry? The values add up to the loss that it explains.
+    """Measure how much of the model's skill each variable carries.
 
-    Near-copies share their credit. A variable that does harm on held-out rows has a negative value.
+    The values add up to the loss that the model explains. Near-copies share their credit. A variable that does harm
+    on held-out rows has a negative value.
 
     Parameters
     ----------
-    estimator
-        "exact" over all coalitions of up to ten variables, or "sampled" over random orders. "auto" is exact for up
-        to four. Backgrounds are drawn in either case.
-    loss
-        "mse" or "mae" of the seeds' mean, on the modelled scale.
-    backgrounds
-        How many training rows stand for a variable that is unknown.
-    tolerance, max_draws
-        Drawing stops when every standard error is this share of the largest value, or after `max_draws` for each
-        row. By default that limit is 4 for 2,000 rows, and more for fewer.
+    estimator : {"auto", "exact", "sampled"}, default "auto"
+        "exact" goes over all coalitions of up to ten variables, and "sampled" over random orders of the variables.
+        "auto" is exact for up to four variables. Backgrounds are drawn at random in either case.
+    max_rows : int or None, default 2000
+        The most rows to measure on. If there are more, this many are drawn at random. None keeps them all.
+    random_state : int, default 42
+        Fixes the draws of rows, backgrounds, orders and bootstrap replicates.
+    loss : {"mse", "mae"}, default "mse"
+        The loss of the seeds' mean prediction, on the modelled scale.
+    backgrounds : int, default 1000
+        The number of training rows that stand in for a variable that is unknown.
+    tolerance : float, default 0.05
+        Drawing stops when every standard error is at most this share of the largest value.
+    max_draws : int, optional
+        The most draws for each row. With the squared error, the default is 4 for 2,000 rows, and more for fewer rows.
     """
 
     name = "SAGE"
@@ -59,75 +71,170 @@ class SAGE(Method):
         as_integer("backgrounds", self.backgrounds, 2)
         as_float("tolerance", self.tolerance)
         if self.max_draws is not None:
-            as_integer("max_draws", self.max_draws, 2)
+            as_integer("max_draws", self.max_draws, MIN_DRAWS)
 
     @property
     def training_rows(self) -> int:
         return self.backgrounds
 
-    def settled(self, committee: SeedEnsemble, variables: Variables) -> "SAGE":
+    def settled(self, ensemble: SeedEnsemble, variables: Variables) -> "SAGE":
         if self.estimator == "auto":
-            return replace(self, estimator="exact" if len(variables) <= CHEAP_EXACT else "sampled")
+            return replace(self, estimator=choose_coalition_estimator(variables))
         if self.estimator == "exact":
-            require_few(variables)
+            require_few_variables(variables)
         return self
 
-    def measure(self, inquiry: ImportanceRunner) -> Importance:
-        rows = inquiry.study.n_rows
-        most = self.max_draws or max(2, BUDGET // (rows * BACKGROUNDS_PER_DRAW[self.loss]))
-        sums, done, wanted = np.zeros(()), 0, 2
-        while done < wanted:
-            parts = inquiry.over_rows(partial(self._sums, range(done, wanted)), self.name, ROWS_PER_TASK)
-            sums, done = sums + np.concatenate(parts, axis=1), wanted
-            square, mean, by_seed = sums[0] / done, sums[1] / done, sums[2:, :, :-1] / done
-            se = np.sqrt((square - mean**2).clip(0).sum(axis=0) / (done - 1))[:-1] / rows
-            allowed = self.tolerance * np.abs(mean[:, :-1].mean(axis=0)).max()
-            if se.max() > allowed:
-                wanted = min(most, math.ceil(1.1 * done * (se.max() / allowed) ** 2) if allowed else most)
+    def measure(self, runner: ImportanceRunner) -> Importance:
+        data = runner.study
+        estimate = self._draw_until_converged(runner)
+        errors = runner.modelled.mean(axis=0, dtype=np.float64) - data.transform.forward(runner.observed)
+        model_loss = LOSSES[self.loss](errors).mean()
+        explained_loss = estimate.baseline_loss - model_loss
+        _require_additive(estimate, explained_loss)
 
-        values, ignorant = mean[:, :-1], -mean[:, -1].mean()
-        errors = inquiry.modelled.mean(axis=0, dtype=np.float64) - inquiry.study.transform.forward(inquiry.observed)
-        informed = LOSSES[self.loss](errors).mean()
-        if not abs((total := values.sum() / rows) - (explained := ignorant - informed)) <= 1e-4 * abs(ignorant):
-            raise ArithmeticError(
-                f"The SAGE values add up to {total:.6g}, but the model explains a loss of {explained:.6g}. It does not "
-                "give the same prediction twice, or depends on the rows predicted with it."
-            )
-        resampled, by_seed = inquiry.bootstrap.means(values), by_seed.mean(axis=1)
-        columns = {"se": se, "seeds_positive": (by_seed > 0).sum(axis=0)}
-        columns["share"] = resampled[0] / (explained if explained > 0 else np.nan)
-        table = inquiry.table(inquiry.study.variables.names, resampled, by_seed, **columns)
-        loss = self.loss.upper()
-        facts = {
-            "Explained": f"{explained:.3g}: {loss} {ignorant:.3g} without predictors, and {informed:.3g} with all",
-            "Estimator": f"{self.estimator}, {done} draws a row; errors up to {se.max():.2g}, for {allowed:.2g} asked",
-        }
-        return Importance(
-            ranked(table), **inquiry.described(f"{loss} explained, of {inquiry.modelled_target}", **facts)
+        resampled = runner.bootstrap.means(estimate.values)
+        by_seed = estimate.seed_values.mean(axis=1)
+        table = runner.table(
+            data.variables.names,
+            resampled,
+            by_seed,
+            se=estimate.se,
+            seeds_positive=(by_seed > 0).sum(axis=0),
+            share=resampled[0] / (explained_loss if explained_loss > 0 else np.nan),
         )
+        loss_name = self.loss.upper()
+        facts = {
+            "Explained": (
+                f"{explained_loss:.3g}: {loss_name} {estimate.baseline_loss:.3g} without predictors, "
+                f"and {model_loss:.3g} with all"
+            ),
+            "Estimator": (
+                f"{self.estimator}, {estimate.n_draws} draws a row; "
+                f"errors up to {estimate.se.max():.2g}, for {self._allowed_error(estimate):.2g} asked"
+            ),
+        }
+        fields = runner.described(f"{loss_name} explained, of {runner.modelled_target}", **facts)
+        return Importance(ranked(table), **fields)
 
-    def _sums(self, draws: range, batch: Batch) -> np.ndarray:
-        """Sums over `draws`, as (line, row, variable and then the empty coalition).
+    def _draw_until_converged(self, runner: ImportanceRunner) -> "_Estimate":
+        """Draw in rounds, each as long as the errors so far call for, until they are small enough or draws run out."""
+        affordable_draws = DEFAULT_BUDGET // (runner.study.n_rows * BACKGROUNDS_PER_DRAW[self.loss])
+        max_draws = self.max_draws or max(MIN_DRAWS, affordable_draws)
+        sums = np.zeros(())
+        draws = range(MIN_DRAWS)
+        while draws:
+            by_batch = runner.over_rows(partial(self._sum_draws, draws), self.name, ROWS_PER_TASK)
+            sums = sums + np.concatenate(by_batch, axis=1)
+            estimate = _Estimate.from_sums(sums, n_draws=draws.stop)
+            draws = range(estimate.n_draws, self._draws_needed(estimate, max_draws))
+        return estimate
 
-        The lines are the ensemble's squared values, its values, and each member's.
+    def _allowed_error(self, estimate: "_Estimate") -> float:
+        return float(self.tolerance * np.abs(estimate.values.mean(axis=0)).max())
+
+    def _draws_needed(self, estimate: "_Estimate", max_draws: int) -> int:
+        """Return the total number of draws, up to `max_draws`, that should bring the errors within the tolerance."""
+        largest_error = estimate.se.max()
+        allowed_error = self._allowed_error(estimate)
+        if not largest_error > allowed_error:
+            return estimate.n_draws
+        if allowed_error == 0:
+            return max_draws
+        # Errors fall with the square root of the number of draws.
+        return min(max_draws, math.ceil(DRAW_MARGIN * estimate.n_draws * (largest_error / allowed_error) ** 2))
+
+    def _sum_draws(self, draws: range, batch: Batch) -> np.ndarray:
+        """Sum the Shapley values of the batch's rows over `draws`.
+
+        Returns
+        -------
+        ndarray of shape (2 + n_seeds, n_rows, n_variables + 1)
+            The first axis holds the ensemble's squared values, its values, and then each seed's values. The last
+            column is the worth of the empty coalition.
         """
-        study, pool = batch.study, len(batch.backgrounds)
-        observed = study.transform.forward(study.observed[batch.rows, study.target])
-        total = np.zeros(())
+        data = batch.study
+        observed = data.transform.forward(data.observed[batch.rows, data.target])
+        worth = partial(self._negative_loss, observed)
+        is_exact = self.estimator == "exact"
+        sums = np.zeros(())
         for draw in draws:
-            # With replacement, since the jackknife takes the backgrounds to be independent.
-            drawn = (pool * batch.uniform([self.random_state, draw, 1], BACKGROUNDS_PER_DRAW[self.loss])).astype(int)
-            worth, seed = partial(self._worth, observed), [self.random_state, draw, 2]
-            lines = np.dstack(shapley_draw(batch, batch.backgrounds[drawn.T], worth, self.estimator == "exact", seed))
-            total = total + np.concatenate([lines[:1] ** 2, lines])
-        return total
+            # Drawn with replacement, since the jackknife takes the backgrounds to be independent.
+            uniform = batch.uniform([self.random_state, draw, 1], BACKGROUNDS_PER_DRAW[self.loss])
+            positions = (len(batch.backgrounds) * uniform).astype(int)
+            donors = batch.backgrounds[positions.T]
+            values, empty_worth = shapley_values(batch, donors, worth, is_exact, [self.random_state, draw, 2])
+            terms = np.dstack([values, empty_worth])
+            sums = sums + np.concatenate([terms[:1] ** 2, terms])
+        return sums
 
-    def _worth(self, observed: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-        """Less the loss of the mean over backgrounds, without the bias from its noise.
+    def _negative_loss(self, observed: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+        """Return each coalition's worth: minus the loss of its mean prediction over the backgrounds.
 
         A mean of few backgrounds is noisy, which inflates the loss of small coalitions, and so gives credit for
         varying rather than for being right. The jackknife measures that inflation and takes it out.
+
+        Parameters
+        ----------
+        observed : ndarray of shape (n_rows,)
+        predicted : ndarray of shape (n_coalitions, n_backgrounds, n_seeds, n_rows)
+
+        Returns
+        -------
+        ndarray of shape (n_coalitions, 1 + n_seeds, n_rows)
+            The worth for the seeds' mean, and then for each seed.
         """
-        errors = np.concatenate([predicted.mean(axis=2, keepdims=True), predicted], axis=2) - observed
-        loss, count, total = LOSSES[self.loss], errors.shape[1], errors.sum(axis=1, keepdims=True)
-        return (count - 1) * loss((total - errors) / (count - 1)).mean(axis=1) - count * loss(total[:, 0] / count)
+        loss = LOSSES[self.loss]
+        seed_mean = predicted.mean(axis=2, keepdims=True)
+        errors = np.concatenate([seed_mean, predicted], axis=2) - observed
+        n_backgrounds = errors.shape[1]
+        error_sum = errors.sum(axis=1, keepdims=True)
+        loss_with_all = loss(error_sum[:, 0] / n_backgrounds)
+        loss_without_one = loss((error_sum - errors) / (n_backgrounds - 1)).mean(axis=1)
+        return (n_backgrounds - 1) * loss_without_one - n_backgrounds * loss_with_all
+
+
+class _Estimate(NamedTuple):
+    """Each row's SAGE values, as means over `n_draws` draws.
+
+    Attributes
+    ----------
+    values : ndarray of shape (n_rows, n_variables)
+        The values of the seeds' mean prediction.
+    seed_values : ndarray of shape (n_seeds, n_rows, n_variables)
+    se : ndarray of shape (n_variables,)
+        The standard errors, from drawing, of the mean of `values` over the rows.
+    baseline_loss : float
+        The mean loss when no variable is known.
+    """
+
+    values: np.ndarray
+    seed_values: np.ndarray
+    se: np.ndarray
+    baseline_loss: float
+    n_draws: int
+
+    @classmethod
+    def from_sums(cls, sums: np.ndarray, n_draws: int) -> "_Estimate":
+        """Convert sums that are laid out as `SAGE._sum_draws` returns them."""
+        mean_square = sums[0] / n_draws
+        mean = sums[1] / n_draws
+        n_rows = len(mean)
+        row_variances = (mean_square - mean**2).clip(0)
+        se = np.sqrt(row_variances.sum(axis=0) / (n_draws - 1)) / n_rows
+        return cls(
+            values=mean[:, :-1],
+            seed_values=sums[2:, :, :-1] / n_draws,
+            se=se[:-1],
+            baseline_loss=-mean[:, -1].mean(),
+            n_draws=n_draws,
+        )
+
+
+def _require_additive(estimate: _Estimate, explained_loss: float) -> None:
+    """Raise ArithmeticError unless the values add up to the loss that the model explains."""
+    total = estimate.values.sum() / len(estimate.values)
+    if not abs(total - explained_loss) <= SUM_TOLERANCE * abs(estimate.baseline_loss):
+        raise ArithmeticError(
+            f"The SAGE values add up to {total:.6g}, but the model explains a loss of {explained_loss:.6g}. "
+            "It does not give the same prediction twice, or depends on the rows predicted with it."
+        )

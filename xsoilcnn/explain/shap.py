@@ -1,7 +1,7 @@
 """SHAP: how each variable pushes each prediction up or down."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, cast, get_args
@@ -13,8 +13,14 @@ from xsoilcnn._core.checks import as_float, as_integer, require_choice
 from xsoilcnn._core.display import escape_mathtext
 from xsoilcnn.cube.tiles import ring_numbers
 from xsoilcnn.ensemble.fitted_model import SeedEnsemble
-from xsoilcnn.explain.attribution import CHEAP_EXACT, Attribution, Estimator, attribute, require_few
-from xsoilcnn.explain.data import Batch, inspector_of
+from xsoilcnn.explain.attribution import (
+    Attribution,
+    Estimator,
+    attribute,
+    choose_coalition_estimator,
+    require_few_variables,
+)
+from xsoilcnn.explain.data import Batch, ExplainData, inspector_of
 from xsoilcnn.explain.results import Importance, axes_for, ranked
 from xsoilcnn.explain.runner import ImportanceRunner, Method
 from xsoilcnn.explain.variables import Variables
@@ -22,25 +28,35 @@ from xsoilcnn.explain.variables import Variables
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-ROWS_PER_TASK, MAX_POINTS = 128, 2000
+ROWS_PER_TASK = 128
+# More points than this for a variable would only hide each other.
+MAX_PLOTTED_ROWS = 2000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ShapImportance(Importance):
-    """SHAP values of the seeds' mean, on the modelled scale. The map shows their median, back-transformed.
+    """The SHAP values of the seeds' mean prediction, on the modelled scale.
 
-    The table adds each variable's `share` of the total, its signed `mean`, and its `direction`: the rank
-    correlation of its values with the predictor, if it is one channel.
+    A map shows the seeds' median instead, in native units.
+
+    The table adds three columns for each variable. `share` is its part of the total importance, and `mean` is its
+    signed mean value. `direction` is the rank correlation of its values with the predictor, if it is one channel.
 
     Attributes
     ----------
-    values, errors, centres
-        (sample, variable): the values, their standard errors, and the predictor at the centre cell.
-    predictions
-        Per sample: the `prediction`, and the `reference` that the values lead to it from. That is the mean
-        prediction of the row's backgrounds at its own place, so it holds what a model takes from the place alone.
-    pixels, rings
-        For gradient estimators: the mean absolute value of each cell of the patch, north up, and of each ring.
+    values : pandas.DataFrame
+        The SHAP values, with a row for each sample and a column for each variable.
+    errors : pandas.DataFrame
+        The standard errors of `values`, from drawing.
+    centres : pandas.DataFrame
+        Each variable's raw value at each sample's centre cell, or NaN for a variable of several channels.
+    predictions : pandas.DataFrame
+        Each sample's `prediction`, and the `reference` from which its values lead there. The reference is the mean
+        prediction for the sample's backgrounds at its own place, so it holds what a model takes from the place alone.
+    pixels : pandas.DataFrame or None
+        For gradient estimators, the mean absolute value of each cell of the patch, north up.
+    rings : pandas.DataFrame or None
+        For gradient estimators, the mean absolute value of each ring of cells around the centre.
     """
 
     values: pd.DataFrame
@@ -51,41 +67,65 @@ class ShapImportance(Importance):
     rings: pd.DataFrame | None = None
 
     def plot(self, ax: "Axes | None" = None, *, top: int = 20) -> Any:
-        """Draw each row's value for the `top` variables, coloured by the predictor's rank."""
+        """Draw each sample's SHAP values as points, coloured by the rank of the predictor.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+            The axes to draw on. By default a new figure is made.
+        top : int, default 20
+            The number of variables to show, from the most important down.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+            The axes that were drawn on.
+        """
         from matplotlib.cm import ScalarMappable
 
-        names, rng = self.table.index[: as_integer("top", top)], np.random.default_rng(0)
-        ax, shown = axes_for(names, ax), rng.permutation(len(self.values))[:MAX_POINTS]
-        colours = ScalarMappable(cmap="viridis")
-        colours.set_clim(0, 1)
-        for line, name in enumerate(names):
-            ranks = self.centres[name].rank(pct=True).iloc[shown]
-            colour = "0.55" if ranks.isna().all() else colours.to_rgba(ranks.to_numpy())
-            jitter = rng.uniform(-0.3, 0.3, len(shown))
-            ax.scatter(self.values[name].iloc[shown], line + jitter, 9, color=colour, linewidths=0, alpha=0.8)
+        names = self.table.index[: as_integer("top", top)]
+        ax = axes_for(names, ax)
+        rng = np.random.default_rng(0)
+        rows = rng.permutation(len(self.values))[:MAX_PLOTTED_ROWS]
+        colour_scale = ScalarMappable(cmap="viridis")
+        colour_scale.set_clim(0, 1)
+        for position, name in enumerate(names):
+            ranks = self.centres[name].rank(pct=True).iloc[rows]
+            colour = "0.55" if ranks.isna().all() else colour_scale.to_rgba(ranks.to_numpy())
+            jitter = rng.uniform(-0.3, 0.3, len(rows))
+            ax.scatter(self.values[name].iloc[rows], position + jitter, s=9, color=colour, linewidths=0, alpha=0.8)
         ax.set_xlabel(escape_mathtext(self.quantity.replace("mean |SHAP|", "SHAP value")))
-        bar = ax.figure.colorbar(colours, ax=ax, aspect=30, label="Predictor (grey: several channels)")
-        bar.set_ticks([0, 1], labels=["low", "high"])
+        colour_bar = ax.figure.colorbar(colour_scale, ax=ax, aspect=30, label="Predictor (grey: several channels)")
+        colour_bar.set_ticks([0, 1], labels=["low", "high"])
         return self._titled(ax)
 
 
 @dataclass(frozen=True)
 class SHAP(Method):
-    """How does each variable push each prediction? A row's values add up to its prediction less a reference.
+    """Measure how each variable pushes each prediction up or down.
+
+    A row's values add up to its prediction less a reference.
 
     Parameters
     ----------
-    estimator
-        For networks, "expected_gradients" from training rows, or "integrated_gradients" from a flat patch at the
-        training mean. For any model, Shapley values: "exact" over all coalitions of up to ten variables, or
-        "sampled" over random orders. "auto" takes expected gradients if it can, and else "exact" for up to four.
-    backgrounds
-        How many training rows stand for a variable that is unknown. Each draw takes the next.
-    tolerance, max_draws
-        Drawing stops when the rows' standard errors are this share of their values, in RMS, or at `max_draws`.
-        Errors cancel between rows, so an importance is far more precise than that.
-    steps
-        The midpoints that integrated gradients take.
+    estimator : {"auto", "expected_gradients", "integrated_gradients", "exact", "sampled"}, default "auto"
+        The first two need a network. "expected_gradients" starts from training rows, and "integrated_gradients" from
+        a flat patch at the training mean. The last two give Shapley values for any model: "exact" over all coalitions
+        of up to ten variables, and "sampled" over random orders. "auto" takes expected gradients if the model has
+        gradients. Otherwise it is "exact" for up to four variables, and "sampled" for more.
+    max_rows : int or None, default 400
+        The most rows to explain. If there are more, this many are drawn at random. None keeps them all.
+    random_state : int, default 42
+        Fixes the draws of rows, backgrounds, orders and bootstrap replicates.
+    backgrounds : int, default 1000
+        The number of training rows that stand in for a variable that is unknown. Each draw takes the next one.
+    tolerance : float, default 0.15
+        Drawing stops when the rows' standard errors are at most this share of their values, in RMS. Errors cancel
+        between rows, so an importance is far more precise than that.
+    max_draws : int, default 96
+        The most draws for each row.
+    steps : int, default 50
+        The number of midpoints at which integrated gradients take the gradient.
 
     Examples
     --------
@@ -109,106 +149,146 @@ class SHAP(Method):
         super().__post_init__()
         require_choice("estimator", self.estimator, ["auto", *get_args(Estimator)])
         as_float("tolerance", self.tolerance)
-        for name, least in {"backgrounds": 1, "max_draws": 2, "steps": 1}.items():
-            as_integer(name, getattr(self, name), least)
+        as_integer("backgrounds", self.backgrounds, 1)
+        as_integer("max_draws", self.max_draws, 2)
+        as_integer("steps", self.steps, 1)
 
     @property
     def training_rows(self) -> int:
         return 0 if self.estimator == "integrated_gradients" else self.backgrounds
 
-    def settled(self, committee: SeedEnsemble, variables: Variables) -> "SHAP":
-        has_gradients = inspector_of(committee).has_gradients
+    def settled(self, ensemble: SeedEnsemble, variables: Variables) -> "SHAP":
+        has_gradients = inspector_of(ensemble).has_gradients
         if self.estimator == "auto":
-            by_coalitions: Estimator = "exact" if len(variables) <= CHEAP_EXACT else "sampled"
-            return replace(self, estimator="expected_gradients" if has_gradients else by_coalitions)
+            if has_gradients:
+                return replace(self, estimator="expected_gradients")
+            return replace(self, estimator=choose_coalition_estimator(variables))
         if self.estimator.endswith("gradients") and not has_gradients:
             raise ValueError(
-                f"A model of the family {committee.learner.family!r} has no gradients, which {self.estimator!r} "
+                f"A model of the family {ensemble.learner.family!r} has no gradients, which {self.estimator!r} "
                 "needs. Use estimator='sampled' or 'exact', or plain 'shap', which picks one."
             )
         if self.estimator == "exact":
-            require_few(variables)
+            require_few_variables(variables)
         return self
 
-    def job(self) -> Callable[[Batch], Attribution]:
-        most = self.steps if self.estimator == "integrated_gradients" else self.max_draws
-        return partial(attribute, cast(Estimator, self.estimator), most, self.tolerance, self.random_state)
+    def measure(self, runner: ImportanceRunner) -> ShapImportance:
+        attributions = runner.over_rows(partial(attribute_batch, self), self.name, ROWS_PER_TASK)
+        require_additive(self, attributions)
 
-    def measure(self, inquiry: ImportanceRunner) -> ShapImportance:
-        parts = inquiry.over_rows(self.job(), self.name, ROWS_PER_TASK)
-        self.require_adding_up(parts)
-        by_seed = np.concatenate([part.adding_up() for part in parts], axis=1)
-        names, index = list(inquiry.study.variables.names), inquiry.lines.index
-        values = pd.DataFrame(by_seed.mean(axis=0), index, names)
-        errors = pd.DataFrame(np.concatenate([part.se for part in parts]), index, names)
-        centres = pd.DataFrame(_centre_values(inquiry), index, names)
-        with warnings.catch_warnings(action="ignore"):  # a constant has no correlation
+        names = list(runner.study.variables.names)
+        samples = runner.lines.index
+        by_seed = np.concatenate([batch.additive_values() for batch in attributions], axis=1)
+        values = pd.DataFrame(by_seed.mean(axis=0), samples, names)
+        errors = pd.DataFrame(np.concatenate([batch.se for batch in attributions]), samples, names)
+        centres = pd.DataFrame(_centre_values(runner.study), samples, names)
+        prediction = np.concatenate([batch.prediction.mean(axis=0) for batch in attributions])
+        reference = np.concatenate([batch.reference.mean(axis=0) for batch in attributions])
+        pixels, rings = _pixel_and_ring_tables(attributions)
+
+        magnitudes = values.abs()
+        with warnings.catch_warnings(action="ignore"):  # A constant has no correlation.
             direction = values.rank().corrwith(centres.rank())
-        table = inquiry.table(
+        table = runner.table(
             names,
-            inquiry.bootstrap.means(values.abs().to_numpy()),
+            runner.bootstrap.means(magnitudes.to_numpy()),
             np.abs(by_seed).mean(axis=1),
             se=np.sqrt((errors**2).sum()) / len(errors),
-            share=values.abs().sum() / values.abs().sum().sum(),
+            share=magnitudes.sum() / magnitudes.sum().sum(),
             mean=values.mean(),
             direction=direction,
         )
-        ends = {name: [getattr(part, name).mean(axis=0) for part in parts] for name in ("prediction", "reference")}
-        predictions = pd.DataFrame({name: np.concatenate(own) for name, own in ends.items()}, index)
-        facts = {"Explains": "the seeds' mean on the modelled scale, not the map's median"}
-        facts["Estimator"] = self._effort(parts, values, errors)
-        fields = inquiry.described(f"mean |SHAP|, in {inquiry.modelled_target}", **facts)
-        frames = {"values": values, "errors": errors, "centres": centres, "predictions": predictions}
-        return ShapImportance(ranked(table), **frames, **_by_place(parts), **fields)
+        facts = {
+            "Explains": "the seeds' mean on the modelled scale, not the map's median",
+            "Estimator": self._describe_estimator(attributions, values, errors),
+        }
+        return ShapImportance(
+            ranked(table),
+            values=values,
+            errors=errors,
+            centres=centres,
+            predictions=pd.DataFrame({"prediction": prediction, "reference": reference}, samples),
+            pixels=pixels,
+            rings=rings,
+            **runner.described(f"mean |SHAP|, in {runner.modelled_target}", **facts),
+        )
 
-    def require_adding_up(self, parts: Sequence[Attribution]) -> None:
-        gap, gap_se = np.concatenate([part.gap for part in parts]), np.concatenate([part.gap_se for part in parts])
-        prediction = np.hstack([part.prediction for part in parts]).mean(axis=0)
-        distance = np.abs(prediction - np.hstack([part.reference for part in parts]).mean(axis=0)).mean()
-        missed, allowed = np.abs(gap).mean(), 1e-5 * (distance + np.abs(prediction).mean())
-        remedy = "The model does not give the same prediction twice, or depends on the rows predicted with it."
-        if self.estimator == "expected_gradients":
-            # Gaps may be as large as their errors, but they must not be larger, nor lean to one side.
-            error = np.sqrt(np.mean(gap_se**2))
-            missed = max(abs(gap.mean()), missed - error)
-            allowed += 4 * error / np.sqrt(len(gap)) + 0.01 * distance
-            remedy = "Its gradients miss part of the model. Use estimator='sampled', which needs none."
-        elif self.estimator == "integrated_gradients":
-            allowed += 0.05 * distance
-            remedy = f"Use more than steps={self.steps}, or estimator='sampled'."
-        if not missed <= allowed:
-            raise ArithmeticError(
-                f"The SHAP values miss the prediction less the reference by {missed:.2g} on average, "
-                f"and {allowed:.2g} is allowed. {remedy}"
-            )
-
-    def _effort(self, parts: Sequence[Attribution], values: pd.DataFrame, errors: pd.DataFrame) -> str:
+    def _describe_estimator(
+        self, attributions: Sequence[Attribution], values: pd.DataFrame, errors: pd.DataFrame
+    ) -> str:
         if self.estimator == "integrated_gradients":
             return f"integrated gradients, in {self.steps} steps from the training mean"
-        relative = np.linalg.norm(errors) / (np.linalg.norm(values) or 1)
+        mean_draws = np.mean([batch.n_draws for batch in attributions])
+        relative_error = np.linalg.norm(errors) / (np.linalg.norm(values) or 1)
         return (
-            f"{self.estimator.replace('_', ' ')}, {np.mean([part.draws for part in parts]):.0f} draws a row; "
-            f"a row's error is {relative:.0%} of its values, for a tolerance of {self.tolerance:.0%}"
+            f"{self.estimator.replace('_', ' ')}, {mean_draws:.0f} draws a row; "
+            f"a row's error is {relative_error:.0%} of its values, for a tolerance of {self.tolerance:.0%}"
         )
 
 
-def _centre_values(inquiry: ImportanceRunner) -> np.ndarray:
-    """(row, variable): the raw value of each variable that is one channel, and NaN for the others."""
-    study, variables = inquiry.study, inquiry.study.variables
-    centres, result = study.centres[: study.n_rows], np.full((study.n_rows, len(variables)), np.nan)
-    for channel, owner in zip(variables.encoding.channels, variables.owner, strict=True):
-        if np.sum(variables.owner == owner) == 1:
+def attribute_batch(method: SHAP, batch: Batch) -> Attribution:
+    """Estimate a batch's SHAP values with the settings of `method`, whose estimator is no longer "auto"."""
+    max_draws = method.steps if method.estimator == "integrated_gradients" else method.max_draws
+    return attribute(cast(Estimator, method.estimator), max_draws, method.tolerance, method.random_state, batch)
+
+
+def require_additive(method: SHAP, attributions: Sequence[Attribution]) -> None:
+    """Raise ArithmeticError if the values miss the prediction less the reference by more than the estimator may."""
+    gap = np.concatenate([batch.gap for batch in attributions])
+    prediction = np.hstack([batch.prediction for batch in attributions]).mean(axis=0)
+    reference = np.hstack([batch.reference for batch in attributions]).mean(axis=0)
+    mean_distance = np.abs(prediction - reference).mean()
+    missed = np.abs(gap).mean()
+    # Any estimator is allowed the rounding of float32.
+    allowed = 1e-5 * (mean_distance + np.abs(prediction).mean())
+    if method.estimator == "expected_gradients":
+        # Gaps may be as large as their errors, but they must not be larger, nor lean to one side.
+        gap_se = np.concatenate([batch.gap_se for batch in attributions])
+        rms_error = np.sqrt(np.mean(gap_se**2))
+        missed = max(abs(gap.mean()), missed - rms_error)
+        allowed += 4 * rms_error / np.sqrt(len(gap)) + 0.01 * mean_distance
+        remedy = "Its gradients miss part of the model. Use estimator='sampled', which needs none."
+    elif method.estimator == "integrated_gradients":
+        allowed += 0.05 * mean_distance
+        remedy = f"Use more than steps={method.steps}, or estimator='sampled'."
+    else:
+        remedy = "The model does not give the same prediction twice, or depends on the rows predicted with it."
+    if not missed <= allowed:
+        raise ArithmeticError(
+            f"The SHAP values miss the prediction less the reference by {missed:.2g} on average, "
+            f"and {allowed:.2g} is allowed. {remedy}"
+        )
+
+
+def _centre_values(data: ExplainData) -> np.ndarray:
+    """Return raw centre values of shape (n_rows, n_variables), with NaN for the variables of several channels."""
+    variables = data.variables
+    centres = data.centres[: data.n_rows]
+    result = np.full((data.n_rows, len(variables)), np.nan)
+    n_channels = np.bincount(variables.owner)
+    for channel, variable in zip(variables.encoding.channels, variables.owner, strict=True):
+        if n_channels[variable] == 1:
             values = centres[:, channel.predictor]
-            result[:, owner] = values if channel.code is None else values == channel.code
+            result[:, variable] = values if channel.code is None else values == channel.code
     return result
 
 
-def _by_place(parts: Sequence[Attribution]) -> dict[str, pd.DataFrame]:
-    if not (found := [part.pixels for part in parts if part.pixels is not None]):
-        return {}
-    pixels = np.concatenate(found)
-    numbers, offsets = ring_numbers(pixels.shape[1]), np.arange(pixels.shape[1]) - pixels.shape[1] // 2
-    importance = [np.abs(pixels[:, numbers == ring].sum(axis=1)).mean() for ring in np.unique(numbers)]
-    rings = pd.DataFrame({"pixels": np.bincount(numbers.ravel()), "importance": importance}).rename_axis("ring")
-    by_cell = pd.DataFrame(np.abs(pixels).mean(axis=0), offsets, offsets).rename_axis(index="south", columns="east")
-    return {"pixels": by_cell, "rings": rings.assign(per_pixel=rings.importance / rings.pixels)}
+def _pixel_and_ring_tables(attributions: Sequence[Attribution]) -> tuple[pd.DataFrame | None, pd.DataFrame | None]:
+    """Return the mean absolute value of each cell of the patch and of each ring, if the estimator used gradients."""
+    by_batch = [batch.pixels for batch in attributions if batch.pixels is not None]
+    if not by_batch:
+        return None, None
+    values = np.concatenate(by_batch)
+    window = values.shape[1]
+
+    offsets = np.arange(window) - window // 2
+    pixels = pd.DataFrame(np.abs(values).mean(axis=0), index=offsets, columns=offsets)
+
+    ring_of_cell = ring_numbers(window)
+    importance = []
+    for ring in np.unique(ring_of_cell):
+        ring_sums = values[:, ring_of_cell == ring].sum(axis=1)
+        importance.append(np.abs(ring_sums).mean())
+    rings = pd.DataFrame({"pixels": np.bincount(ring_of_cell.ravel()), "importance": importance})
+    rings["per_pixel"] = rings.importance / rings.pixels
+    return pixels.rename_axis(index="south", columns="east"), rings.rename_axis("ring")
