@@ -21,7 +21,8 @@ from xsoilcnn.mapping import export
 @pytest.fixture
 def reads(monkeypatch):
     """The (file, first row) of each read of a raster."""
-    seen, read = [], RasterFile.__getitem__
+    seen = []
+    read = RasterFile.__getitem__
     monkeypatch.setattr(RasterFile, "__getitem__", lambda r, key: seen.append((r.label, key[1].start)) or read(r, key))
     return seen
 

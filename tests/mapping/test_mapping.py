@@ -1,3 +1,5 @@
+"""Lazy maps: every pixel equals its patch prediction, however the cube is chunked or computed."""
+
 from unittest.mock import patch
 
 import dask
@@ -23,12 +25,11 @@ from tests.helpers import (
     with_holes,
     with_random_weights,
 )
-from xsoilcnn._core import tensors as _tensors
+from xsoilcnn._core import tensors
 from xsoilcnn._core.compute import Hardware
 from xsoilcnn.applicability.dissimilarity import Dissimilarity
 from xsoilcnn.bands.band_set import BandSet
-from xsoilcnn.learners._torch import dense, network
-from xsoilcnn.learners._torch import folding as winograd
+from xsoilcnn.learners._torch import dense, folding, network
 from xsoilcnn.learners._torch.engine import NetworkEngine
 
 
@@ -54,7 +55,7 @@ def architectures(draw):
     )
 
 
-def randomised(cube, config, seed=0):
+def random_model(cube, config, seed=0):
     model = quick_fit(cube, make_points(cube, 40), model=config, seeds=2, clamp=(None, None))
     return with_random_weights(model, seed)
 
@@ -62,9 +63,9 @@ def randomised(cube, config, seed=0):
 @given(architectures(), st.integers(0, 999), st.integers(4, 30), st.booleans())
 def test_every_pixel_equals_its_patch_prediction(config, seed, tile_size, by_winograd):
     cube = make_cube(19, 23)
-    strips = patch.multiple(winograd, MIN_WEIGHTS=0 if by_winograd else 10**9, ROWS_PER_STRIP=4)
+    strips = patch.multiple(folding, MIN_WEIGHTS=0 if by_winograd else 10**9, ROWS_PER_STRIP=4)
     with strips, patch.object(network, "BOUND", 1.0):
-        maps = assert_map_equals_patches(with_holes(cube, seed), randomised(cube, config, seed), tile_size=tile_size)
+        maps = assert_map_equals_patches(with_holes(cube, seed), random_model(cube, config, seed), tile_size=tile_size)
     assert max(maps.ensemble_min.std(), maps.ensemble_max.std()) > 2e-4, "a flat map would prove nothing"
 
 
@@ -73,16 +74,18 @@ def test_every_pixel_equals_its_patch_prediction(config, seed, tile_size, by_win
 @pytest.mark.parametrize("padding", ["valid", "valid_large", "same"])
 def test_each_dense_path_across_pieces_and_batches(monkeypatch, cube, pool, excite, padding):
     monkeypatch.setattr(dense, "ON_CPU", dense.Sizes((11, 14), (5, 8), 2000))
-    monkeypatch.setattr(_tensors, "MIN_FOR_ONEDNN", 200)
+    monkeypatch.setattr(tensors, "MIN_FOR_ONEDNN", 200)
     config = xs.CNN((5, 9), (5, 7), True, excite, padding, embedding_dim=6, embed_pool=pool, max_epochs=1)
-    assert_map_equals_patches(with_holes(cube, 0), randomised(cube, config))
+    assert_map_equals_patches(with_holes(cube, 0), random_model(cube, config))
 
 
-def cuts(size):
+def chunk_sizes(size):
     return st.sets(st.integers(1, size - 1), max_size=5).map(lambda at: tuple(np.diff([0, *sorted(at), size]).tolist()))
 
 
-@given(rows=cuts(30), columns=cuts(37), tile=st.none() | st.tuples(st.integers(2, 40), st.integers(2, 40)))
+@given(
+    rows=chunk_sizes(30), columns=chunk_sizes(37), tile=st.none() | st.tuples(st.integers(2, 40), st.integers(2, 40))
+)
 def test_any_chunking_gives_the_same_map(model, rows, columns, tile):
     cube = with_holes(make_cube(), 0)
     whole = cube.dsm.predict(model).compute()
@@ -96,7 +99,7 @@ def test_a_cube_smaller_than_the_window(cube, model, shape):
 
 @pytest.mark.parametrize("padding", ["valid_large", "same"])
 def test_wide_networks_map_exactly_and_in_bfloat16_nearly(tmp_path, cube, padding):
-    model = randomised(
+    model = random_model(
         cube, xs.CNN((3, 9), (64, 64), conv_padding=padding, use_se_block=True, context=(11,), max_epochs=1)
     )
     cube = with_holes(cube, 0)
@@ -104,7 +107,7 @@ def test_wide_networks_map_exactly_and_in_bfloat16_nearly(tmp_path, cube, paddin
     rough = cube.dsm.predict(model, bands=list(exact), precision="bfloat16", probe=False, store=tmp_path / "map")
     error = abs(rough.ensemble_max - exact.ensemble_max)
     assert error.mean() < 0.1 * exact.ensemble_max.std()
-    assert bool(error.max() > 1e-4) == (_tensors.dtype_on(Hardware("cpu", "bfloat16")) == torch.bfloat16)
+    assert bool(error.max() > 1e-4) == (tensors.compute_dtype(Hardware("cpu", "bfloat16")) == torch.bfloat16)
     np.testing.assert_array_equal(rough.di, exact.di)
     with pytest.raises(ValueError, match="precision"):
         cube.dsm.predict(model, bands=list(exact), probe=False, store=tmp_path / "map")
@@ -112,8 +115,8 @@ def test_wide_networks_map_exactly_and_in_bfloat16_nearly(tmp_path, cube, paddin
 
 @pytest.mark.parametrize("padding", ["valid_large", "same"])
 def test_an_extreme_cell_disturbs_only_its_window(monkeypatch, cube, padding):
-    monkeypatch.setattr(winograd, "MIN_WEIGHTS", 0)
-    model = randomised(cube, xs.CNN((3, 7), (6, 6), conv_padding=padding, max_epochs=1))
+    monkeypatch.setattr(folding, "MIN_WEIGHTS", 0)
+    model = random_model(cube, xs.CNN((3, 7), (6, 6), conv_padding=padding, max_epochs=1))
     before = cube.dsm.predict(model, bands="ensemble_median", probe=False).compute()
     cube.elevation[10, 5] = cube.elevation[21, 20] = 1e20
     after = cube.dsm.predict(model, bands="ensemble_median", probe=False).compute()
@@ -154,17 +157,17 @@ def test_only_what_is_asked_for_is_computed(monkeypatch, cube, model):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, original=original, name=name: calls.append(name) or original(*a))
 
-    def work(**options):
+    def count_calls(**options):
         calls.clear()
         cube.dsm.predict(model, tile_size=20, probe=False, **options).compute()
         return calls.count("predict_tile"), calls.count("compare")
 
-    assert work() == (4, 4)
-    assert work(bands=["pi90_cv_constant_lower", "smeared_mean"]) == (4, 0)
-    assert work(bands=["pi90_cv_plus_constant_lower", "pi95_cv_plus_constant_upper"]) == (4 * 3, 0)
-    assert work(bands="aoa") == (0, 4)
+    assert count_calls() == (4, 4)
+    assert count_calls(bands=["pi90_cv_constant_lower", "smeared_mean"]) == (4, 0)
+    assert count_calls(bands=["pi90_cv_plus_constant_lower", "pi95_cv_plus_constant_upper"]) == (4 * 3, 0)
+    assert count_calls(bands="aoa") == (0, 4)
     cube.ndvi[:20] = np.nan
-    assert work() == (2, 2)
+    assert count_calls() == (2, 2)
 
 
 def test_two_models_in_one_graph_stay_apart(cube, model):

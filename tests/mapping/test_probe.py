@@ -1,3 +1,5 @@
+"""The check, before any tile is mapped, that the cube is the one the model was trained on."""
+
 import pandas as pd
 import pytest
 import xarray as xr
@@ -17,7 +19,8 @@ from xsoilcnn.mapping import lazy
 )
 @pytest.mark.parametrize("bands", [None, "aoa"])
 def test_wrong_layers_stop_the_map_before_any_tile(monkeypatch, cube, model, change, layers, bands):
-    tiles, predict_tile = [], lazy.predict_tile
+    tiles = []
+    predict_tile = lazy.predict_tile
     monkeypatch.setattr(lazy, "predict_tile", lambda *a, **k: tiles.append(1) or predict_tile(*a, **k))
     with forbid_computing():
         maps = change(cube).dsm.predict(model, bands=bands, tile_size=10)

@@ -1,1 +1,1 @@
-"""Applying a model: to tiles, to whole cubes and to samples."""
+"""Applying a model to a cube or to samples, and what can be computed from the resulting maps."""

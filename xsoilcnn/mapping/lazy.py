@@ -1,39 +1,65 @@
 """A map as a Dask graph."""
 
 from functools import partial
+from typing import Any
 
 import dask
+import dask.array as da
 import xarray as xr
 
-from xsoilcnn._core.workers import as_one_key
-from xsoilcnn.bands.catalogue import describe
+from xsoilcnn._core.workers import as_shared_task
+from xsoilcnn.bands.catalogue import add_map_metadata
 from xsoilcnn.cube.layers import chunks_with_rim
 from xsoilcnn.cube.tiles import map_tiles
 from xsoilcnn.ensemble.fitted_model import FittedModel
-from xsoilcnn.mapping.probe import Probe, plan_probe, probe_note
-from xsoilcnn.mapping.request import Request
+from xsoilcnn.geo.grid import GridSlice
+from xsoilcnn.mapping.probe import SWITCHED_OFF, Probe, describe_probe, plan_probe
+from xsoilcnn.mapping.request import MapRequest
 from xsoilcnn.mapping.tile import predict_tile
 from xsoilcnn.samples.patches import Windows
 
 
-def map_lazily(request: Request, ensemble: FittedModel | None = None, probe: bool = False) -> xr.Dataset:
-    layers, span, bands = request.layers, request.span, request.bands
+def map_lazily(request: MapRequest, fitted: FittedModel | None = None, use_probe: bool = False) -> xr.Dataset:
+    """Return the map as Dask arrays, without computing anything. `fitted` is None for a map of applicability alone."""
     # The part that is cut out of the cube has a rim of real neighbours, whose own tiles are never computed.
-    rim = ensemble.final.window // 2 if ensemble else 0
-    outer = span if (span.rows, span.columns) == layers.grid.shape else layers.grid.clip(span.grown(rim))
-    part, inner = layers.part(outer, request.names), span.moved(-outer.top, -outer.left)
-    rows, columns = request.frame.chunks(request.tile or layers.tile(request.depth))
-    chunks = chunks_with_rim(rows, inner.top, outer.rows), chunks_with_rim(columns, inner.left, outer.columns)
-    stack = part.stack(request.names, chunks)
+    rim = fitted.final.window // 2 if fitted else 0
+    cutout = _cells_with_rim(request, rim)
+    cutout_layers = request.layers.part(cutout, request.predictor_names)
+    map_cells = request.span.moved(-cutout.top, -cutout.left)
 
-    shared = as_one_key(bands, "model")
-    planned = plan_probe(ensemble, layers, span) if ensemble and probe else "switched off"
-    if isinstance(planned, Probe):
+    coords = request.coords
+    row_chunks, column_chunks = coords.chunks(request.tile or request.layers.tile_shape(request.values_per_cell))
+    chunks = (
+        chunks_with_rim(row_chunks, map_cells.top, cutout.rows),
+        chunks_with_rim(column_chunks, map_cells.left, cutout.columns),
+    )
+    stack = cutout_layers.stack(request.predictor_names, chunks)
+
+    bands_task = as_shared_task(request.bands, "model")
+    probe = plan_probe(fitted, request.layers, request.span) if fitted and use_probe else SWITCHED_OFF
+    if isinstance(probe, Probe):
+        probed_cells = probe.cells - (0, cutout.top, cutout.left)
+        windows = Windows(stack, probed_cells, 2 * rim + 1, cutout_layers.grid.wraps)
         # Tiles receive the model from the probe, so none can start before it has passed.
-        windows = Windows(stack, planned.cells - (0, outer.top, outer.left), 2 * rim + 1, part.grid.wraps)
-        patches = windows.lazy().rechunk(-1).to_delayed(optimize_graph=False).item()
-        shared = dask.delayed(partial(planned), name="probe")(shared, patches)
-    function = partial(predict_tile, edge=request.edge)
-    planes = map_tiles(function, stack, part.grid, request.halo, bands.n_planes, bands=shared)
-    maps = request.dataset(request.frame.flip(planes[..., *inner.slices]).swapaxes(0, 1))
-    return describe(ensemble, maps).assign_attrs(probe=probe_note(planned)) if ensemble else maps
+        bands_task = dask.delayed(partial(probe.check), name="probe")(bands_task, _as_one_task(windows.to_dask()))
+
+    predict = partial(predict_tile, edge=request.edge)
+    planes = map_tiles(predict, stack, cutout_layers.grid, request.halo, request.bands.n_planes, bands=bands_task)
+    planes = coords.flip(planes[..., *map_cells.slices])
+    maps = request.to_dataset(planes.swapaxes(0, 1))
+    if not fitted:
+        return maps
+    return add_map_metadata(fitted, maps).assign_attrs(probe=describe_probe(probe))
+
+
+def _cells_with_rim(request: MapRequest, rim: int) -> GridSlice:
+    """Return the map's cells, and `rim` more on each side as far as the cube has them."""
+    grid = request.layers.grid
+    if (request.span.rows, request.span.columns) == grid.shape:
+        return request.span
+    return grid.clip(request.span.grown(rim))
+
+
+def _as_one_task(array: da.Array) -> Any:
+    """Return the whole array as one delayed value. Unoptimised, it shares its reads of the cube with the tiles."""
+    return array.rechunk(-1).to_delayed(optimize_graph=False).item()

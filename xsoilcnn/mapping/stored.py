@@ -1,4 +1,4 @@
-"""A map written to a Zarr store, resumably."""
+"""A map that is written to a Zarr store tile by tile, so that an interrupted call can be resumed."""
 
 import hashlib
 from functools import partial
@@ -11,92 +11,137 @@ from xsoilcnn._core.formats import digest
 from xsoilcnn._core.storage import Location
 from xsoilcnn._core.workers import Workers
 from xsoilcnn.bands.band_set import BandSet
-from xsoilcnn.bands.catalogue import describe
+from xsoilcnn.bands.catalogue import add_map_metadata
 from xsoilcnn.cube import stores
 from xsoilcnn.cube.blocks import read_block
-from xsoilcnn.cube.tile_jobs import TileJob, fill, sound_tiles, tile_that_fits
+from xsoilcnn.cube.tile_jobs import TileJob, find_intact_tiles, tile_that_fits, write_missing_tiles
+from xsoilcnn.cube.tile_store import TileStore
 from xsoilcnn.ensemble.fitted_model import FittedModel
 from xsoilcnn.ensemble.storage import full_digest
 from xsoilcnn.geo.grid import GridSlice
-from xsoilcnn.mapping.probe import Probe, plan_probe, probe_note
-from xsoilcnn.mapping.request import Request
+from xsoilcnn.mapping.probe import SWITCHED_OFF, Probe, describe_probe, plan_probe
+from xsoilcnn.mapping.request import MapRequest
 from xsoilcnn.mapping.tile import predict_tile
 
 
 def map_to_store(
-    request: Request, ensemble: FittedModel | None, location: Location, probe: bool, verify: bool, progress: bool | None
+    request: MapRequest,
+    fitted: FittedModel | None,
+    location: Location,
+    use_probe: bool,
+    verify: bool,
+    progress: bool | None,
 ) -> xr.Dataset:
-    with stores.locked(location):
-        _fill_store(request, ensemble, location, probe, verify, progress)
+    """Write the tiles that the store lacks, and open it. `fitted` is None for a map of applicability alone."""
+    with stores.lock_store(location):
+        _write_store(request, fitted, location, use_probe, verify, progress)
     return stores.open_store(location)
 
 
-def _fill_store(
-    request: Request, ensemble: FittedModel | None, location: Location, probe: bool, verify: bool, progress: bool | None
+def choose_tile_shape(request: MapRequest) -> tuple[int, int]:
+    """Return the user's tile shape, or else a square that fits a task's memory."""
+    side = tile_that_fits(request.values_per_cell, request.halo)
+    return request.tile or (side, side)
+
+
+def make_tile_job(request: MapRequest, location: Location, tile_shape: tuple[int, int]) -> TileJob:
+    """Return the job that writes the requested map to `location`."""
+    # A band with one plane has no axis for targets.
+    n_outputs = {band.name: len(band.planes) if len(band.planes) > 1 else 0 for band in request.bands.bands}
+    return TileJob(
+        request.layers.select(request.predictor_names),
+        request.predictor_names,
+        request.span,
+        halo=request.halo,
+        function=partial(predict_tile, bands=request.bands, edge=request.edge),
+        store=TileStore(location, request.coords, tile_shape, request.n_steps, n_outputs),
+        area=request.bands.area,
+    )
+
+
+def _write_store(
+    request: MapRequest,
+    fitted: FittedModel | None,
+    location: Location,
+    use_probe: bool,
+    verify: bool,
+    progress: bool | None,
 ) -> None:
-    layers, names, bands = request.layers, request.names, request.bands
+    """Begin, resume or repair the store. Nothing is written until the cube has passed every check."""
+    record, state = stores.match_record(location, _map_record(request, fitted), {"tile": choose_tile_shape(request)})
+    job = make_tile_job(request, location, tuple(record["tile"]))
+    workers = Workers(job, progress, durable=True)
+
+    is_laid_out = stores.is_laid_out([job.store], state)
+    is_done = np.zeros(job.store.shape, bool)
+    if is_laid_out:
+        is_done = find_intact_tiles(job, workers, _only_job, verify)
+    if state == "complete" and is_done.all():
+        return
+
+    probe = plan_probe(fitted, request.layers, request.span) if fitted and use_probe else SWITCHED_OFF
+    if fitted and isinstance(probe, Probe):
+        reads = [partial(_read_patch, cell, fitted.final.window) for cell in probe.cells.tolist()]
+        patches = workers.run(reads, "Probing", unit="profile")
+        probe.check(request.bands, np.array(patches))
+
+    if not is_laid_out:
+        stores.lay_out_store(record, _blank_map(request, fitted, probe), [job.store], state)
+        # A store whose layout was repaired keeps the tiles that it had.
+        is_done = find_intact_tiles(job, workers, _only_job, verify)
+    elif state == "complete":
+        stores.mark_unfinished(location)
+    write_missing_tiles(job, workers, is_done, "Mapping", _only_job)
+    stores.mark_complete(location)
+
+
+def _map_record(request: MapRequest, fitted: FittedModel | None) -> dict[str, Any]:
+    """Return what a later call must repeat to resume the store. The keys are stored, and shown in errors."""
+    bands = request.bands
+    area_digest = hashlib.sha256(bands.area.polygons.wkb).hexdigest() if bands.area else None
     record: dict[str, Any] = {
         "kind": "map",
-        "model": full_digest(ensemble) if ensemble else _applicability_digest(bands),
-        "grid": layers.frame.description,
-        "time axis": layers.time_labels(names),
-        "extent": [request.span, bands.area and hashlib.sha256(bands.area.polygons.wkb).hexdigest()],
+        "model": full_digest(fitted) if fitted else _applicability_digest(bands),
+        "grid": request.layers.frame.fingerprint,
+        "time axis": request.layers.time_labels(request.predictor_names),
+        "extent": [request.span, area_digest],
         "list of bands": [band.name for band in bands.bands],
         "weighting": [band.attrs.get("weighting") for band in bands.bands],
         "edge": request.edge,
         "precision": bands.hardware.precision,
-    } | ({"tile": request.tile} if request.tile else {})
-    record, state = stores.claim(location, record, {"tile": default_tile(request)})
-    filling = tile_job_for(request, location, tuple(record["tile"]))
-    workers = Workers(filling, progress, durable=True)
-
-    is_laid_out = stores.is_laid_out([filling.store], state)
-    done = sound_tiles(filling, workers, _itself, verify) if is_laid_out else np.zeros(filling.store.shape, bool)
-    if state == "complete" and done.all():
-        return
-    planned = plan_probe(ensemble, layers, request.span) if ensemble and probe else "switched off"
-    if ensemble and isinstance(planned, Probe):
-        reads = [partial(_read_window, cell, ensemble.final.window) for cell in planned.cells.tolist()]
-        planned(bands, np.array(workers.run(reads, "Probing", unit="profile")))
-    if not is_laid_out:
-        shape = (bands.n_planes, max(1, layers.steps(names)), *request.span[2:])
-        template = request.dataset(np.broadcast_to(np.float32("nan"), shape))
-        if ensemble:
-            template = describe(ensemble, template).assign_attrs(probe=probe_note(planned))
-        stores.begin(record, template, [filling.store], state)
-        done = sound_tiles(filling, workers, _itself, verify)
-    elif state == "complete":
-        stores.reopen(location)
-    fill(filling, workers, done, "Mapping", _itself)
-    stores.complete(location)
-
-
-def default_tile(request: Request) -> tuple[int, int]:
-    side = tile_that_fits(request.depth, request.halo)
-    return request.tile or (side, side)
-
-
-def tile_job_for(request: Request, location: Location, tile: Any) -> TileJob:
-    bands = request.bands
-    planes = {band.name: len(band.planes) * (len(band.planes) > 1) for band in bands.bands}
-    store = stores.TileStore(location, request.frame, tile, request.layers.steps(request.names), planes)
-    function = partial(predict_tile, bands=bands, edge=request.edge)
-    return TileJob(
-        request.layers.only(request.names), request.names, request.span, request.halo, function, store, bands.area
-    )
-
-
-def _itself(filling: TileJob) -> TileJob:
-    return filling
-
-
-def _read_window(cell: list[int], window: int, filling: TileJob) -> np.ndarray:
-    return read_block(filling.layers, filling.names, cell[0], GridSlice(cell[1], cell[2], 1, 1).grown(window // 2))
+    }
+    if request.tile:
+        record["tile"] = request.tile
+    return record
 
 
 def _applicability_digest(bands: BandSet) -> str:
-    core = bands.dissimilarity
-    assert core is not None
-    encoding = core.encoding
-    channels = [(encoding.predictors[c.predictor].name, c.code, c.mean, c.scale) for c in encoding.channels]
-    return digest(channels, core.reference, core.weights, core.train_di)
+    """Return the digest that stands for the model in a map of applicability alone."""
+    dissimilarity = bands.dissimilarity
+    assert dissimilarity is not None
+    encoding = dissimilarity.encoding
+    channels = [
+        (encoding.predictors[channel.predictor].name, channel.code, channel.mean, channel.scale)
+        for channel in encoding.channels
+    ]
+    return digest(channels, dissimilarity.reference, dissimilarity.weights, dissimilarity.train_di)
+
+
+def _blank_map(request: MapRequest, fitted: FittedModel | None, probe: Probe | str) -> xr.Dataset:
+    """Return the map's layout and attributes, with NaN values that take no memory."""
+    shape = (request.bands.n_planes, max(1, request.n_steps), request.span.rows, request.span.columns)
+    blank = request.to_dataset(np.broadcast_to(np.float32("nan"), shape))
+    if not fitted:
+        return blank
+    return add_map_metadata(fitted, blank).assign_attrs(probe=describe_probe(probe))
+
+
+def _only_job(shared: TileJob) -> TileJob:
+    """Return the job from what the workers share, which for a map is just that job."""
+    return shared
+
+
+def _read_patch(cell: list[int], window: int, job: TileJob) -> np.ndarray:
+    """Read the raw values in the window around one cell."""
+    step, row, column = cell
+    return read_block(job.layers, job.names, step, GridSlice(row, column, 1, 1).grown(window // 2))

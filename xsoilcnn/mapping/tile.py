@@ -1,4 +1,4 @@
-"""The one tile function, from a NumPy block with its halo to the requested bands; and the same at samples."""
+"""Computing bands for one tile of a cube, or for samples. Lazy and stored maps both call `predict_tile`."""
 
 import numpy as np
 import xarray as xr
@@ -19,65 +19,102 @@ from xsoilcnn.learners.inputs import Patches, Tile
 from xsoilcnn.samples.dataset import Samples
 from xsoilcnn.samples.recipe import Edge
 
-
-def halo_for(bands: BandSet, edge: Edge) -> int:
-    """Half the largest window, unless nothing asked for looks beyond a cell."""
-    return bands.final.window // 2 if bands.final and (edge == "strict" or bands.needs_members) else 0
+# Neighbouring cells share cache lines, so a run of this many is copied from one predictor before the next.
+CELLS_PER_RUN = 64
 
 
 def predict_tile(block: np.ndarray, transform: Affine, *, bands: BandSet, edge: Edge) -> np.ndarray:
-    """Turn raw (predictor, y, x) values, with a halo of `halo_for`, into (plane, y, x) without it."""
+    """Compute `bands` for one tile.
+
+    Parameters
+    ----------
+    block
+        Raw values of shape (n_predictors, n_rows + 2 * halo, n_columns + 2 * halo), with the `required_halo`.
+    transform
+        The georeference of the tile without its halo.
+
+    Returns
+    -------
+    ndarray of shape (n_planes, n_rows, n_columns)
+    """
     reuse_freed_memory()
-    halo = halo_for(bands, edge)
-    inside = np.s_[..., halo : block.shape[1] - halo, halo : block.shape[2] - halo]
-    complete = find_complete(block[None], bands.encoding.predictors)[0]
-    valid = complete[inside]
+    halo = required_halo(bands, edge)
+    is_complete = find_complete(block[None], bands.encoding.predictors)[0]
     if edge == "strict":
-        for axis in (0, 1):
-            valid = complete = sliding_window_view(complete, 2 * halo + 1, axis).all(axis=-1)
+        is_valid = _has_complete_window(is_complete, 2 * halo + 1)
+    else:
+        n_rows, n_columns = is_complete.shape
+        is_valid = is_complete[halo : n_rows - halo, halo : n_columns - halo]
     if bands.area:
-        valid = valid & bands.area.cells(transform, valid.shape)
+        is_valid = is_valid & bands.area.cell_mask(transform, is_valid.shape)
 
-    def predict(committee: SeedEnsemble) -> np.ndarray:
-        channels = committee.encoding.encode(block[None])[0]
-        return committee.engine.predict_tile(Tile(channels, valid, transform, bands.hardware, bands.to_model))
+    def predict(ensemble: SeedEnsemble) -> np.ndarray:
+        channels = ensemble.encoding.encode(block[None])[0]
+        return ensemble.engine.predict_tile(Tile(channels, is_valid, transform, bands.hardware, bands.to_model))
 
-    return bands.compute(
-        valid, predict, centres=lambda: _rows_at(np.ascontiguousarray(block), np.argwhere(valid) + halo)
-    )
+    def read_centres() -> np.ndarray:
+        return _values_at_cells(np.ascontiguousarray(block), np.argwhere(is_valid) + halo)
+
+    return bands.compute(is_valid, predict, read_centres)
+
+
+def predict_samples(dataset: xr.Dataset, fitted: FittedModel, bands: BandSet) -> xr.Dataset:
+    """Compute `bands` for each sample of a prepared `dataset`."""
+    samples = Samples(dataset)
+    predictors = fitted.recipe.predictors
+    fitted.require_resolution(samples.recipe.resolution, "The samples have")
+    raw_patches = samples.patches(predictors, fitted.final.window)
+    required_cells = raw_patches if fitted.recipe.edge == "strict" else centre_cells(raw_patches)[..., None, None]
+    is_valid = np.asarray(find_complete(required_cells, predictors).all(axis=(1, 2)))
+    to_model = transformer_to_model(fitted, CRS.from_wkt(samples.recipe.crs))
+    coordinates = np.column_stack(to_model.transform(*samples.places.T)) if to_model else samples.places
+
+    def predict(ensemble: SeedEnsemble) -> np.ndarray:
+        patches = Patches(raw_patches, coordinates, np.flatnonzero(is_valid), ensemble.encoding, bands.hardware.device)
+        return ensemble.engine.predict_patches(patches)
+
+    def read_centres() -> np.ndarray:
+        return centre_cells(raw_patches)[is_valid]
+
+    planes = bands.compute(is_valid, predict, read_centres)
+    variables = bands.variables(planes, ["sample"])
+    reserved_names = {*variables, *target_coords(fitted.recipe)}
+    sample_coords = {
+        name: coord.variable
+        for name, coord in dataset.coords.items()
+        if coord.dims == ("sample",) and name not in reserved_names
+    }
+    return add_map_metadata(fitted, xr.Dataset(variables, sample_coords))
+
+
+def required_halo(bands: BandSet, edge: Edge) -> int:
+    """Return half the model's largest window, or 0 if nothing that was asked for looks beyond a cell."""
+    if bands.final and (edge == "strict" or bands.needs_members):
+        return bands.final.window // 2
+    return 0
+
+
+def transformer_to_model(fitted: FittedModel, crs: CRS) -> Transformer | None:
+    """Return the transformer from `crs` to that of training, if the model reads coordinates and the two differ."""
+    training_crs = CRS.from_wkt(fitted.recipe.crs)
+    if fitted.final.learner.reads_coordinates and not training_crs.equals(crs):
+        return transformer(crs, training_crs)
+    return None
+
+
+def _has_complete_window(is_complete: np.ndarray, window: int) -> np.ndarray:
+    """Mark the cells whose whole window is complete. The result is smaller by ``window - 1`` along each axis."""
+    for axis in (0, 1):
+        is_complete = np.asarray(sliding_window_view(is_complete, window, axis).all(axis=-1))
+    return is_complete
 
 
 @kernel
-def _rows_at(block: np.ndarray, cells: np.ndarray) -> np.ndarray:
-    """(cell, predictor) values. Runs of cells share cache lines, which NumPy's indexing would fetch for each."""
-    rows = np.empty((len(cells), len(block)), block.dtype)
-    for start in range(0, len(cells), 64):
+def _values_at_cells(block: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """Return a table of shape (n_cells, n_predictors). NumPy's indexing would fetch a cache line for each value."""
+    table = np.empty((len(cells), len(block)), block.dtype)
+    for start in range(0, len(cells), CELLS_PER_RUN):
         for predictor in range(len(block)):
-            for cell in range(start, min(start + 64, len(cells))):
-                rows[cell, predictor] = block[predictor, cells[cell, 0], cells[cell, 1]]
-    return rows
-
-
-def predict_samples(dataset: xr.Dataset, ensemble: FittedModel, bands: BandSet) -> xr.Dataset:
-    samples, predictors, window = Samples(dataset), ensemble.recipe.predictors, ensemble.final.window
-    ensemble.require_resolution(samples.recipe.resolution, "The samples have")
-    raw = samples.patches(predictors, window)
-    needed = raw if ensemble.recipe.edge == "strict" else centre_cells(raw)[..., None, None]
-    valid = np.asarray(find_complete(needed, predictors).all(axis=(1, 2)))
-    to_model = way_to_model(ensemble, CRS.from_wkt(samples.recipe.crs))
-    coordinates = np.column_stack(to_model.transform(*samples.places.T)) if to_model else samples.places
-
-    def predict(committee: SeedEnsemble) -> np.ndarray:
-        patches = Patches(raw, coordinates, np.flatnonzero(valid), committee.encoding, bands.hardware.device)
-        return committee.engine.predict_patches(patches)
-
-    variables = bands.variables(bands.compute(valid, predict, lambda: centre_cells(raw)[valid]), ["sample"])
-    taken = {*variables, *target_coords(ensemble.recipe)}
-    coords = {name: c.variable for name, c in dataset.coords.items() if c.dims == ("sample",) and name not in taken}
-    return add_map_metadata(ensemble, xr.Dataset(variables, coords))
-
-
-def way_to_model(ensemble: FittedModel, crs: CRS) -> Transformer | None:
-    """From `crs` to that of the training points, if the model reads coordinates and the two differ."""
-    own = CRS.from_wkt(ensemble.recipe.crs)
-    return transformer(crs, own) if ensemble.final.learner.reads_coordinates and not own.equals(crs) else None
+            for cell in range(start, min(start + CELLS_PER_RUN, len(cells))):
+                table[cell, predictor] = block[predictor, cells[cell, 0], cells[cell, 1]]
+    return table

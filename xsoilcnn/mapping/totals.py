@@ -1,7 +1,6 @@
 """A map's totals by region, with intervals."""
 
 import logging
-from itertools import product
 from typing import Any
 
 import dask.array as da
@@ -19,113 +18,127 @@ from xsoilcnn.ensemble.fitted_model import FittedModel
 from xsoilcnn.ensemble.storage import require_made_by
 from xsoilcnn.geo.coordinates import GridCoords
 from xsoilcnn.geo.regions import Regions
-from xsoilcnn.mapping.zonal import sum_by_region
+from xsoilcnn.mapping.zonal import RegionSums, sum_by_region
 from xsoilcnn.targets.units import SQUARE_METRES, normalise_units
 from xsoilcnn.uncertainty.aggregation import ErrorField
 
 logger = logging.getLogger(__name__)
 
 COLUMNS = ["area", "mean", "total", "lower", "upper", "outside_aoa", "unmapped_area"]
-# A polygon's area and the sum of its cells' differ by rounding, and by the curvature of their edges.
-SAME_AREA, FOLDED = 1e-4, 1.05
-SIDE_IN_MEMORY = 1024
+# A polygon's area and the sum of its cells' differ by this share through rounding and the curvature of their edges.
+AREA_TOLERANCE = 1e-4
+# A region that covers more than this multiple of its own area is torn or repeated by the map's projection.
+MAX_COVERED_RATIO = 1.05
+# A region that only borders the map gets up to this share of its area mapped, through rounding.
+SLIVER_SHARE = 1e-9
+# A map that is in memory is summed in square chunks of this side.
+CHUNK_SIDE_CELLS = 1024
 
 
 def region_totals(
     maps: xr.Dataset,
-    source: Any,
-    ensemble: FittedModel,
-    name: str | None,
+    polygons: Any,
+    fitted: FittedModel,
+    band_name: str | None,
     level: float,
     area_units: str,
     label: str | None,
     progress: bool | None,
 ) -> pd.DataFrame:
+    """Return the table of ``maps.dsm.totals``, with a row for each region and each plane of the band.
+
+    A plane is one combination of the band's targets, depths and times.
+    """
     require_complete(maps.attrs, "The map")
     as_float("level", level, below=1, zero=False)
-    require_choice("area_units", area_units := normalise_units(str(area_units)), SQUARE_METRES)
+    area_units = normalise_units(str(area_units))
+    require_choice("area_units", area_units, SQUARE_METRES)
     maps = with_regular_axes(maps)
-    frame = GridCoords.of(maps)
-    band = _mean_band(maps, ensemble, name)
+    coords = GridCoords.from_xarray(maps)
+
+    band = _choose_mean_band(maps, fitted, band_name)
+    aoa = maps["aoa"].transpose(..., *coords.dims) if "aoa" in maps else None
     # The AOA's own dimensions come last, so that its planes repeat along the band's.
-    last = [dim for dim in (maps["aoa"].dims if "aoa" in maps else ()) if dim not in frame.dims]
-    band = band.transpose(..., *last, *frame.dims)
-    planes = {dim: band.sizes[dim] for dim in band.dims[:-2]}
-    targets = target_positions(band, ensemble.recipe).set_dims(planes).values.ravel().tolist()
-    require_made_by(ensemble, maps, str(band.name))
-    labels, factors = band_units(band, ensemble.recipe)
-    if (factors != 1).any():
+    band = band.transpose(..., *(coords.dims if aoa is None else aoa.dims))
+    targets = _for_each_plane(target_positions(band, fitted.recipe), band).tolist()
+    require_made_by(fitted, maps, str(band.name))
+    units, to_model_units = band_units(band, fitted.recipe)
+    if (to_model_units != 1).any():
         # The errors were calibrated in the model's units.
-        band = band.copy(data=(band.variable * factors).data)
-    regions = Regions.on(frame.grid, source, label)
-    fields = [error_field(ensemble, target) for target in targets]
-    aoa = _north_up(maps["aoa"].transpose(*last, *frame.dims), frame) if "aoa" in maps else None
-    sizes, space = [field.size for field in fields], ensemble.space
-    found = sum_by_region(_north_up(band, frame), aoa, frame.grid, regions.shapes, sizes, space, progress)
+        band = band.copy(data=(band.variable * to_model_units).data)
 
-    lines = [
-        _line(regions, region, found[region].by_plane[plane], found[region].lumps[:, plane], field, level)
-        if region in found
-        else {"unmapped_area": regions.areas[region]}
-        for region, (plane, field) in product(range(len(regions.labels)), enumerate(fields))
+    regions = Regions.from_polygons(coords.grid, polygons, label)
+    fields = [error_field(fitted, target) for target in targets]
+    sums = sum_by_region(
+        _north_up_array(band, coords),
+        None if aoa is None else _north_up_array(aoa, coords),
+        coords.grid,
+        regions.shapes,
+        [field.size for field in fields],
+        fitted.space,
+        progress,
+    )
+    rows = [
+        _table_row(regions, region, sums.get(region), plane, field, level)
+        for region in range(len(regions.labels))
+        for plane, field in enumerate(fields)
     ]
-    table = pd.DataFrame(lines, _index(regions.labels, band), COLUMNS, np.float64)
-    to_model = np.tile(factors.set_dims(planes).values.ravel(), len(regions.labels))
-    table[["mean", "total", "lower", "upper"]] /= to_model[:, None]
-    table[["mean_lower", "mean_upper"]] = table[["lower", "upper"]].div(table["area"], axis=0)
-    by_plane = [_total_units(str(units), area_units) for units in labels.set_dims(planes).values.ravel()]
-    units, per = zip(*by_plane * len(regions.labels), strict=True)
-    table[["total", "lower", "upper"]] /= np.array(per)[:, None]
-    table[["area", "unmapped_area"]] /= SQUARE_METRES[area_units]
-    _log_gaps(table)
-    return table.assign(total_units=units)
+    table = pd.DataFrame(rows, index=_table_index(regions.labels, band), columns=COLUMNS, dtype=np.float64)
+    _convert_units(table, _for_each_plane(units, band), _for_each_plane(to_model_units, band), area_units)
+    _report_gaps(table)
+    return table
 
 
-def error_field(ensemble: FittedModel, target: int) -> ErrorField:
-    """From the out-of-fold errors of a target's mean."""
-    if (key := (ErrorField, target)) not in ensemble.memo:
-        names, mean = ensemble.recipe.targets, calibration.fit_mean(ensemble, "global", None, target)
-        rows = {t: calibration.select_rows(ensemble.primary_cv.rows, names[t], "cv") for t in mean.inputs}
-        means, own = mean.from_medians(*(part.predicted.to_numpy() for part in rows.values())), rows[target]
-        points = ensemble.space.embed(own.x.to_numpy(), own.y.to_numpy())
-        observed, folds = own.observed.to_numpy(), own.fold.to_numpy()
-        scale, clamp = ensemble.target_set[target], ensemble.final.clamps[target]
-        ensemble.memo[key] = ErrorField.fit(points, observed, means, folds, scale, clamp, names[target])
-    return ensemble.memo[key]
+def error_field(fitted: FittedModel, target: int) -> ErrorField:
+    """Return the spatial model of the out-of-fold errors of a target's mean. It is fitted once for each model."""
+    key = (ErrorField, target)
+    if key not in fitted.memo:
+        fitted.memo[key] = _fit_error_field(fitted, target)
+    return fitted.memo[key]
 
 
-def _line(
-    regions: Regions, region: int, sums: np.ndarray, lumps: np.ndarray, field: ErrorField, level: float
-) -> dict[str, float]:
-    (area, total, outside, gaps), whole = sums, regions.areas[region]
-    if area > FOLDED * whole and not regions.grid.crs.is_geographic:
-        raise ValueError(
-            f"The region {regions.labels[region]!r} covers more of the map than its own area, since the map's "
-            "projection tears or repeats it. Split it there, or give it in the map's CRS."
-        )
-    # A neighbour that only borders the map gets a sliver of it through rounding.
-    if area <= 1e-9 * whole:
-        return {"unmapped_area": whole}
-    lower, upper = area * field.bounds(total / area, field.standard_error(lumps, area), level)
-    beyond = regions.reaches_edge(region) and whole - area - gaps > SAME_AREA * whole
-    values = area, total / area, total, lower, upper, outside / area, whole - area if beyond else gaps
-    return dict(zip(COLUMNS, values, strict=True))
+def _fit_error_field(fitted: FittedModel, target: int) -> ErrorField:
+    names = fitted.recipe.targets
+    estimator = calibration.fit_mean(fitted, "global", None, target)
+    rows_by_target = {
+        position: calibration.select_rows(fitted.primary_cv.rows, names[position], "cv")
+        for position in estimator.inputs
+    }
+    means = estimator.from_medians(*(rows.predicted.to_numpy() for rows in rows_by_target.values()))
+    rows = rows_by_target[target]
+    return ErrorField.fit(
+        fitted.space.embed(rows.x.to_numpy(), rows.y.to_numpy()),
+        rows.observed.to_numpy(),
+        means,
+        rows.fold.to_numpy(),
+        fitted.target_set[target],
+        fitted.final.clamps[target],
+        names[target],
+    )
 
 
-def _mean_band(maps: xr.Dataset, ensemble: FittedModel, name: str | None) -> xr.DataArray:
-    present = list(map(str, maps.data_vars))
-    if name is None and not (name := next((mean for mean in mean_band_names() if mean in present), None)):
-        raise ValueError(
-            f"The map has no mean among {join_names(present)}. Map it with the default bands, or pass band=."
-        )
-    require_known([name], present, "band")
+# The band that is summed
+
+
+def _choose_mean_band(maps: xr.Dataset, fitted: FittedModel, name: str | None) -> xr.DataArray:
+    """Return the band called `name`, or by default the map's best mean. Raise if its sum would be no total."""
+    band_names = [str(band_name) for band_name in maps.data_vars]
+    if name is None:
+        means = [mean for mean in mean_band_names() if mean in band_names]
+        if not means:
+            raise ValueError(
+                f"The map has no mean among {join_names(band_names)}. Map it with the default bands, or pass band=."
+            )
+        name = means[0]
+    require_known([name], band_names, "band")
     band = maps[name]
     if name.startswith("smeared_mean") or band.attrs.get("summable") == "yes":
         return band
     if name not in mean_band_names():
         raise ValueError(f"{name!r} is no mean, so its sum is no total. Leave band= out.")
-    targets = target_positions(band, ensemble.recipe).values.ravel()
-    if transformed := [ensemble.recipe.targets[t] for t in targets if ensemble.recipe.scales[t]]:
+    targets = target_positions(band, fitted.recipe).values.ravel().tolist()
+    transformed = [fitted.recipe.targets[target] for target in targets if fitted.target_set[target].name]
+    if transformed:
         raise ValueError(
             f"{name} of {join_names(transformed)} is a back-transformed median, whose sum is biased. Map smeared_mean, "
             "or add it with maps.assign(smeared_mean=maps.dsm.smear(model))."
@@ -133,40 +146,103 @@ def _mean_band(maps: xr.Dataset, ensemble: FittedModel, name: str | None) -> xr.
     return band
 
 
-def _north_up(band: xr.DataArray, frame: GridCoords) -> da.Array:
-    chunks = {} if band.chunks else dict.fromkeys(band.dims, -1) | dict.fromkeys(frame.dims, SIDE_IN_MEMORY)
-    return frame.flip(band.chunk(chunks).data)
+def _for_each_plane(variable: xr.Variable, band: xr.DataArray) -> np.ndarray:
+    """Broadcast `variable` to a flat array with a value for each plane of `band`, whose last axes are y and x."""
+    leading_sizes = {dim: band.sizes[dim] for dim in band.dims[:-2]}
+    return variable.set_dims(leading_sizes).values.ravel()
 
 
-def _index(regions: pd.Index, band: xr.DataArray) -> pd.Index:
-    """The regions, and within each the band's planes."""
+def _north_up_array(band: xr.DataArray, coords: GridCoords) -> da.Array:
+    """Return the band's values as a north-up Dask array. A lazy band keeps its chunks."""
+    if not band.chunks:
+        band = band.chunk({dim: CHUNK_SIDE_CELLS if dim in coords.dims else -1 for dim in band.dims})
+    return coords.flip(band.data)
+
+
+# The table
+
+
+def _table_row(
+    regions: Regions, region: int, sums: RegionSums | None, plane: int, field: ErrorField, level: float
+) -> dict[str, float]:
+    """Return the columns for one region and plane, in m² and the model's units. `sums` is None off the map."""
+    region_area = regions.areas[region]
+    if sums is None:
+        return {"unmapped_area": region_area}
+    area, total, outside_area, gap_area = sums.by_plane[plane]
+    if area > MAX_COVERED_RATIO * region_area and not regions.grid.crs.is_geographic:
+        raise ValueError(
+            f"The region {regions.labels[region]!r} covers more of the map than its own area, since the map's "
+            "projection tears or repeats it. Split it there, or give it in the map's CRS."
+        )
+    if area <= SLIVER_SHARE * region_area:
+        return {"unmapped_area": region_area}
+
+    mean = total / area
+    standard_error = field.standard_error(sums.by_block[:, plane], area)
+    lower, upper = area * field.bounds(mean, standard_error, level)
+    area_off_map = region_area - area - gap_area
+    is_partly_off_map = regions.reaches_edge(region) and area_off_map > AREA_TOLERANCE * region_area
+    return {
+        "area": area,
+        "mean": mean,
+        "total": total,
+        "lower": lower,
+        "upper": upper,
+        "outside_aoa": outside_area / area,
+        "unmapped_area": region_area - area if is_partly_off_map else gap_area,
+    }
+
+
+def _table_index(region_labels: pd.Index, band: xr.DataArray) -> pd.Index:
+    """Return an index of the regions, and within each region of the band's planes."""
     if band.ndim == 2:
-        return regions
-    dims, planes = band.dims[:-2], np.indices((len(regions), *band.shape[:-2])).reshape(band.ndim - 1, -1)
-    levels = [regions.get_level_values(level)[planes[0]] for level in range(regions.nlevels)]
-    levels += [band[dim].to_index()[positions] for dim, positions in zip(dims, planes[1:], strict=True)]
-    # Levels in order of appearance, so that pandas sees a sorted index.
+        return region_labels
+    plane_dims = band.dims[:-2]
+    shape = (len(region_labels), *band.shape[:-2])
+    region_positions, *plane_positions = np.indices(shape).reshape(len(shape), -1)
+    levels = [region_labels.get_level_values(level)[region_positions] for level in range(region_labels.nlevels)]
+    levels += [band[dim].to_index()[positions] for dim, positions in zip(plane_dims, plane_positions, strict=True)]
+    # Levels are in order of appearance, so that pandas sees a sorted index.
     codes, labels = zip(*(level.factorize() for level in levels), strict=True)
-    return pd.MultiIndex(labels, codes, names=[*regions.names, *dims])
+    return pd.MultiIndex(labels, codes, names=[*region_labels.names, *plane_dims])
+
+
+def _convert_units(table: pd.DataFrame, units: np.ndarray, to_model_units: np.ndarray, area_units: str) -> None:
+    """Convert `table` in place to the band's units and `area_units`. Add the mean's bounds and the total's units.
+
+    `units` and `to_model_units` have an entry for each plane of the band.
+    """
+    n_regions = len(table) // len(units)
+    table[["mean", "total", "lower", "upper"]] /= np.tile(to_model_units, n_regions)[:, None]
+    table[["mean_lower", "mean_upper"]] = table[["lower", "upper"]].div(table["area"], axis=0)
+    by_plane = [_total_units(str(plane_units), area_units) for plane_units in units]
+    total_units, square_metres = zip(*by_plane, strict=True)
+    table[["total", "lower", "upper"]] /= np.tile(square_metres, n_regions)[:, None]
+    table[["area", "unmapped_area"]] /= SQUARE_METRES[area_units]
+    table["total_units"] = total_units * n_regions
 
 
 def _total_units(units: str, area_units: str) -> tuple[str, float]:
-    """Those of a total, and the m² that the map's values are taken to be per.
+    """Return the units of a total, and the area in m² that each of the map's values is taken to be per.
 
     >>> _total_units("t C ha-1", "m2"), _total_units("g/kg", "km2")
     (('t C', 10000.0), ('(g/kg) km2', 1000000.0))
     """
-    amount, _, per = normalise_units(units).rpartition("/")
-    if amount and per in SQUARE_METRES:
-        return amount, SQUARE_METRES[per]
+    numerator, _, denominator = normalise_units(units).rpartition("/")
+    if numerator and denominator in SQUARE_METRES:
+        return numerator, SQUARE_METRES[denominator]
     return f"({units}) {area_units}", SQUARE_METRES[area_units]
 
 
-def _log_gaps(table: pd.DataFrame) -> None:
-    missing = table["total"].isna()
-    partial = ~missing & (table["unmapped_area"] > 0.01 * table["area"])
-    if missing.any() or partial.any():
+def _report_gaps(table: pd.DataFrame) -> None:
+    """Warn of the totals that are missing, or that leave a part of their region out."""
+    is_missing = table["total"].isna()
+    is_partial = ~is_missing & (table["unmapped_area"] > 0.01 * table["area"])
+    if is_missing.any() or is_partial.any():
         logger.warning(
             "Of %d totals, %d have no mapped cell, and %d leave over 1%% of their region out. See unmapped_area.",
-            len(table), missing.sum(), partial.sum(),
-        )  # fmt: skip
+            len(table),
+            is_missing.sum(),
+            is_partial.sum(),
+        )
