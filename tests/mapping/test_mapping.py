@@ -153,14 +153,14 @@ def test_building_computes_nothing_and_holds_the_model_once(tmp_path, cube, mode
 
 def test_only_what_is_asked_for_is_computed(monkeypatch, cube, model):
     calls = []
-    for owner, name in [(NetworkEngine, "predict_tile"), (Dissimilarity, "compare")]:
+    for owner, name in [(NetworkEngine, "predict_tile"), (Dissimilarity, "find_neighbours")]:
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, original=original, name=name: calls.append(name) or original(*a))
 
     def count_calls(**options):
         calls.clear()
         cube.dsm.predict(model, tile_size=20, probe=False, **options).compute()
-        return calls.count("predict_tile"), calls.count("compare")
+        return calls.count("predict_tile"), calls.count("find_neighbours")
 
     assert count_calls() == (4, 4)
     assert count_calls(bands=["pi90_cv_constant_lower", "smeared_mean"]) == (4, 0)
