@@ -73,7 +73,8 @@ def test_01_undeclared_nodata_is_masked_and_has_an_override(caplog, tmp_path, cu
 @pytest.mark.field_case(2)
 def test_02_float64_nodata_tag_on_a_float32_layer(tmp_path):
     values = np.ones((4, 5), "float32")
-    values[0, 0], values[1, 1] = -3.4e38, -9999.9
+    values[0, 0] = -3.4e38
+    values[1, 1] = -9999.9
     path = write_tif(tmp_path / "a.tif", values, nodata=-3.4e38)
     assert np.argwhere(xs.open_predictors(path).a.isnull().values).tolist() == [[0, 0]]
 
@@ -287,7 +288,8 @@ def test_16_rows_of_one_cell_share_a_fold(cube, points, design):
     both = pd.concat([points, points, deeper], ignore_index=True)
     samples = cube.dsm.prepare(both, "soc", windows=7)
     assert samples.sizes["sample"] == 360
-    plan, cells = design.plan(samples), (samples.grid_row * 100 + samples.grid_column).values
+    plan = design.plan(samples)
+    cells = (samples.grid_row * 100 + samples.grid_column).values
     for train, validation in plan.split():
         assert len(train) + len(validation) + len(plan.test) == 360
         assert not set(cells[train]) & set(cells[validation])
@@ -300,7 +302,8 @@ def test_16_rows_of_one_cell_share_a_fold(cube, points, design):
 def test_17_a_chunk_without_data(cube, model):
     cube.ndvi[:15, :15] = np.nan
     maps = cube.dsm.predict(model, tile_size=15)
-    empty, full = maps.isel(y=slice(15), x=slice(15)).compute(), maps.isel(y=slice(15, None)).compute()
+    empty = maps.isel(y=slice(15), x=slice(15)).compute()
+    full = maps.isel(y=slice(15, None)).compute()
     assert empty.to_dataarray().isnull().all()
     assert full.to_dataarray().notnull().all()
     assert empty.dtypes == full.dtypes == maps.dtypes
@@ -318,7 +321,8 @@ def test_18_more_folds_than_blocks(samples):
 
 
 def test_the_shared_inputs_from_practice(shared):
-    if not (script := shared / "failing-inputs.py").exists():
+    script = shared / "failing-inputs.py"
+    if not script.exists():
         pytest.skip("The test data lack failing-inputs.py")
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    process = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert process.returncode == 0, process.stdout + process.stderr

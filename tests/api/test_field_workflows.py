@@ -48,17 +48,16 @@ def test_a_band_from_eight_calibration_points_is_refused_and_nine_give_the_large
     with pytest.raises(ValueError, match=r"needs 9 .* has 8"):
         cube.dsm.predict(calibrated_on(8), bands=band)
     model = calibrated_on(9)
-    rows, maps = (
-        model.predictions.query("role == 'calibration'"),
-        cube.dsm.predict(model, bands=[band, "ensemble_median"]),
-    )
+    rows = model.predictions.query("role == 'calibration'")
+    maps = cube.dsm.predict(model, bands=[band, "ensemble_median"])
     reach = (maps[band] - maps.ensemble_median).values
     np.testing.assert_allclose(reach, (rows.observed - rows.predicted).abs().max(), rtol=1e-4)
 
 
 @pytest.mark.field_case(23)
 def test_the_memory_of_a_cv_plus_map_follows_the_tile_and_not_the_cells_or_profiles():
-    rng, band = np.random.default_rng(0), "pi90_cv_plus_constant_upper"
+    rng = np.random.default_rng(0)
+    band = "pi90_cv_plus_constant_upper"
     table = pd.DataFrame(rng.random((25_000, 4)), columns=["x", "y", "a", "noise"]).eval("soc = 5 + a + noise")
     samples = xs.from_table(table, "soc", ["a"], crs=UTM)
     model = samples.dsm.train(Ridge(), resampling=xs.RandomCV(k=2, test_frac=0), n_seeds=1).finalize(1)
@@ -74,7 +73,8 @@ def test_the_memory_of_a_cv_plus_map_follows_the_tile_and_not_the_cells_or_profi
             tracemalloc.stop()
 
     upper[:100, :100].compute()  # compiles
-    few, many = peak(100), peak(800)
+    few = peak(100)
+    many = peak(800)
     assert many < few + 700 * 400 * 4  # less than the added cells themselves
     assert many < 100 * 100 * 25_000 * 4 / 50  # far less than one tile by the profiles
 

@@ -40,7 +40,8 @@ def test_a_measurement_declared_categorical_is_refused_at_its_first_chunk(step, 
         return np.arange(block.size, dtype="float32").reshape(block.shape) % 3000 * step
 
     lazy = da.zeros((51_200, 51_200), chunks=512).map_blocks(heights, meta=np.empty((0, 0), "float32"))
-    cube, cells = on_grid({"height": lazy}), np.arange(100, 51_200, 512)
+    cube = on_grid({"height": lazy})
+    cells = np.arange(100, 51_200, 512)
     with dask.config.set(scheduler="synchronous"), pytest.raises(ValueError, match=message):
         cube.dsm.prepare(points_in_cells(cube, cells, cells), "soc", windows=3, categorical="height")
     assert len(read) == 1

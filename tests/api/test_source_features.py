@@ -57,7 +57,8 @@ class Stretched(Ridge):
 
 def test_the_lower_mae_breaks_a_tie(cube, points):
     samples = cube.dsm.prepare(points, "soc", windows=1)
-    grid, design = {"factor": [4, 1, 2]}, xs.SpatialCV(k=2)
+    grid = {"factor": [4, 1, 2]}
+    design = xs.SpatialCV(k=2)
     summary = samples.dsm.train(Stretched(), param_grid=grid, resampling=design, n_seeds=1, metric="r2").summary
     assert summary.r2.nunique() == 1
     assert summary.factor.tolist() == [1, 2, 4]
@@ -69,7 +70,8 @@ def test_a_holdout_validates_the_share_that_is_asked_for(survey):
 
 
 def test_a_maps_interval_can_weigh_groups_alike(run):
-    model, band = run.finalize(1), "pi90_cv_constant_upper"
+    model = run.finalize(1)
+    band = "pi90_cv_constant_upper"
     maps = CUBE.dsm.predict(model, bands=["ensemble_median", band], weighting="group").compute()
     rows = model.predictions.query("role == 'cv'")
     alone = xs.Conformal(weighting="group", transform="log").fit(rows.observed, rows.predicted, groups=rows.group)
@@ -85,7 +87,8 @@ def test_features_of_a_named_family_are_fixed_for_the_whole_search(samples):
 
 
 def test_the_number_of_cores_is_dasks_and_changes_no_score(survey):
-    threads, scores = set(), []
+    threads = set()
+    scores = []
 
     class Watched(Ridge):
         def fit(self, X, y):
@@ -115,8 +118,8 @@ def test_training_rows_are_scored_only_when_asked(model):
     cube = make_cube()
     samples = cube.dsm.prepare(make_points(cube), "soc", windows=model.windows)
     expected = xs.metrics.score(samples.soc, model.predict(samples).ensemble_median)
-    found = model.metrics(training=True).loc["soc", "train", "native"]
-    assert found[list(expected)].to_dict() == pytest.approx(expected, rel=1e-4)
+    scores = model.metrics(training=True).loc["soc", "train", "native"]
+    assert scores[list(expected)].to_dict() == pytest.approx(expected, rel=1e-4)
     by_quantile = model.metrics("quantile", training=True).drop("train", level="role")
     pd.testing.assert_frame_equal(by_quantile, model.metrics("quantile"))
     assert "train" not in model.scores.index.get_level_values("role")
@@ -125,7 +128,8 @@ def test_training_rows_are_scored_only_when_asked(model):
 def test_the_calibration_table_has_the_numbers_of_each_band_and_target(cube, points):
     points["ph"] = np.log(points.soc) + np.random.default_rng(0).normal(size=len(points))
     model = quick_fit(cube, points, ["soc", "ph"], model=Ridge(), transform={"soc": "log"})
-    table, rows = model.calibration(["pi90_cv_constant_upper", "smeared_mean", "ensemble_sd", "aoa"]), model.predictions
+    table = model.calibration(["pi90_cv_constant_upper", "smeared_mean", "ensemble_sd", "aoa"])
+    rows = model.predictions
     errors = np.log((rows.observed / rows.predicted)[rows.target == "soc"])
     assert table.score_quantile["pi90_cv_constant_upper", "soc"] == pytest.approx(np.sort(errors.abs())[108])
     assert table.smearing_factor["smeared_mean", "soc"] == pytest.approx(np.exp(errors).mean())
@@ -136,9 +140,10 @@ def test_the_calibration_table_has_the_numbers_of_each_band_and_target(cube, poi
 def test_folds_made_elsewhere_are_followed(samples):
     buffered = xs.SpatialCV(k=3, buffer=150, test_frac=0).plan(samples)
     pairs = [(train.tolist(), validation.tolist()) for train, validation in buffered.split()]
-    given, planned = (samples.dsm.train(Ridge(), resampling=folds) for folds in (pairs, buffered))
-    pd.testing.assert_frame_equal(given.predictions, planned.predictions)
-    assert given.finalize().scores.n.iloc[0] == 120
+    from_pairs = samples.dsm.train(Ridge(), resampling=pairs)
+    from_plan = samples.dsm.train(Ridge(), resampling=buffered)
+    pd.testing.assert_frame_equal(from_pairs.predictions, from_plan.predictions)
+    assert from_pairs.finalize().scores.n.iloc[0] == 120
     assert not samples.dsm.train(Ridge(), resampling=pairs[:1]).finalize().check_intervals([0.8]).summary.empty
 
 
@@ -190,9 +195,19 @@ def test_a_holdout_run_is_explained_on_its_validation_rows(samples):
 
 
 def test_shap_at_any_points_equals_the_map_there(model):
-    cube, rows, columns = make_cube(), [0, 7, 29], [3, 36, 20]
+    cube = make_cube()
+    rows = [0, 7, 29]
+    columns = [3, 36, 20]
     at = cube.dsm.prepare(points_in_cells(cube, rows, columns, soc=[1, 2, 3], dominant=list("abc")), "soc", windows=7)
-    found, maps = model.explain(at, max_draws=12), cube.dsm.explain(model, max_draws=12).compute()
-    assert found.shap.dims == ("variable", "sample")
+    at_points = model.explain(at, max_draws=12)
+    maps = cube.dsm.explain(model, max_draws=12).compute()
+    assert at_points.shap.dims == ("variable", "sample")
     for name in maps:
-        np.testing.assert_allclose(found[name], maps[name].values[..., rows, columns], rtol=1e-3, atol=1e-5)
+        np.testing.assert_allclose(at_points[name], maps[name].values[..., rows, columns], rtol=1e-3, atol=1e-5)
+
+
+def test_errors_by_distance_need_the_model_and_are_refused_before_a_store_is_written(cube, model, tmp_path):
+    errors = model.error_profile("distance")
+    with pytest.raises(TypeError, match="needs a Model, not Applicability"):
+        cube.dsm.aoa(model.applicability(), errors=errors, store=tmp_path / "aoa.zarr")
+    assert not list(tmp_path.iterdir())

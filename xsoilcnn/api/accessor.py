@@ -24,9 +24,11 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def _method(
+def _as_method(
     function: Callable[Concatenate[xr.Dataset, Arguments], Result],
 ) -> Callable[Concatenate["DSMAccessor", Arguments], Result]:
+    """Turn a function that takes a Dataset first into a method of the accessor, with the same docstring."""
+
     @wraps(function)
     def forward(self: "DSMAccessor", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         return function(with_original_names(self._dataset), *args, **kwargs)
@@ -36,30 +38,39 @@ def _method(
 
 @xr.register_dataset_accessor("dsm")
 class DSMAccessor:
-    """Digital soil mapping: methods for cubes, then for maps, then for samples."""
+    """Digital soil mapping, as methods of any ``xarray.Dataset`` under ``.dsm``.
+
+    Some methods are for a cube of predictors, such as `fit` and `predict`. Others are for a map that a model made,
+    such as `totals`, or for the samples that `prepare` made, such as `train`.
+    """
 
     def __init__(self, dataset: xr.Dataset) -> None:
         self._dataset = dataset
 
-    fit = _method(fit)
-    prepare = _method(prepare)
-    predict = _method(predict)
-    aoa = _method(aoa)
-    explain = _method(explain)
-    estimate = _method(estimate)
-    convert = _method(convert)
-    zones = _method(zones)
-    smear = _method(smear)
-    totals = _method(totals)
-    to_cog = _method(to_cog)
-    train = _method(train)
-    select_features = _method(select_features)
-    geodist = _method(geodist)
+    # For a cube.
+    fit = _as_method(fit)
+    prepare = _as_method(prepare)
+    predict = _as_method(predict)
+    aoa = _as_method(aoa)
+    explain = _as_method(explain)
+    estimate = _as_method(estimate)
+    convert = _as_method(convert)
+    zones = _as_method(zones)
+
+    # For a map.
+    smear = _as_method(smear)
+    totals = _as_method(totals)
+    to_cog = _as_method(to_cog)
+
+    # For samples, as are the properties below.
+    train = _as_method(train)
+    select_features = _as_method(select_features)
+    geodist = _as_method(geodist)
 
     @property
     def recipe(self) -> Recipe:
-        """How the samples were made."""
-        return Recipe.of(self._dataset)
+        """The record of how the samples were made."""
+        return Recipe.from_dataset(self._dataset)
 
     @property
     def dropped(self) -> pd.DataFrame:
@@ -68,5 +79,5 @@ class DSMAccessor:
 
     @property
     def quality(self) -> pd.DataFrame:
-        """Per predictor: its type, the points lost where it was missing, those lost to it alone, and a flag."""
+        """Each predictor's type, the points lost where it was missing, those lost to it alone, and a flag."""
         return Samples(self._dataset).quality

@@ -1,4 +1,4 @@
-"""What users call on a cube or a map."""
+"""The calls that turn a cube into a map, and a map into means and totals."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,15 +13,15 @@ from xsoilcnn.api.model import Model, fitted_model_of
 from xsoilcnn.applicability.assessment import measure_names
 from xsoilcnn.applicability.error_profile import ErrorProfile
 from xsoilcnn.applicability.estimator import Applicability
-from xsoilcnn.bands.band_set import BandSet
-from xsoilcnn.bands.catalogue import model_bands, predictor_band
+from xsoilcnn.bands.catalogue import model_bands
 from xsoilcnn.cube.stores import open_store
 from xsoilcnn.explain.maps import map_shap
 from xsoilcnn.explain.shap import SHAP
 from xsoilcnn.explain.variables import Groups
+from xsoilcnn.mapping.applicability import map_applicability
 from xsoilcnn.mapping.estimate import Estimate, estimate_cost
 from xsoilcnn.mapping.lazy import map_lazily
-from xsoilcnn.mapping.postprocessing import distance_map, expected_error_map, smear_map
+from xsoilcnn.mapping.postprocessing import smear_map
 from xsoilcnn.mapping.request import Request, TileSize
 from xsoilcnn.mapping.stored import map_to_store
 from xsoilcnn.mapping.totals import region_totals
@@ -47,64 +47,71 @@ def predict(
     storage_options: StorageOptions = None,
     progress: bool | None = None,
 ) -> xr.Dataset:
-    """Map a model over the cube: lazily, or into a Zarr store.
+    """Map a model over the cube, lazily or into a Zarr store.
 
     All bands of a tile come from one task. Compute or write them together, as in ``maps.compute()`` or
-    ``maps.to_zarr(...)``: each band computed alone runs the model again.
+    ``maps.to_zarr(...)``, because each band that is computed alone runs the model again.
 
     Parameters
     ----------
-    model
-        Its predictors are matched to the cube's variables by name. Other variables are not read.
-        A predictor may be a constant, such as ``cube.assign(depth=0.3)``. If any has a time dimension, the map
-        keeps it. Derived layers are computed again from the cube's own.
-    bands
-        By default ``ensemble_median``, ``ensemble_sd``, ``smeared_mean`` (log transforms), ``pi90_lower``,
-        ``pi90_upper``, ``di`` and ``aoa``. Others include ``ensemble_mean``, ``valid_mask``, ``lpd``,
-        ``di_predictor``, ``pi95_upper`` and ``pi90_cv_plus_constant_lower``; docs/maps.md lists them all.
-    store, storage_options
-        A Zarr store to fill, by path or URL, and return opened. Use it for large maps: memory stays bounded,
-        and repeating the call makes only the missing tiles. Another model, cube or option is refused.
-    extent
-        (west, south, east, north) in the cube's CRS, or polygons. The result is exactly that part of the
-        whole map. On a global grid, a `west` above `east` crosses the antimeridian.
-    weighting
-        Whether each "point" or each "group" of the folds weighs alike in the intervals' calibration.
-    tile_size
-        The side of a tile in cells, or (rows, columns). It changes speed and memory, never values.
-    device
-        "cuda" runs networks and large DI searches on a GPU. Forests stay on the processor.
-    precision
-        "bfloat16" runs a CNN at about three digits, and nearly twice as fast, on a GPU or a processor that has it.
-    edge
-        "fill" predicts wherever the cell itself is complete, "strict" only where its whole window is.
+    model : Model
+        The model to map. Its predictors are matched to the cube's variables by name, and other variables are not
+        read. A predictor may be a constant, such as ``cube.assign(depth=0.3)``. If any has a time dimension, the
+        map keeps it. Derived layers are computed again from the cube's layers.
+    bands : str or iterable of str, optional
+        The bands to map. By default ``ensemble_median``, ``ensemble_sd``, ``smeared_mean`` (for log transforms),
+        ``pi90_lower``, ``pi90_upper``, ``di`` and ``aoa``. Others include ``ensemble_mean``, ``valid_mask``,
+        ``lpd``, ``di_predictor``, ``pi95_upper`` and ``pi90_cv_plus_constant_lower``. docs/maps.md lists them all.
+    store : str or path-like, optional
+        The path or URL of a Zarr store to fill. Use it for large maps: memory stays bounded, and repeating the call
+        makes only the missing tiles. A store that was begun with another model, cube or option is refused.
+        By default nothing is written, and the map is lazy.
+    extent : tuple of float or polygons, optional
+        The part to map: (west, south, east, north) in the cube's CRS, or polygons. The result is exactly that part
+        of the whole map. On a global grid, a west above east crosses the antimeridian. By default the whole cube.
+    tile_size : int or (int, int), optional
+        The side of a tile in cells, or its (rows, columns). It changes speed and memory, never values.
+    device : str or torch.device, optional
+        "cuda" runs networks and large DI searches on a GPU. Forests stay on the CPU. By default all runs there.
+    precision : {"float32", "bfloat16"}, default "float32"
+        "bfloat16" runs a CNN at about three digits, and nearly twice as fast, on a GPU or a CPU that supports it.
+    weighting : {"point", "group"}, default "point"
+        Whether each point or each group of the folds has the same weight when the intervals are calibrated.
+    edge : {"fill", "strict"}, optional
+        "fill" predicts wherever the cell itself has all predictors, and "strict" only where its whole window has.
         By default, as the model's samples were prepared.
-    probe
-        Before any tile, check that training profiles get their stored predictions from this cube. Switch it
-        off for a cube that holds other data on purpose, such as a scenario.
-    verify
-        When resuming a `store`, read every finished tile and its cells again, to refuse an edited cube and to
-        repair lost chunks. False checks only a few tiles, for a cube and a store that you know to be untouched.
+    probe : bool, default True
+        Whether to check, before any tile, that training profiles get their stored predictions from this cube.
+        Switch it off for a cube that holds other data on purpose, such as a scenario.
+    verify : bool, default True
+        When a `store` is resumed, whether to read every finished tile and its cells again, to refuse an edited cube
+        and to repair lost chunks. False checks only a few tiles, for a cube and a store known to be untouched.
+    storage_options : dict, optional
+        The options of the file system of a `store` that is a URL, such as credentials.
+    progress : bool, optional
+        Whether to show a progress bar while a `store` is filled. By default, in terminals and notebooks.
 
     Returns
     -------
     xarray.Dataset
-        The bands on the cube's coordinates, in the target's native units, NaN where nothing is predicted.
+        The bands on the cube's coordinates, in the target's native units, with NaN where nothing is predicted.
+        They are Dask arrays, which either run the model or read the filled `store`.
 
     Examples
     --------
     >>> import xsoilcnn as xs
-    >>> model = xs.example_run().finalize(seeds=2)
-    >>> maps = xs.example_landscape().cube.dsm.predict(model, bands=["ensemble_median", "aoa"])
+    >>> cube, profiles = xs.example_landscape(size=24, n_profiles=100)
+    >>> model = cube.dsm.fit(profiles, "soc_stock", model=xs.RandomForest(10), units="t ha-1")
+    >>> maps = cube.dsm.predict(model, bands=["ensemble_median", "aoa"]).compute()
     >>> maps.ensemble_median.shape, maps.ensemble_median.units
-    ((80, 80), 't ha-1')
+    ((24, 24), 't ha-1')
     """
-    ensemble = fitted_model_of(model)
-    wanted = model_bands(ensemble, bands, weighting, Hardware.of(device, precision))
-    request = Request.of(cube, wanted, extent, tile_size, ensemble, edge)
+    fitted = fitted_model_of(model)
+    band_set = model_bands(fitted, bands, weighting, Hardware.from_arguments(device, precision))
+    request = Request.of(cube, band_set, extent, tile_size, fitted, edge)
     if store is None:
-        return map_lazily(request, ensemble, probe)
-    return map_to_store(request, ensemble, Location(store, storage_options), probe, verify, progress)
+        return map_lazily(request, fitted, probe)
+    return map_to_store(request, fitted, Location(store, storage_options), probe, verify, progress)
 
 
 def estimate(
@@ -119,33 +126,72 @@ def estimate(
     tiles: int = 3,
     progress: bool | None = None,
 ) -> Estimate:
-    """Estimate the time, memory and output size of ``predict(store=...)``, by timing a few `tiles`.
+    """Estimate the time, memory and output size of ``predict(store=...)``, by timing a few tiles.
 
-    They run on the active scheduler, so one worker of the kind that you would rent gives its figures.
+    The tiles run on the active scheduler, so one worker of the kind that you would rent gives that kind's figures.
+
+    Parameters
+    ----------
+    model : Model
+        The model to map.
+    bands : str or iterable of str, optional
+        The bands to map. By default those of ``predict``.
+    extent : tuple of float or polygons, optional
+        The part to map: (west, south, east, north) in the cube's CRS, or polygons. By default the whole cube.
+    tile_size : int or (int, int), optional
+        The side of a tile in cells, or its (rows, columns).
+    device : str or torch.device, optional
+        "cuda" runs networks and large DI searches on a GPU. By default all runs on the CPU.
+    precision : {"float32", "bfloat16"}, default "float32"
+        The precision at which a CNN runs.
+    tiles : int, default 3
+        The number of tiles to time.
+    progress : bool, optional
+        Whether to show a progress bar. By default, in terminals and notebooks.
+
+    Returns
+    -------
+    Estimate
+        The core time, the memory of a thread and the size of the store.
 
     Examples
     --------
     >>> import xsoilcnn as xs
-    >>> cube, model = xs.example_landscape().cube, xs.example_run().finalize(seeds=1)
+    >>> cube, profiles = xs.example_landscape(size=24, n_profiles=100)
+    >>> model = cube.dsm.fit(profiles, "soc_stock", model=xs.RandomForest(10))
     >>> cube.dsm.estimate(model, tiles=1).cells
-    6400
+    576
     """
-    ensemble = fitted_model_of(model)
-    wanted = model_bands(ensemble, bands, hardware=Hardware.of(device, precision))
-    request = Request.of(cube, wanted, extent, tile_size, ensemble)
+    fitted = fitted_model_of(model)
+    band_set = model_bands(fitted, bands, hardware=Hardware.from_arguments(device, precision))
+    request = Request.of(cube, band_set, extent, tile_size, fitted)
     return estimate_cost(request, as_integer("tiles", tiles), progress)
 
 
 def open_map(store: Any, *, partial: bool = False, storage_options: StorageOptions = None) -> xr.Dataset:
     """Open a store that ``predict`` or ``aoa`` filled, lazily and with its CRS.
 
-    An unfinished one is refused, since its missing tiles look like cells without data. With `partial` it opens,
-    and the variable ``finished`` marks the cells that are written.
+    Parameters
+    ----------
+    store : str or path-like
+        The path or URL of the Zarr store.
+    partial : bool, default False
+        Whether to open an unfinished store, with a variable ``finished`` that marks the cells that are written.
+        By default it is refused, since its missing tiles look like cells without data.
+    storage_options : dict, optional
+        The options of the file system of a URL, such as credentials.
+
+    Returns
+    -------
+    xarray.Dataset
+        The bands, as Dask arrays.
 
     Examples
     --------
-    >>> import tempfile, xsoilcnn as xs
-    >>> cube, model = xs.example_landscape().cube, xs.example_run().finalize(seeds=1)
+    >>> import tempfile
+    >>> import xsoilcnn as xs
+    >>> cube, profiles = xs.example_landscape(size=24, n_profiles=100)
+    >>> model = cube.dsm.fit(profiles, "soc_stock", model=xs.RandomForest(10))
     >>> with tempfile.TemporaryDirectory() as store:
     ...     _ = cube.dsm.predict(model, bands="aoa", store=store)
     ...     print(xs.open_map(store).aoa.rio.crs)
@@ -169,73 +215,100 @@ def aoa(
     storage_options: StorageOptions = None,
     progress: bool | None = None,
 ) -> xr.Dataset:
-    """Map the area of applicability, lazily or into a Zarr store. No model is run, and the cube may hold any data.
+    """Map the area of applicability (AOA), lazily or into a Zarr store.
+
+    A cell is inside the AOA if its dissimilarity index (DI), the distance of its predictors to those of the nearest
+    training point, is within the threshold. No model is run, and the cube may hold any data, such as a scenario.
 
     Parameters
     ----------
-    model
-        A model, or a fitted `Applicability`.
-    lpd
-        Add the local point density: how many training points are nearer than the threshold.
-    bands
+    model : Model or Applicability
+        A model, or a fitted `Applicability`, whose training points the cells are compared with.
+    lpd : bool, default False
+        Whether to add the local point density: the number of training points that are nearer than the threshold.
+    bands : str or iterable of str, default ("di", "aoa")
         Any of ``di``, ``aoa``, ``lpd``, ``di_normalized`` (1 at the threshold), ``unseen_classes`` and
-        ``di_predictor``: the predictor that adds most to the DI, as a position in its ``flag_meanings``.
-    errors
-        An error profile, which adds ``expected_error`` inside the area of applicability. One by distance
-        needs a model. It is derived lazily from the other bands, and is not written to a `store`.
-    store, storage_options, extent, tile_size, device, verify
-        As in ``predict``.
+        ``di_predictor``. The last is the predictor that adds most to the DI, as a position in its ``flag_meanings``.
+    errors : ErrorProfile, optional
+        An error profile, which adds the band ``expected_error`` inside the AOA. A profile by distance needs a
+        `Model`. The band is derived lazily from the others, and is not written to a `store`.
+    store : str or path-like, optional
+        The path or URL of a Zarr store to fill, or to resume. By default nothing is written, and the map is lazy.
+    extent : tuple of float or polygons, optional
+        The part to map: (west, south, east, north) in the cube's CRS, or polygons. By default the whole cube.
+    tile_size : int or (int, int), optional
+        The side of a tile in cells, or its (rows, columns). It changes speed and memory, never values.
+    device : str or torch.device, optional
+        "cuda" runs large DI searches on a GPU. By default all runs on the CPU.
+    verify : bool, default True
+        When a `store` is resumed, whether to check every finished tile or only a few, as in ``predict``.
+    storage_options : dict, optional
+        The options of the file system of a `store` that is a URL, such as credentials.
+    progress : bool, optional
+        Whether to show a progress bar while a `store` is filled. By default, in terminals and notebooks.
+
+    Returns
+    -------
+    xarray.Dataset
+        The bands on the cube's coordinates, as Dask arrays. ``aoa`` is 1 inside and 0 outside.
 
     Examples
     --------
+    With NDVI in the wrong units, every cell is outside, and ``di_predictor`` says why.
+
     >>> import xsoilcnn as xs
-    >>> cube, model = xs.example_landscape().cube, xs.example_run().finalize(seeds=1)
-    >>> why = cube.assign(ndvi=cube.ndvi * 10_000).dsm.aoa(model, bands="di_predictor").di_predictor
-    >>> why.flag_meanings.split()[int(why.values[0, 0])]
+    >>> cube, profiles = xs.example_landscape(size=24, n_profiles=100)
+    >>> model = cube.dsm.fit(profiles, "soc_stock", model=xs.RandomForest(10))
+    >>> unscaled = cube.assign(ndvi=cube.ndvi * 10_000)
+    >>> maps = unscaled.dsm.aoa(model, bands=["aoa", "di_predictor"]).compute()
+    >>> int(maps.aoa.sum())
+    0
+    >>> names = maps.di_predictor.flag_meanings.split()
+    >>> names[int(maps.di_predictor[0, 0])]
     'ndvi'
     """
-    by_distance = errors is not None and errors.variable == "distance"
-    names = measure_names(bands, lpd)
-    names += [] if errors is None else ["aoa"] if by_distance else ["aoa", errors.variable]
-    core = model.core_ if isinstance(model, Applicability) else fitted_model_of(model).primary_cv.dissimilarity
-    if errors and not by_distance and errors.threshold_ not in {None, core.threshold}:
-        raise ValueError(
-            "This error profile was fitted on another DI: of other weights, folds or rows. "
-            "Make it from the model or Applicability that you map."
-        )
-    wanted = BandSet(
-        tuple(predictor_band(core, name) for name in dict.fromkeys(names)),
-        core.encoding,
-        core,
-        hardware=Hardware.of(device),
+    return map_applicability(
+        cube,
+        model if isinstance(model, Applicability) else fitted_model_of(model),
+        measure_names(bands, lpd),
+        errors=errors,
+        location=None if store is None else Location(store, storage_options),
+        extent=extent,
+        tile_size=tile_size,
+        hardware=Hardware.from_arguments(device),
+        verify=verify,
+        progress=progress,
     )
-    fitted = None if isinstance(model, Applicability) else fitted_model_of(model)
-    request = Request.of(cube, wanted, extent, tile_size, recipe=fitted.recipe if fitted else None)
-    if fitted and fitted.recipe.derived:
-        # Unlike the cells' own values, derived layers depend on the cells' size.
-        fitted.require_resolution(request.layers.grid.resolution, "The cube has")
-    if store is None:
-        maps = map_lazily(request)
-    else:
-        maps = map_to_store(request, None, Location(store, storage_options), False, verify, progress)
-    if by_distance:
-        maps["distance"] = distance_map(maps["aoa"], fitted_model_of(model))
-    return maps if errors is None else maps.assign(expected_error=expected_error_map(maps, errors))
 
 
 def smear(
     maps: xr.Dataset, model: Model, method: SmearingMethod = "global", *, source: str | None = None
 ) -> xr.DataArray:
-    """Make a mean map, which may be summed, from the ``ensemble_median`` of a map that `model` made.
+    """Turn the map's ``ensemble_median`` into a map of means, which may be summed.
 
-    `method` is that of `Smearing`. `source` names the run whose residuals to use, or "split" for the calibration set.
+    Parameters
+    ----------
+    model : Model
+        The model that made the map. Any other is refused.
+    method : {"global", "level", "total"}, default "global"
+        How the smearing factor is estimated. See `Smearing`.
+    source : str, optional
+        The run whose residuals to use, from ``model.sources``, or "split" for the calibration set. By default the
+        model's own run.
+
+    Returns
+    -------
+    xarray.DataArray
+        The band ``smeared_mean``, which is lazy if the map is.
 
     Examples
     --------
     >>> import xsoilcnn as xs
-    >>> cube, model = xs.example_landscape().cube, xs.example_run().finalize(seeds=1)
+    >>> cube, profiles = xs.example_landscape(size=24, n_profiles=100)
+    >>> model = cube.dsm.fit(profiles, "soc_stock", model=xs.RandomForest(10), transform="log")
     >>> maps = cube.dsm.predict(model, bands="ensemble_median").compute()
-    >>> bool(abs(maps.dsm.smear(model) / maps.ensemble_median - model.smearing().factor_).max() < 1e-6)
+    >>> factors = maps.dsm.smear(model) / maps.ensemble_median
+    >>> bool(abs(factors - model.smearing().factor_).max() < 1e-6)
     True
     """
     return smear_map(maps, fitted_model_of(model), method, source)
@@ -252,39 +325,46 @@ def totals(
     label: str | None = None,
     progress: bool | None = None,
 ) -> pd.DataFrame:
-    """Sum the map that `model` made over each polygon, with an interval that allows for correlated errors.
+    """Sum the map over each polygon, with an interval that allows for correlated errors.
 
     Cells count by their true area and by the share of them that the polygon covers. Only the chunks under the
     polygons are computed. ``model.variogram()`` shows the correlation that is assumed.
 
     Parameters
     ----------
-    regions
-        A GeoDataFrame, a file of polygons, or shapes in the map's CRS.
-    model
-        The one that made the map. Any other is refused.
-    band
-        By default the mean surface: ``smeared_mean``, or for a target without a transform the seeds' mean or median.
-        Its attribute `units` gives those of the result.
-    level
-        The coverage of `lower` to `upper`.
-    area_units
-        "m2", "ha" or "km2". If the band's `units` are per area, such as t/ha, totals are in tonnes whichever it is.
-    label
-        The column that names the regions. By default, their index.
+    regions : geopandas.GeoDataFrame, path-like or shapely geometries
+        The polygons: a GeoDataFrame, a file, or shapes in the map's CRS.
+    model : Model
+        The model that made the map. Any other is refused.
+    band : str, optional
+        The band to sum, whose attribute ``units`` gives those of the result. By default the mean surface:
+        ``smeared_mean`` or, for a target without a transform, the seeds' mean or median.
+    level : float, default 0.9
+        The coverage of the interval from ``lower`` to ``upper``.
+    area_units : {"m2", "ha", "km2"}, default "m2"
+        The units of areas. If the band's units are per area, such as t/ha, totals are in tonnes whichever it is.
+    label : str, optional
+        The column of `regions` that names them. By default, their index.
+    progress : bool, optional
+        Whether to show a progress bar. By default, in terminals and notebooks.
 
     Returns
     -------
     pandas.DataFrame
-        A row per region, and per target, depth and time if the map has several: the mapped `area`, its `mean` and
-        `total`, the total's `lower` and `upper` bounds, the share `outside_aoa`, the region's `unmapped_area`,
-        `total_units`, and the mean's bounds, `mean_lower` and `mean_upper`. A region without mapped cells has NaN.
+        A row for each region, and for each target, depth and time if the map has several. The columns are the mapped
+        ``area``, its ``mean`` and ``total``, the total's ``lower`` and ``upper`` bounds, the share ``outside_aoa``,
+        the region's ``unmapped_area``, ``total_units``, and the mean's bounds, ``mean_lower`` and ``mean_upper``.
+        A region without mapped cells has NaN.
 
     Examples
     --------
-    >>> import shapely, xsoilcnn as xs
-    >>> cube, model = xs.example_landscape().cube, xs.example_run().finalize(seeds=2)
-    >>> row = cube.dsm.predict(model).dsm.totals(shapely.box(*cube.rio.bounds()), model, area_units="ha").iloc[0]
+    >>> import shapely
+    >>> import xsoilcnn as xs
+    >>> cube, profiles = xs.example_landscape(size=24, n_profiles=100)
+    >>> model = cube.dsm.fit(profiles, "soc_stock", model=xs.RandomForest(10), transform="log", units="t ha-1")
+    >>> maps = cube.dsm.predict(model, bands="smeared_mean")
+    >>> region = shapely.box(*cube.rio.bounds())
+    >>> row = maps.dsm.totals(region, model, area_units="ha").iloc[0]
     >>> bool(row.lower < row.total < row.upper), row.total_units
     (True, 't')
     """
@@ -306,36 +386,52 @@ def explain(
     probe: bool = True,
     **options: Any,
 ) -> xr.Dataset:
-    """Map SHAP values, lazily. ``xs.plot_explanation`` draws the result.
+    """Map SHAP values lazily, for ``xs.plot_explanation`` to draw.
 
-    A cell costs up to a hundred predictions a variable, so start with a `stride` or an `extent`. Every cell takes the
-    same `max_draws` draws, so its values depend on neither. Only the backgrounds are read at once.
+    A cell costs up to a hundred predictions for each variable, so start with a `stride` or an `extent`. Every cell
+    takes the same ``max_draws`` draws, so its values depend on neither. Only the backgrounds are read at once.
 
     Parameters
     ----------
-    method, **options
-        An ``xs.SHAP(...)``, or its options as keywords.
-    groups, samples, target
-        As in ``model.importance``.
-    stride
-        Explain every `stride`-th row and column, on a grid that is that much coarser.
-    extent, tile_size, edge, probe
-        As in ``predict``.
+    model : Model
+        The model to explain.
+    method : SHAP or "shap", default "shap"
+        The method, with its options.
+    groups : mapping or "channel", optional
+        Predictors to treat as one variable, by theme, as in `Model.importance`.
+    samples : xarray.Dataset, optional
+        The samples that the model was trained on. Only a model from `load_model` needs them.
+    target : str, optional
+        The target to explain. By default the first.
+    extent : tuple of float or polygons, optional
+        The part to map: (west, south, east, north) in the cube's CRS, or polygons. By default the whole cube.
+    stride : int, default 1
+        The step between the rows and columns that are explained. The map's grid is that much coarser.
+    tile_size : int or (int, int), optional
+        The side of a tile in cells, or its (rows, columns).
+    edge : {"fill", "strict"}, optional
+        Which cells are explained near gaps, as in ``predict``. By default, as the model's samples were prepared.
+    probe : bool, default True
+        Whether to check first that training profiles get their stored predictions from this cube.
+    **options
+        Options of `SHAP`, such as ``max_draws``.
 
     Returns
     -------
     xarray.Dataset
-        ``shap`` and its ``shap_se`` on dimension ``variable``, which lead from ``reference`` to ``modelled``, the
-        seeds' mean on the modelled scale; ``dominant``, a position along ``variable``; and ``prediction``, the
-        map's median in native units.
+        ``shap`` and its standard error ``shap_se`` have the dimension ``variable``. The SHAP values add up from
+        ``reference`` to ``modelled``, which is the seeds' mean on the modelled scale. ``dominant`` is a position
+        along ``variable``, and ``prediction`` is the map's median in native units.
 
     Examples
     --------
     >>> import xsoilcnn as xs
-    >>> cube, model = xs.example_landscape().cube, xs.example_run().finalize(seeds=1)
-    >>> dict(cube.dsm.explain(model, stride=10).shap.sizes)
+    >>> cube, profiles = xs.example_landscape(size=24, n_profiles=100)
+    >>> model = cube.dsm.fit(profiles, "soc_stock", model=xs.RandomForest(10))
+    >>> dict(cube.dsm.explain(model, stride=3).shap.sizes)
     {'variable': 6, 'y': 8, 'x': 8}
     """
-    ensemble, explanation = fitted_model_of(model), model._explanation(method, groups, samples, target, options)
-    request = Request.of(cube, model_bands(ensemble, "ensemble_median"), extent, tile_size, ensemble, edge)
+    fitted = fitted_model_of(model)
+    explanation = model._explanation(method, groups, samples, target, options)
+    request = Request.of(cube, model_bands(fitted, "ensemble_median"), extent, tile_size, fitted, edge)
     return map_shap(request, explanation, as_integer("stride", stride), probe)

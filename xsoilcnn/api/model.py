@@ -1,4 +1,4 @@
-"""The model that users hold."""
+"""The trained model that users hold. Its methods forward to the packages that do the work."""
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 import xarray as xr
 
-from xsoilcnn._core.checks import require_known
 from xsoilcnn._core.compute import Device, Hardware
 from xsoilcnn._core.storage import Location, StorageOptions
 from xsoilcnn.applicability.error_profile import ErrorProfile, Variable
@@ -15,6 +14,7 @@ from xsoilcnn.applicability.estimator import Applicability, Weights
 from xsoilcnn.bands.catalogue import calibration_table, model_bands
 from xsoilcnn.ensemble import calibration, verification
 from xsoilcnn.ensemble.fitted_model import FittedModel
+from xsoilcnn.ensemble.queries import model_applicability, model_smearing, resolve_target
 from xsoilcnn.ensemble.storage import load_fitted_model, save_fitted_model
 from xsoilcnn.evaluation.tables import Breakdown
 from xsoilcnn.explain.blocks import Strata
@@ -31,7 +31,6 @@ from xsoilcnn.mapping.tile import predict_samples
 from xsoilcnn.mapping.totals import error_field
 from xsoilcnn.training import report
 from xsoilcnn.training.contributions import contributions
-from xsoilcnn.training.report import plot_predictions
 from xsoilcnn.uncertainty.conformal import Weighting
 from xsoilcnn.uncertainty.smearing import Smearing, SmearingMethod
 from xsoilcnn.uncertainty.variogram import Variogram
@@ -41,20 +40,22 @@ if TYPE_CHECKING:
 
 
 class Model:
-    """A trained, calibrated ensemble, from ``cube.dsm.fit``, ``run.finalize`` or `load_model`.
+    """A trained and calibrated ensemble, from ``cube.dsm.fit``, ``run.finalize`` or `load_model`.
 
-    Where a method takes `target`, it defaults to the first. `source` is one of `sources`, by default the first.
+    Map it with ``cube.dsm.predict(model)``. Its `scores` come from rows that it was not trained on.
 
     Examples
     --------
     >>> import xsoilcnn as xs
-    >>> model = xs.example_run().finalize(seeds=2)
-    >>> model.windows, model.seeds, sorted(set(model.predictions.role))
-    ((1, 7), [42, 43], ['cv', 'test'])
+    >>> cube, profiles = xs.example_landscape(size=24, n_profiles=100)
+    >>> model = cube.dsm.fit(profiles, "soc_stock", model=xs.RandomForest(10))
+    >>> model.targets, model.categorical
+    (['soc_stock'], ['geology'])
     """
 
-    def __init__(self, ensemble: FittedModel, samples: xr.Dataset | None = None) -> None:
-        self._fitted, self._samples = ensemble, samples
+    def __init__(self, fitted: FittedModel, samples: xr.Dataset | None = None) -> None:
+        self._fitted = fitted
+        self._samples = samples
 
     @property
     def config(self) -> Learner:
@@ -63,67 +64,102 @@ class Model:
 
     @property
     def windows(self) -> tuple[int, ...]:
+        """The sides of the windows that the model reads around a cell, in cells."""
         return self.config.used_windows
 
     @property
     def predictors(self) -> list[str]:
-        """The layers that a cube needs to be mapped."""
+        """The names of the layers that a cube needs to be mapped."""
         return [predictor.name for predictor in self._fitted.recipe.predictors]
 
     @property
     def categorical(self) -> list[str]:
-        """Those of `predictors` that hold classes."""
+        """The names of the predictors that hold classes."""
         return self._fitted.recipe.categorical
 
     @property
     def targets(self) -> list[str]:
+        """The names of the targets that the model predicts."""
         return list(self._fitted.recipe.targets)
 
     @property
     def seeds(self) -> list[int]:
+        """The random seed of each member of the ensemble."""
         return [member.seed for member in self._fitted.final.members]
 
     @property
     def sources(self) -> list[str]:
-        """The runs that can calibrate its bands, its own first."""
+        """The names of the runs that can calibrate the bands, with the model's own run first."""
         return list(self._fitted.sources)
 
     @property
     def predictions(self) -> pd.DataFrame:
-        """Observed and predicted values of held-out rows, by role: "cv", "calibration" or "test"."""
+        """The observed and predicted values of held-out rows, whose role is "cv", "calibration" or "test"."""
         return self._fitted.predictions
 
     @property
     def scores(self) -> pd.DataFrame:
-        """The nine metrics of `predictions`, pooled, by target, role and scale."""
+        """The nine metrics of `predictions`, pooled over the folds, by target, role and scale."""
         return self.metrics()
 
     @property
     def hyperparameters(self) -> pd.DataFrame:
-        """Each one's value, whether the search chose it, and the values tried."""
+        """Each hyperparameter's value, whether the search chose it, and the values that were tried."""
         return report.hyperparameters(self._fitted)
 
     @property
     def dropped(self) -> pd.DataFrame:
-        """The points that preparation lost, and why."""
+        """The points that were lost in preparation, and why."""
         return self._fitted.dropped.copy()
 
     def metrics(self, by: Breakdown = None, *, training: bool = False) -> pd.DataFrame:
-        """As `scores`: pooled, by "fold", or by "quantile" group of the target.
+        """Score the held-out predictions: pooled, by fold, or by quantile group of the target.
 
-        `training` adds the role "train": the fit to the rows that the model learned from, which says nothing of a map.
+        Parameters
+        ----------
+        by : {"fold", "quantile"}, optional
+            The groups to score apart. By default the rows are pooled, as in `scores`.
+        training : bool, default False
+            Whether to add the role "train": the fit to the rows that the model learned from, which says nothing
+            about a map's accuracy.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The number of rows and the metrics, indexed by target, role, scale and any group.
         """
         return report.metrics_table(self._fitted, by, training)
 
     def calibration(self, bands: str | Iterable[str] | None = None, *, weighting: Weighting = "point") -> pd.DataFrame:
-        """The numbers that calibrate `bands`, by band and target, as a map has them in its attributes."""
+        """Return the numbers that calibrate bands, which a map also has in its attributes.
+
+        Parameters
+        ----------
+        bands : str or iterable of str, optional
+            The bands to describe. By default those of ``cube.dsm.predict``.
+        weighting : {"point", "group"}, default "point"
+            Whether each point or each group of the folds has the same weight when the intervals are calibrated.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each band and target that has any such numbers.
+        """
         return calibration_table(self._fitted, bands, weighting)
 
     def comparison(self, against: str | None = None) -> pd.DataFrame:
-        """For a stack: its out-of-fold RMSE, its members', and a plain forest's, on the modelled scale.
+        """Compare a stack's out-of-fold RMSE with those of its members and of a plain forest.
 
-        Each has its `ratio` to the model `against`, by default the plain forest, and its `difference` with a 95%
-        interval from resampling spatial blocks.
+        Parameters
+        ----------
+        against : str, optional
+            The model that the others are compared with. By default the plain forest.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each target and model, with the RMSE on the modelled scale, its ``ratio`` to that of
+            `against`, and their ``difference`` with a 95% interval from resampling spatial blocks.
         """
         return contributions(self._fitted, against)
 
@@ -135,24 +171,90 @@ class Model:
         weighting: Weighting = "point",
         device: Device = None,
     ) -> xr.Dataset:
-        """Compute the map's `bands` at `samples`, on dimension ``sample``."""
-        return predict_samples(samples, self._fitted, model_bands(self._fitted, bands, weighting, Hardware.of(device)))
+        """Compute a map's bands at prepared samples.
+
+        Parameters
+        ----------
+        samples : xarray.Dataset
+            Samples from ``cube.dsm.prepare`` or `from_table`, with the model's predictors and its largest window.
+        bands : str or iterable of str, optional
+            The bands to compute. By default those of ``cube.dsm.predict``.
+        weighting : {"point", "group"}, default "point"
+            Whether each point or each group of the folds has the same weight when the intervals are calibrated.
+        device : str or torch.device, optional
+            "cuda" runs networks and large DI searches on a GPU. By default all runs on the CPU.
+
+        Returns
+        -------
+        xarray.Dataset
+            The bands on the dimension ``sample``, in the target's native units.
+
+        Examples
+        --------
+        >>> import xsoilcnn as xs
+        >>> cube, profiles = xs.example_landscape(size=24, n_profiles=105)
+        >>> model = cube.dsm.fit(profiles[:100], "soc_stock", model=xs.RandomForest(10))
+        >>> new_samples = cube.dsm.prepare(profiles[100:], "soc_stock", windows=model.windows)
+        >>> predicted = model.predict(new_samples, bands=["ensemble_median", "pi90_lower", "pi90_upper"])
+        >>> dict(predicted.ensemble_median.sizes)
+        {'sample': 5}
+        """
+        band_set = model_bands(self._fitted, bands, weighting, Hardware.from_arguments(device))
+        return predict_samples(samples, self._fitted, band_set)
 
     def check_intervals(self, levels: Sequence[float] = (0.9, 0.95)) -> verification.IntervalCheck:
-        """Measure every interval on the test rows or, without any, on each fold with the others' calibration."""
+        """Measure the coverage and width of every kind of interval that the model has.
+
+        Intervals are measured on the test rows. Without any, each fold is measured with a calibration from the others.
+
+        Parameters
+        ----------
+        levels : sequence of float, default (0.9, 0.95)
+            The promised coverages to check.
+
+        Returns
+        -------
+        IntervalCheck
+            The measurements, overall and by stratum.
+        """
         return verification.check_intervals(self._fitted, levels, calibration.available_interval_kinds(self._fitted))
 
     def smearing(
         self, method: SmearingMethod = "global", *, target: str | None = None, source: str | None = None
     ) -> Smearing:
-        """The smearing factor, with its diagnostic by fifth of the prediction."""
-        name = self._target(target)
-        return calibration.fit_smearing(
-            self._fitted, method, calibration.smearing_rows(self._fitted, source, name), name
-        )
+        """Estimate the factor that turns the median of a log-transformed target into a mean.
+
+        Parameters
+        ----------
+        method : {"global", "level", "total"}, default "global"
+            How the factor is estimated. See `Smearing`.
+        target : str, optional
+            The target whose factor is wanted. By default the first.
+        source : str, optional
+            The run whose residuals to use, from `sources`, or "split" for the calibration set. By default the first.
+
+        Returns
+        -------
+        Smearing
+            The fitted estimator, with the factor and its diagnostic by fifth of the prediction.
+        """
+        return model_smearing(self._fitted, method, resolve_target(self._fitted, target), source)
 
     def check_smearing(self, *, source: str | None = None) -> pd.DataFrame:
-        """The bias of the total, overall and by fifth, of the median and of each mean; on rows as `check_intervals`."""
+        """Measure the bias of the total that the median and each smeared mean give.
+
+        It is measured on the test rows. Without any, each fold is measured with a factor from the others.
+
+        Parameters
+        ----------
+        source : str, optional
+            The run whose residuals to use, from `sources`, or "split" for the calibration set. By default the first.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each target and surface, with the bias overall and by fifth of the prediction.
+        """
         return verification.check_smearing(self._fitted, source)
 
     def importance(
@@ -167,34 +269,51 @@ class Model:
         progress: bool | None = None,
         **options: Any,
     ) -> Importance:
-        """Measure what the model learned, once it has given back its stored predictions.
+        """Measure how much the model relies on each predictor.
+
+        First it checks that the model gives back its stored predictions from the samples.
 
         Parameters
         ----------
-        method, **options
-            "permutation", "context", "occlusion", "shap", "sage", "refit" or "ale", with that method's options as
-            keywords; or an object such as ``xs.Permutation(within=5000)``.
-        groups
-            Themes by name, such as ``{"relief": ["elevation", "slope"]}``. Other predictors stay single, and
-            a categorical one is one variable. "channel" splits it into its classes.
-        samples
-            Those that the model was trained on. Only a model from `load_model` needs them.
-        rows
-            "test"; "folds", for each fold's model on its validation rows; or, for SHAP and ALE, "training".
-            By default the first of these that the model has.
-        blocks
-            What the intervals resample: a block's side in the CRS's units, a column, or a label per sample.
-            By default about thirty squares.
+        method : str or method object, default "permutation"
+            "permutation", "context", "occlusion", "shap", "sage", "refit" or "ale", or an object such as
+            ``xs.Permutation(within=5000)``.
+        groups : mapping or "channel", optional
+            Predictors to treat as one variable, by theme, such as ``{"relief": ["elevation", "slope"]}``. Other
+            predictors stay single. A categorical predictor is one variable, and "channel" splits it into its classes.
+        samples : xarray.Dataset, optional
+            The samples that the model was trained on. Only a model from `load_model` needs them.
+        rows : {"test", "folds", "training"}, optional
+            The rows to measure on. "folds" takes each fold's model on its validation rows, and "training" is only
+            for SHAP and ALE. By default the first of the three that the model has.
+        target : str, optional
+            The target to explain. By default the first.
+        blocks : float, str or array-like, optional
+            The blocks that the intervals resample: a square's side in the CRS's units, a column of the samples, or
+            a label for each sample. By default about thirty squares.
+        progress : bool, optional
+            Whether to show a progress bar. By default, in terminals and notebooks.
+        **options
+            Options of the method, such as ``within=5000`` for `Permutation`.
+
+        Returns
+        -------
+        Importance
+            The result, with a ``table`` and a ``plot``. Some methods return a subclass that holds more.
 
         Examples
         --------
         >>> import xsoilcnn as xs
-        >>> model = xs.example_run().finalize(seeds=1)
-        >>> sorted(model.importance(groups={"climate": ["temperature", "precipitation"]}).table.index)
+        >>> cube, profiles = xs.example_landscape(size=24, n_profiles=100)
+        >>> model = cube.dsm.fit(profiles, "soc_stock", model=xs.RandomForest(10))
+        >>> importance = model.importance(groups={"climate": ["temperature", "precipitation"]})
+        >>> sorted(importance.table.index)
         ['clay', 'climate', 'elevation', 'geology', 'ndvi']
         """
-        chosen, samples = as_method(method, options), self._samples if samples is None else samples
-        return importance(self._fitted, chosen, samples, groups, rows, self._target(target), blocks, progress)
+        method = as_method(method, options)
+        target = resolve_target(self._fitted, target)
+        samples = self._samples if samples is None else samples
+        return importance(self._fitted, method, samples, groups, rows, target, blocks, progress)
 
     def explain(
         self,
@@ -206,43 +325,133 @@ class Model:
         target: str | None = None,
         **options: Any,
     ) -> xr.Dataset:
-        """Compute the layers of ``cube.dsm.explain`` `at` any prepared samples, on dimension ``sample``.
+        """Compute SHAP values at prepared samples, as ``cube.dsm.explain`` does for cells.
 
-        The other arguments are that call's. `samples` are still those that the model was trained on.
+        Parameters
+        ----------
+        at : xarray.Dataset
+            The prepared samples whose predictions are explained.
+        method : SHAP or "shap", default "shap"
+            The method, with its options.
+        groups : mapping or "channel", optional
+            Predictors to treat as one variable, by theme, as in `importance`.
+        samples : xarray.Dataset, optional
+            The samples that the model was trained on. Only a model from `load_model` needs them.
+        target : str, optional
+            The target to explain. By default the first.
+        **options
+            Options of `SHAP`, such as ``max_draws``.
+
+        Returns
+        -------
+        xarray.Dataset
+            The variables of ``cube.dsm.explain``, on the dimension ``sample``.
         """
         return shap_at_samples(at, self._explanation(method, groups, samples, target, options))
 
     def applicability(self, weights: Weights | Importance = None, *, source: str | None = None) -> Applicability:
-        """The model's area of applicability, for ``cube.dsm.aoa``; optionally weighted, as by an `importance`."""
-        weights = weights.weights() if isinstance(weights, Importance) else weights
-        return Applicability.of(calibration.cv_named(self._fitted, source).dissimilarity, weights)
+        """Return the model's area of applicability, which ``cube.dsm.aoa`` maps.
+
+        Parameters
+        ----------
+        weights : Importance, mapping, pandas.Series or sequence of float, optional
+            A weight for each predictor, or the result of `importance`. By default those of the model's own DI.
+        source : str, optional
+            The run whose folds give the threshold, from `sources`. By default the first.
+
+        Returns
+        -------
+        Applicability
+            An estimator that is fitted to the model's training rows.
+        """
+        if isinstance(weights, Importance):
+            weights = weights.weights()
+        return model_applicability(self._fitted, weights, source)
 
     def error_profile(
         self, variable: Variable = "di", *, target: str | None = None, source: str | None = None, **options: Any
     ) -> ErrorProfile:
-        """Relate out-of-fold errors to "di", "lpd" or "distance". `options` are those of `ErrorProfile`."""
-        return model_error_profile(self._fitted, ErrorProfile(variable, **options), self._target(target), source)
+        """Relate the out-of-fold errors to how far each row is from the training rows.
+
+        Parameters
+        ----------
+        variable : {"di", "lpd", "distance"}, default "di"
+            The dissimilarity index, the local point density, or the distance in metres to the nearest training point.
+        target : str, optional
+            The target whose errors to use. By default the first.
+        source : str, optional
+            The run whose folds to use, from `sources`. By default the first.
+        **options
+            Options of `ErrorProfile`, such as ``metric``.
+
+        Returns
+        -------
+        ErrorProfile
+            The fitted profile, for ``cube.dsm.aoa(model, errors=profile)``.
+        """
+        profile = ErrorProfile(variable, **options)
+        return model_error_profile(self._fitted, profile, resolve_target(self._fitted, target), source)
 
     def variogram(self, target: str | None = None) -> Variogram:
-        """The variogram of the out-of-fold residuals, behind the intervals of ``maps.dsm.totals``."""
-        return error_field(self._fitted, self.targets.index(self._target(target))).variogram
+        """Return the variogram of the out-of-fold residuals, on which the intervals of ``maps.dsm.totals`` rest.
+
+        Parameters
+        ----------
+        target : str, optional
+            The target whose residuals to use. By default the first.
+
+        Returns
+        -------
+        Variogram
+            The fitted variogram.
+        """
+        position = self.targets.index(resolve_target(self._fitted, target))
+        return error_field(self._fitted, position).variogram
 
     def save(
         self, path: str | os.PathLike[str], *, overwrite: bool = False, storage_options: StorageOptions = None
     ) -> None:
-        """Write the model to the folder or URL `path`, whole or not at all.
+        """Write the model to a folder, whole or not at all, for `load_model` to open.
 
-        It includes the training points' coordinates, targets and centre cells, which calibrate the bands.
+        The folder includes the training points' coordinates, targets and centre cells, which calibrate the bands.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The path or URL of the folder.
+        overwrite : bool, default False
+            Whether to replace a model that is already there.
+        storage_options : dict, optional
+            The options of the file system of a URL, such as credentials.
         """
         save_fitted_model(self._fitted, Location(path, storage_options), overwrite)
 
     def report(self) -> str:
-        """A Markdown report of the selection, scores, intervals and hyperparameters, with `plot` embedded."""
+        """Write a report of the selection, scores, intervals and hyperparameters.
+
+        Returns
+        -------
+        str
+            The report in Markdown, with the picture of `plot` embedded.
+        """
         return report.markdown(self._fitted)
 
     def plot(self, ax: "Axes | None" = None, *, target: str | None = None) -> "Axes":
-        """Draw `predictions`, observed against predicted, for one target."""
-        return plot_predictions(self._fitted, self._target(target), ax)
+        """Draw the held-out `predictions` of one target, observed against predicted.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+            The axes to draw on. By default a new figure is made.
+        target : str, optional
+            The target to draw. By default the first.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+            The axes that were drawn on.
+        """
+        return report.plot_predictions(self._fitted, resolve_target(self._fitted, target), ax)
 
     def _explanation(
         self,
@@ -252,12 +461,11 @@ class Model:
         target: str | None,
         options: Mapping[str, Any],
     ) -> Explanation:
+        """Check the arguments that `explain` and ``cube.dsm.explain`` share, and prepare the backgrounds."""
+        shap = as_method(method, options)
+        target = resolve_target(self._fitted, target)
         samples = self._samples if samples is None else samples
-        return Explanation.of(self._fitted, as_method(method, options), groups, samples, self._target(target))
-
-    def _target(self, name: str | None) -> str:
-        require_known([name] if name else [], self.targets, "target")
-        return name or self.targets[0]
+        return Explanation.from_arguments(self._fitted, shap, groups, samples, target)
 
     def __repr__(self) -> str:
         return report.summary(self._fitted).text()
@@ -269,22 +477,42 @@ class Model:
 def load_model(
     path: str | os.PathLike[str], *, trusted: Collection[str] = (), storage_options: StorageOptions = None
 ) -> Model:
-    """Open a folder written by ``model.save``. Its checksums are verified, and no code in it is run.
+    """Open a folder that ``model.save`` wrote.
 
-    An estimator from outside scikit-learn is rebuilt only if `trusted` names its types, as the error lists them.
+    Its checksums are verified, and no code in it is run.
+
+    Parameters
+    ----------
+    path : str or path-like
+        The path or URL of the folder.
+    trusted : collection of str, default ()
+        The types from outside scikit-learn that an estimator may be rebuilt from. Any other is refused, with an
+        error that lists the names to give here.
+    storage_options : dict, optional
+        The options of the file system of a URL, such as credentials.
+
+    Returns
+    -------
+    Model
+        The model. It maps as before, but `Model.importance` and `Model.explain` need its samples again.
 
     Examples
     --------
-    >>> import tempfile, xsoilcnn as xs
+    >>> import tempfile
+    >>> import xsoilcnn as xs
+    >>> cube, profiles = xs.example_landscape(size=24, n_profiles=100)
+    >>> model = cube.dsm.fit(profiles, "soc_stock", model=xs.RandomForest(10))
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     xs.example_run().finalize(seeds=1).save(folder)
-    ...     print(xs.load_model(folder).targets)
+    ...     model.save(folder)
+    ...     loaded = xs.load_model(folder)
+    >>> loaded.targets
     ['soc_stock']
     """
     return Model(load_fitted_model(Location(path, storage_options), trusted))
 
 
 def fitted_model_of(model: object) -> FittedModel:
+    """Return the `FittedModel` inside a user's `model`, and refuse anything that is no `Model`."""
     if not isinstance(model, Model):
         raise TypeError(
             f"This needs a Model, not {type(model).__name__}. "
