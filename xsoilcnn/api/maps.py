@@ -22,7 +22,7 @@ from xsoilcnn.mapping.applicability import map_applicability
 from xsoilcnn.mapping.estimate import Estimate, estimate_cost
 from xsoilcnn.mapping.lazy import map_lazily
 from xsoilcnn.mapping.postprocessing import smear_map
-from xsoilcnn.mapping.request import Request, TileSize
+from xsoilcnn.mapping.request import MapRequest, TileSize
 from xsoilcnn.mapping.stored import map_to_store
 from xsoilcnn.mapping.totals import region_totals
 from xsoilcnn.samples.recipe import Edge
@@ -108,7 +108,7 @@ def predict(
     """
     fitted = fitted_model_of(model)
     band_set = model_bands(fitted, bands, weighting, Hardware.from_arguments(device, precision))
-    request = Request.of(cube, band_set, extent, tile_size, fitted, edge)
+    request = MapRequest.from_cube(cube, band_set, extent, tile_size, fitted, edge)
     if store is None:
         return map_lazily(request, fitted, probe)
     return map_to_store(request, fitted, Location(store, storage_options), probe, verify, progress)
@@ -164,7 +164,7 @@ def estimate(
     """
     fitted = fitted_model_of(model)
     band_set = model_bands(fitted, bands, hardware=Hardware.from_arguments(device, precision))
-    request = Request.of(cube, band_set, extent, tile_size, fitted)
+    request = MapRequest.from_cube(cube, band_set, extent, tile_size, fitted)
     return estimate_cost(request, as_integer("tiles", tiles), progress)
 
 
@@ -433,5 +433,5 @@ def explain(
     """
     fitted = fitted_model_of(model)
     explanation = model._explanation(method, groups, samples, target, options)
-    request = Request.of(cube, model_bands(fitted, "ensemble_median"), extent, tile_size, fitted, edge)
+    request = MapRequest.from_cube(cube, model_bands(fitted, "ensemble_median"), extent, tile_size, fitted, edge)
     return map_shap(request, explanation, as_integer("stride", stride), probe)

@@ -14,7 +14,7 @@ from xsoilcnn.bands.catalogue import predictor_band
 from xsoilcnn.ensemble.fitted_model import FittedModel
 from xsoilcnn.mapping.lazy import map_lazily
 from xsoilcnn.mapping.postprocessing import distance_map, expected_error_map
-from xsoilcnn.mapping.request import Request, TileSize
+from xsoilcnn.mapping.request import MapRequest, TileSize
 from xsoilcnn.mapping.stored import map_to_store
 
 
@@ -47,7 +47,7 @@ def map_applicability(
 
     bands = tuple(predictor_band(dissimilarity, measure) for measure in dict.fromkeys(measures))
     band_set = BandSet(bands, dissimilarity.encoding, dissimilarity, hardware=hardware)
-    request = Request.of(cube, band_set, extent, tile_size, recipe=fitted.recipe if fitted else None)
+    request = MapRequest.from_cube(cube, band_set, extent, tile_size, recipe=fitted.recipe if fitted else None)
     if fitted and fitted.recipe.derived:
         # Unlike the cells' own values, derived layers depend on the cells' size.
         fitted.require_resolution(request.layers.grid.resolution, "The cube has")
@@ -55,7 +55,7 @@ def map_applicability(
     if location is None:
         maps = map_lazily(request)
     else:
-        maps = map_to_store(request, None, location, False, verify=verify, progress=progress)
+        maps = map_to_store(request, None, location, use_probe=False, verify=verify, progress=progress)
     if errors is None:
         return maps
     if fitted and errors.variable == "distance":
