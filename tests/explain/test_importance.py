@@ -24,7 +24,7 @@ from tests.known_models import fit_table, formula_model, linear, linear_table, t
 from xsoilcnn.evaluation.bootstrap import Bootstrap
 from xsoilcnn.learners.regressor import Regressor
 
-QUICK = {
+QUICK_OPTIONS = {
     "permutation": {"draws": 2},
     "context": {"draws": 1, "by": "window"},
     "occlusion": {"draws": 1},
@@ -36,48 +36,53 @@ QUICK = {
 FAMILIES = [replace(TINY, max_epochs=2), xs.MLP(hidden=(6,), max_epochs=2), xs.RandomForest(10), Ridge()]
 
 
-def held_out(table, model):
+def rows_of_test_set(table, model):
     return table.loc[model.predictions.query("role == 'test'").index]
 
 
 def test_permuting_a_term_of_a_linear_model_adds_twice_its_variance():
     table, model = linear()
-    found = model.importance(metric="rmse", draws=30).table
-    expected = np.sqrt(2 * true_effects(held_out(table, model)).var())[found.index]
-    np.testing.assert_allclose(found.importance, expected, rtol=0.03, atol=1e-4)
-    assert found.index.tolist() == ["a", "b", "rock", "c", "noise"]
-    assert found["rank"].tolist() == [1, 2, 3, 4, 5]
-    assert (found.lower <= found.importance).all() and (found.importance <= found.upper).all()
+    importances = model.importance(metric="rmse", draws=30).table
+    expected = np.sqrt(2 * true_effects(rows_of_test_set(table, model)).var())[importances.index]
+    np.testing.assert_allclose(importances.importance, expected, rtol=0.03, atol=1e-4)
+    assert importances.index.tolist() == ["a", "b", "rock", "c", "noise"]
+    assert importances["rank"].tolist() == [1, 2, 3, 4, 5]
+    assert (importances.lower <= importances.importance).all() and (importances.importance <= importances.upper).all()
 
 
 def test_the_mean_as_fill_by_hand_in_every_metric():
-    table = linear_table(200, noise=1).assign(soc=lambda own: np.exp(own.soc / 5))
+    table = linear_table(200, noise=1).assign(soc=lambda frame: np.exp(frame.soc / 5))
     samples = xs.from_table(table, "soc", ["a", "b"], crs=32633, transform="log")
     run = samples.dsm.train(LinearRegression(), resampling=xs.RandomCV(k=3, test_frac=0))
     changed = np.empty(len(table))
     for train, held in run.plan.folds:
         fitted = LinearRegression().fit(table.loc[train, ["a", "b"]], np.log(table.soc[train]))
         changed[held] = np.exp(fitted.predict(table.loc[held, ["a", "b"]].assign(a=table.a[train].mean())))
-    found, before = run.finalize().importance(fill="mean"), run.predictions.predicted
-    ccc, rmse = xs.metrics.ccc, xs.metrics.rmse
+    result = run.finalize().importance(fill="mean")
+    before = run.predictions.predicted
+    ccc = xs.metrics.ccc
+    rmse = xs.metrics.rmse
     expected = {
         "importance": ccc(table.soc, before) - ccc(table.soc, changed),
         "percent": 100 - 100 * ccc(table.soc, changed) / ccc(table.soc, before),
         "rmse_gained": rmse(table.soc, changed) - rmse(table.soc, before),
         "rmse_gained_modelled": rmse(*np.log([table.soc, changed])) - rmse(*np.log([table.soc, before])),
     }
-    assert found.rows == "folds"
-    assert found.table.loc["a", list(expected)].to_dict() == pytest.approx(expected, rel=1e-4)
+    assert result.rows == "folds"
+    assert result.table.loc["a", list(expected)].to_dict() == pytest.approx(expected, rel=1e-4)
 
 
 def test_within_asks_what_a_variable_adds_beyond_the_place_or_class():
-    table = linear_table(400).assign(b=lambda own: own.x / 1000, side=lambda own: np.where(own.a > 0, "up", None))
+    table = linear_table(400).assign(
+        b=lambda frame: frame.x / 1000, side=lambda frame: np.where(frame.a > 0, "up", None)
+    )
     model = fit_table(table.assign(soc=true_effects(table).sum(axis=1)), test_frac=0)
 
     def importance(**options):
         return model.importance(metric="rmse", **options).table.importance
 
-    anywhere, nearby = importance(), importance(within=2000)
+    anywhere = importance()
+    nearby = importance(within=2000)
     assert nearby["b"] == pytest.approx(anywhere["b"] / 5, rel=0.15)
     assert nearby["a"] == pytest.approx(anywhere["a"], rel=0.1)
     assert importance(within="rock")["rock"] < 1e-6 < anywhere["rock"]
@@ -88,31 +93,36 @@ def test_within_asks_what_a_variable_adds_beyond_the_place_or_class():
 
 def test_near_copies():
     """Alone, a copy is relied on for its half only, and is not needed. SAGE splits the signal; a theme holds it all."""
-    table = linear_table(500, seed=2).assign(b=lambda own: own.a + 0.02 * own.c)
+    table = linear_table(500, seed=2).assign(b=lambda frame: frame.a + 0.02 * frame.c)
     table["soc"] = 2 * table.a + np.random.default_rng(1).normal(0, 0.5, len(table))
-    model, theme = fit_table(table, ["a", "b", "noise"], Ridge(1)), {"both": ["a", "b"]}
+    model = fit_table(table, ["a", "b", "noise"], Ridge(1))
+    theme = {"both": ["a", "b"]}
 
     def importance(method, groups=None):
         return model.importance(method, groups=groups).table
 
-    single, together = importance("permutation").importance, importance("permutation", theme).importance
+    single = importance("permutation").importance
+    together = importance("permutation", theme).importance
     assert single[["a", "b"]].max() < 0.4 * together["both"]
     assert abs(single["noise"]) < 0.003
-    refit, without_both = importance("refit"), importance("refit", theme)
+    refit = importance("refit")
+    without_both = importance("refit", theme)
     assert refit.importance.abs().max() < 0.005 < 0.8 < without_both.importance["both"]
     assert not refit.significant.any() and without_both.significant.tolist() == [True, False]
-    sage, whole = importance("sage").importance, importance("sage", theme).importance["both"]
+    sage = importance("sage").importance
+    whole = importance("sage", theme).importance["both"]
     assert sage[["a", "b"]].tolist() == pytest.approx([whole / 2] * 2, rel=0.15)
 
 
 def test_a_refit_is_a_fit_without_the_variable(tmp_path, monkeypatch):
     table = linear_table(200, noise=0.5)
-    model, without = fit_table(table), fit_table(table, ["a", "b", "c", "noise"])
-    found = model.importance("refit", output_dir=tmp_path)
+    model = fit_table(table)
+    without = fit_table(table, ["a", "b", "c", "noise"])
+    result = model.importance("refit", output_dir=tmp_path)
     expected = (model.scores.ccc - without.scores.ccc)["soc", "test", "native"]
-    assert found.table.importance["rock"] == pytest.approx(expected, rel=1e-3)
+    assert result.table.importance["rock"] == pytest.approx(expected, rel=1e-3)
     monkeypatch.setattr(Regressor, "fit", None)
-    pd.testing.assert_frame_equal(model.importance("refit", output_dir=tmp_path).table, found.table)
+    pd.testing.assert_frame_equal(model.importance("refit", output_dir=tmp_path).table, result.table)
     with pytest.raises(TypeError, match="not callable"):
         model.importance("refit", output_dir=tmp_path, rows="folds")
 
@@ -128,7 +138,12 @@ def test_a_damaged_entry_of_the_refit_cache_is_trained_again(tmp_path, monkeypat
     file.write_bytes(damage(content))
     fits = []
     fit = Regressor.fit
-    monkeypatch.setattr(Regressor, "fit", lambda *arguments: fits.append(1) or fit(*arguments))
+
+    def counting_fit(*arguments):
+        fits.append(1)
+        return fit(*arguments)
+
+    monkeypatch.setattr(Regressor, "fit", counting_fit)
     pd.testing.assert_frame_equal(model.importance("refit", output_dir=tmp_path).table, expected)
     assert len(fits) == 1
     assert "cut short or altered" in caplog.text
@@ -142,8 +157,8 @@ def test_a_seed_that_does_not_come_back_stops_the_refit():
     other = xs.Model(replace(fitted_model(model), final=relabelled), model._samples)
     with pytest.raises(ArithmeticError, match="Seed 51, trained again.*baseline='retrained'"):
         other.importance("refit")
-    found = other.importance("refit", baseline="retrained", seeds=[52])
-    assert found.table.index[0] == "a" and found.table.noise["a"] > 0
+    result = other.importance("refit", baseline="retrained", seeds=[52])
+    assert result.table.index[0] == "a" and result.table.noise["a"] > 0
 
 
 @pytest.fixture(scope="module")
@@ -180,7 +195,8 @@ def test_a_cnn_reads_the_ring_and_ignores_the_noise_layer(ring_survey):
     cube, points, design = ring_survey
     config = xs.CNN((1, 7), (4,), embedding_dim=8, embed_pool="flatten", max_epochs=20, base_lr=0.01, dropout=0)
     model = quick_fit(cube, points, model=config, resampling=design)
-    rings, layers = model.importance("context").table.importance, model.importance().table.importance
+    rings = model.importance("context").table.importance
+    layers = model.importance().table.importance
     assert rings["ring_2"] > 0.7 > 0.1 > rings[["centre", "ring_1", "ring_3"]].abs().max()
     assert layers["signal"] > 0.7 > 0.05 > abs(layers["noise"])
     windows = model.importance("context", by="window")
@@ -190,7 +206,7 @@ def test_a_cnn_reads_the_ring_and_ignores_the_noise_layer(ring_survey):
 
 def test_a_family_with_only_the_protocol_has_every_method():
     _, model = formula_model()
-    for method, options in QUICK.items():
+    for method, options in QUICK_OPTIONS.items():
         assert np.isfinite(model.importance(method, **options).table.importance).all()
     rings = model.importance("context", metric="rmse").table.importance
     assert rings["ring_1"] == 0 != rings["ring_2"]
@@ -208,13 +224,14 @@ def test_every_method_on_a_reloaded_model_of_two_targets(shared, tmp_path, famil
     samples = cube[["dist", "ffreq", "soil"]].dsm.prepare(points, ["zinc", "om"], **options).compute()
     model = samples.dsm.train(family, resampling=xs.SpatialCV(k=2, test_frac=0), n_seeds=1).finalize(seeds=1)
     model.save(tmp_path)
-    loaded, shuffled = xs.load_model(tmp_path), samples.isel(sample=slice(None, None, -1), predictor=[2, 0, 1])
-    for method, options in QUICK.items():
-        found = loaded.importance(method, samples=shuffled, target="om", **options)
-        assert np.isfinite(found.table[["importance", "lower", "upper"]]).all(axis=None)
+    loaded = xs.load_model(tmp_path)
+    shuffled = samples.isel(sample=slice(None, None, -1), predictor=[2, 0, 1])
+    for method, options in QUICK_OPTIONS.items():
+        result = loaded.importance(method, samples=shuffled, target="om", **options)
+        assert np.isfinite(result.table[["importance", "lower", "upper"]]).all(axis=None)
         if method in {"permutation", "shap"}:
-            pd.testing.assert_frame_equal(found.table, model.importance(method, target="om", **options).table)
-    assert "153 validation rows" in repr(found)
+            pd.testing.assert_frame_equal(result.table, model.importance(method, target="om", **options).table)
+    assert "153 validation rows" in repr(result)
     maps = cube.dsm.explain(loaded, samples=shuffled, target="om", stride=8, max_draws=4).compute()
     expected = cube.dsm.predict(model, bands="ensemble_median").ensemble_median.sel(target="om")[4::8, 4::8]
     np.testing.assert_allclose(maps.prediction, expected, rtol=1e-4)
@@ -229,7 +246,8 @@ def test_workers_of_a_cluster_give_the_same_result(model, request):
 
 
 def test_intervals_of_few_clustered_blocks_cover():
-    rng, blocks = np.random.default_rng(0), np.repeat(range(8), 10)
+    rng = np.random.default_rng(0)
+    blocks = np.repeat(range(8), 10)
     bootstrap = Bootstrap(blocks, 0)
     surveys = rng.normal(size=(8, 1000))[blocks] + rng.normal(size=(80, 1000))
     lower, upper = bootstrap.interval(bootstrap.means(surveys))
@@ -240,8 +258,8 @@ def test_repeated_rows_do_not_narrow_the_interval():
     table = linear_table(100, noise=1)
     widths = []
     for copies in (1, 8):
-        found = fit_table(pd.concat([table] * copies, ignore_index=True), test_frac=0).importance("ale").table
-        widths.append((found.upper - found.lower)["a"])
+        importances = fit_table(pd.concat([table] * copies, ignore_index=True), test_frac=0).importance("ale").table
+        widths.append((importances.upper - importances.lower)["a"])
     assert widths[1] == pytest.approx(widths[0], rel=0.25)
 
 
@@ -251,9 +269,9 @@ def test_variables_are_predictors_dummy_sets_channels_or_themes():
         is_wet=(table.c > -5) * 1.0, is_steep=(table.b > 10) * 1.0
     )
     model = fit_table(table.join(dummies), ["a", "b", *dummies], Ridge(1e-6))
-    found = model.importance("ale")
-    assert set(found.table.index) == {"a", "b", "geo_unit", "is_wet", "is_steep"}
-    assert found.curves["geo_unit"].effect.idxmax() == "geo_unit_granite"
+    result = model.importance("ale")
+    assert set(result.table.index) == {"a", "b", "geo_unit", "is_wet", "is_steep"}
+    assert result.curves["geo_unit"].effect.idxmax() == "geo_unit_granite"
     themed = model.importance(groups={"ground": ["geo_unit", "b"], "alone": "a"})
     assert set(themed.table.index) == {"ground", "alone", "is_wet", "is_steep"}
     channels = linear()[1].importance(groups="channel").table
@@ -266,7 +284,7 @@ def test_a_class_that_one_fold_never_met(cube):
     points = make_points(cube)
     cube.geology.loc[points.geometry.y[0], points.geometry.x[0]] = 99
     model = quick_fit(cube, points, model=Ridge(), windows=3)
-    assert len({len(own.encoding.channels) for own in fitted_model(model).primary_cv.fold_models}) == 2
+    assert len({len(fold.encoding.channels) for fold in fitted_model(model).primary_cv.fold_models}) == 2
     assert model.importance(groups="channel").table.index[0] == "ndvi"
     assert model.importance("ale").curves["geology"].rows["99"] == 1
     assert model.importance("shap", groups="channel", max_draws=8).table.index[0] == "ndvi"
@@ -276,15 +294,15 @@ def test_weights_come_from_fold_rows_and_are_shared_among_channels():
     table, model = linear()
     with pytest.raises(ValueError, match="rows='folds'"):
         model.applicability(model.importance())
-    found = model.importance(rows="folds", groups={"theme": ["a", "b"]})
-    value = found.table.importance.clip(lower=0)
+    result = model.importance(rows="folds", groups={"theme": ["a", "b"]})
+    value = result.table.importance.clip(lower=0)
     expected = {"a": value["theme"] / 2, "b": value["theme"] / 2, "c": value["c"], "rock": value["rock"] / 3}
-    assert found.weights().to_dict() == pytest.approx(expected | {"noise": value["noise"]})
+    assert result.weights().to_dict() == pytest.approx(expected | {"noise": value["noise"]})
     strange = table.head(50).assign(noise=40)
     assert model.applicability().predict(strange).aoa.max() == 0
-    assert model.applicability(found).predict(strange).aoa.mean() > 0.9
+    assert model.applicability(result).predict(strange).aoa.mean() > 0.9
     with pytest.raises(ValueError, match="No variable has a positive importance"):
-        replace(found, table=-found.table[["importance"]].abs()).weights()
+        replace(result, table=-result.table[["importance"]].abs()).weights()
     with pytest.raises(ValueError, match="where a model reads"):
         formula_model()[1].importance("context").weights()
 
@@ -295,11 +313,11 @@ def test_comparison():
     _, model = linear()
     results = [model.importance(), model.importance("shap"), model.importance("shap", random_state=1)]
     results.append(replace(results[0], table=results[0].table.assign(importance=[2, 5, 4, 1, 3.0])))
-    found = xs.compare_importance(results)
-    assert found.agreement.index.tolist() == ["Permutation 1", "SHAP 2", "SHAP 3", "Permutation 4"]
-    assert found.agreement.iloc[0, 3] == pytest.approx(spearmanr([5, 4, 3, 2, 1], [2, 5, 4, 1, 3]).statistic)
-    assert found.table.loc["a", (slice(None), "Permutation 4")].tolist() == [2, 4, 0.4]
-    assert found.pointwise["SHAP 2", "SHAP 3"].correlation["a"] > 0.95
+    comparison = xs.compare_importance(results)
+    assert comparison.agreement.index.tolist() == ["Permutation 1", "SHAP 2", "SHAP 3", "Permutation 4"]
+    assert comparison.agreement.iloc[0, 3] == pytest.approx(spearmanr([5, 4, 3, 2, 1], [2, 5, 4, 1, 3]).statistic)
+    assert comparison.table.loc["a", (slice(None), "Permutation 4")].tolist() == [2, 4, 0.4]
+    assert comparison.pointwise["SHAP 2", "SHAP 3"].correlation["a"] > 0.95
     with pytest.raises(ValueError, match="no variable in common"):
         xs.compare_importance({"one": results[0], "other": formula_model()[1].importance()})
     with pytest.raises(TypeError, match="two or more"):
@@ -310,7 +328,9 @@ def test_every_result_shows_users_text_as_text(points):
     name = r"<b>$\oops$</b>"
     cube = make_cube().rename(ndvi=name)
     model = quick_fit(cube, points.rename(columns={"soc": f"{name}!"}), f"{name}!", model=Ridge(), windows=3)
-    results = [model.importance(method, **QUICK[method]) for method in ("permutation", "shap", "ale", "occlusion")]
+    results = [
+        model.importance(method, **QUICK_OPTIONS[method]) for method in ("permutation", "shap", "ale", "occlusion")
+    ]
     results += [model.importance("context", by="variable"), xs.compare_importance({name: results[0], "b": results[1]})]
     figures = [xs.plot_explanation(cube.dsm.explain(model, stride=5, max_draws=2))]
     for result in results:
@@ -337,6 +357,7 @@ def test_every_result_shows_users_text_as_text(points):
         ({"rows": "test"}, "no test rows.*Use rows='folds'"),
         ({"rows": "training"}, "reward overfitting"),
         ({"target": "clay"}, "Unknown target"),
+        ({"metric": "bias"}, "metric must be one of 'ccc', 'rmse', 'mae'"),
         ({"fill": "mean", "within": 500}, "takes no donors"),
         ({"method": "context", "rings": {"far": [4]}}, "no cell in the model's window. Use rings 0 to 3"),
         ({"method": "shap", "estimator": "kernel"}, "estimator must be one of"),

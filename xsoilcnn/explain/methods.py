@@ -1,4 +1,4 @@
-"""The methods by name, and the one way into them."""
+"""The importance methods by name, and the function that runs one."""
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -20,10 +20,13 @@ from xsoilcnn.explain.sage import SAGE
 from xsoilcnn.explain.shap import SHAP
 from xsoilcnn.explain.variables import Groups
 
-METHODS = {kind.name.lower(): kind for kind in (Permutation(), Context(), Occlusion(), SHAP(), SAGE(), Refit(), ALE())}
+METHODS = {
+    method.name.lower(): method for method in (Permutation(), Context(), Occlusion(), SHAP(), SAGE(), Refit(), ALE())
+}
 
 
 def as_method(method: str | Method, options: Mapping[str, Any]) -> Method:
+    """Return the method with this name, or a copy of this method, with `options` set."""
     if isinstance(method, str):
         require_known([method], METHODS, "method")
         method = METHODS[method]
@@ -34,7 +37,7 @@ def as_method(method: str | Method, options: Mapping[str, Any]) -> Method:
 
 
 def importance(
-    ensemble: FittedModel,
+    fitted: FittedModel,
     method: Method,
     samples: xr.Dataset | None,
     groups: Groups,
@@ -43,6 +46,8 @@ def importance(
     blocks: Strata | None,
     progress: bool | None,
 ) -> Importance:
-    variables = method.variables(ensemble, groups)
-    method = method.settled(ensemble.final, variables)
-    return method.measure(ImportanceRunner(method, ensemble, samples, variables, rows, target, blocks, progress))
+    """Measure an importance. `Model.importance` describes the arguments."""
+    variables = method.variables(fitted, groups)
+    method = method.settled(fitted.final, variables)
+    runner = ImportanceRunner(method, fitted, samples, variables, rows, target, blocks, progress)
+    return method.measure(runner)

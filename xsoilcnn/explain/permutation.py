@@ -1,4 +1,4 @@
-"""Permutation importance, and the hiding of any cells and channels, on which context importance also runs."""
+"""Permutation importance, and the replacing of any part of a patch, on which context importance also runs."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,62 +9,31 @@ import numpy as np
 
 from xsoilcnn._core.checks import as_integer, require_choice
 from xsoilcnn._core.warnings import warn_user
-from xsoilcnn.cube.encoding import Encoding
 from xsoilcnn.explain.blocks import Strata, derangement
-from xsoilcnn.explain.data import Batch, ExplainData, with_gaps_of
-from xsoilcnn.explain.results import Importance, ranked
+from xsoilcnn.explain.data import Batch
+from xsoilcnn.explain.results import Importance, sort_by_importance
 from xsoilcnn.explain.runner import ImportanceRunner
 from xsoilcnn.explain.scoring import Scored
-from xsoilcnn.learners.inputs import Patches
 from xsoilcnn.learners.inspector import Change
 
-# Another row's neighbourhood, moved to fit a row's own centre cell.
-#
-# Layers are smooth, so a donor's ring round a row's centre makes a step that no landscape has. A model that reads
-# slopes and contrasts fails there, even if the centre alone holds all that it knows.
-
-
-MAX_ROWS = 400
-
-
-class Continuation(NamedTuple):
-    """The (y, x, channel) `slopes` of each cell on the centre, and each channel's range."""
-
-    slopes: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
-
-    @classmethod
-    def of(cls, study: ExplainData, encoding: Encoding) -> "Continuation":
-        rows, middle = np.arange(0, study.n_rows, -(-study.n_rows // MAX_ROWS)), study.window // 2
-        patches = Patches(study.source, study.coordinates, rows, encoding)
-        mean = patches.take(slice(None), 1).mean(axis=0)
-        products, squares = np.zeros((2, study.window, study.window, patches.n_channels))
-        extremes = []
-        for cells in patches.batches(study.window):
-            centres = (cells[:, None, None, middle, middle] - mean) * (cells != 0)
-            products += ((cells - mean) * centres).sum(axis=0)
-            squares += (centres**2).sum(axis=0)
-            extremes += [cells.min(axis=(0, 1, 2)), cells.max(axis=(0, 1, 2))]
-        slopes = (products / np.where(squares > 0, squares, 1)).clip(0, 1).astype(np.float32)
-        return cls(slopes, np.min(extremes, axis=0), np.max(extremes, axis=0))
-
-    def fitted(self, donated: np.ndarray, cells: np.ndarray) -> np.ndarray:
-        """What the centres of `cells` imply, plus whatever of `donated` its own centres do not imply."""
-        middle = cells.shape[1] // 2
-        moved = donated + self.slopes * (cells[:, middle, middle] - donated[:, middle, middle])[:, None, None]
-        return with_gaps_of(cells, moved.clip(self.low, self.high, out=moved))
-
-
 Fill = Literal["donor", "mean"]
-# From a batch and the patches that may replace its own, to the (member, row) predictions of each variant.
-Variants = Callable[[Batch, np.ndarray], Iterable[np.ndarray]]
+# It takes a batch and its donors' patches, and yields each variant's predictions, of shape (n_seeds, n_rows).
+PredictVariants = Callable[[Batch, np.ndarray], Iterable[np.ndarray]]
 
-MAX_UNCHANGED = 0.2
+# The user is warned if a larger share of the rows has no donor.
+MAX_UNCHANGED_SHARE = 0.2
 
 
 class Region(NamedTuple):
-    """Part of a patch: one variable or all, in some (y, x) cells or all."""
+    """A part of a patch.
+
+    Attributes
+    ----------
+    variable
+        The position of a variable, or None for all.
+    cells
+        A mask of shape (window, window), or None for all cells.
+    """
 
     variable: int | None = None
     cells: np.ndarray | None = None
@@ -72,19 +41,27 @@ class Region(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Permutation(Scored):
-    """How much does the model rely on a variable? Each row takes that variable's whole patch from another row.
+    """Measure how much the model relies on each variable, by permuting it between rows.
+
+    Each row takes the variable's whole patch from another row, its donor. The importance is the score that is lost.
 
     Parameters
     ----------
-    draws
+    max_rows : int or None, default 4000
+        The most rows to score. From more, this many are drawn at random. None keeps them all.
+    random_state : int, default 42
+        The seed of every random draw, such as of rows and of bootstrap replicates.
+    metric : {"ccc", "rmse", "mae"}, default "ccc"
+        The importance is the CCC that is lost, or the RMSE or MAE that is gained.
+    scale : {"native", "modelled"}, default "native"
+        Whether to score in the target's own units, or on the scale that it is modelled on.
+    draws : int, default 5
         The number of permutations. In none does a row keep its own patch, and all variables meet the same ones.
-    within
-        Take the donor from the same stratum, which asks what a variable adds beyond the place or the class.
-        It is a block's side in the CRS's units, a column of the points, a categorical predictor, or a label per sample.
-    fill
-        "mean" writes the training mean instead. That is a landscape which may not exist.
-    **common
-        `metric`, `scale`, `max_rows` and `random_state`, as in `Scored` and `Method`.
+    within : float, str or array-like of shape (n_samples,), optional
+        Take each donor from the row's own stratum, which asks what is added beyond the place or the class. Give a
+        block's side in the CRS's units, a column of the points, a categorical predictor, or a label for each sample.
+    fill : {"donor", "mean"}, default "donor"
+        "mean" writes the training mean instead of a donor's values. That makes a landscape which may not exist.
     """
 
     name = "Permutation"
@@ -100,57 +77,83 @@ class Permutation(Scored):
         if self.fill == "mean" and self.within is not None:
             raise ValueError("fill='mean' takes no donors, so within= has nothing to choose. Leave one of them out.")
 
-    def measure(self, inquiry: ImportanceRunner) -> Importance:
-        names = inquiry.study.variables.names
-        changed = self.predict(inquiry, hiding([Region(variable) for variable in range(len(names))]))
-        table = self.losses(inquiry, names, changed, inquiry.native)[0]
-        return Importance(ranked(table), **inquiry.described(self.quantity(inquiry), **self.facts(inquiry)))
+    def measure(self, runner: ImportanceRunner) -> Importance:
+        names = runner.study.variables.names
+        regions = [Region(variable) for variable in range(len(names))]
+        changed = self._predict(runner, partial(predict_with_regions_hidden, regions))
+        table, _ = self._score_variants(runner, names, changed, runner.native)
+        fields = runner.result_fields(self._describe_quantity(runner), **self._facts(runner))
+        return Importance(sort_by_importance(table), **fields)
 
-    def predict(self, inquiry: ImportanceRunner, variants: Variants) -> np.ndarray:
-        """Native (variant, draw, 1 + member, row) predictions."""
-        return np.concatenate(inquiry.over_rows(partial(_predict, variants, self._donors(inquiry)), self.name), axis=-1)
+    def _predict(self, runner: ImportanceRunner, predict_variants: PredictVariants) -> np.ndarray:
+        """Return native predictions of all rows, of shape (n_variants, n_draws, 1 + n_seeds, n_rows)."""
+        job = partial(_predict_batch, predict_variants, self._draw_donors(runner))
+        return np.concatenate(runner.map_batches(job, self.name), axis=-1)
 
-    def facts(self, inquiry: ImportanceRunner) -> dict[str, str]:
-        strata = f"the same {self.within}" if isinstance(self.within, str) else "the same stratum"
-        drawn = f"another row{'' if self.within is None else f' of {strata}'}, in {self.draws} draws"
-        return {
-            "Replaced by": "the training mean" if self.fill == "mean" else drawn,
-            "Unchanged": self.unchanged(inquiry, inquiry.native),
-        }
+    def _draw_donors(self, runner: ImportanceRunner) -> Sequence[np.ndarray | None]:
+        """Return every row's donor for each draw, or a single None for the training mean.
 
-    def _donors(self, inquiry: ImportanceRunner) -> Sequence[np.ndarray | None]:
-        """They come from all explained rows. A fold's own lie close together, and would understate a regional trend."""
+        Donors come from all explained rows. A fold's own lie close together, and would understate a regional trend.
+        """
         if self.fill == "mean":
             return [None]
-        rng, rows = np.random.default_rng(self.random_state), np.arange(inquiry.study.n_rows)
-        strata = np.zeros_like(rows) if self.within is None else inquiry.strata(self.within, "within")
-        donors = [derangement(strata, rng) for _ in range(self.draws)]
-        if (unchanged := np.mean(donors[0] == rows)) == 1:
+        rows = np.arange(runner.study.n_rows)
+        strata = np.zeros_like(rows) if self.within is None else runner.number_strata(self.within, "within")
+        rng = np.random.default_rng(self.random_state)
+        donors_by_draw = [derangement(strata, rng) for _ in range(self.draws)]
+
+        unchanged_share = np.mean(donors_by_draw[0] == rows)
+        if unchanged_share == 1:
             raise ValueError("No two rows share a stratum of within=, so none can be changed. Use larger strata.")
-        if unchanged > MAX_UNCHANGED:
+        if unchanged_share > MAX_UNCHANGED_SHARE:
             warn_user(
-                f"{unchanged:.0%} of the rows are alone in their stratum or have no label. They stay unchanged, "
+                f"{unchanged_share:.0%} of the rows are alone in their stratum or have no label. They stay unchanged, "
                 "which lowers every importance. Use larger strata."
             )
-        return donors
+        return donors_by_draw
+
+    def _facts(self, runner: ImportanceRunner) -> dict[str, str]:
+        """Return this method's lines of the result's summary."""
+        if self.fill == "mean":
+            replacement = "the training mean"
+        elif self.within is None:
+            replacement = f"another row, in {self.draws} draws"
+        else:
+            stratum = self.within if isinstance(self.within, str) else "stratum"
+            replacement = f"another row of the same {stratum}, in {self.draws} draws"
+        return {"Replaced by": replacement, "Unchanged": self._describe_baseline(runner, runner.native)}
 
 
-def hiding(regions: Sequence[Region]) -> Variants:
-    """One variant for each region, in which the donor shows through."""
-    return partial(_hide, regions)
+def predict_with_regions_hidden(
+    regions: Sequence[Region], batch: Batch, donor_patches: np.ndarray
+) -> Iterator[np.ndarray]:
+    """Yield the batch's predictions with each region in turn taken from the donors."""
+    changes = (_replace_region(region, batch, donor_patches) for region in regions)
+    return batch.inspector.predict_changed(batch.cells, batch.coordinates, changes)
 
 
-def _hide(regions: Sequence[Region], batch: Batch, donated: np.ndarray) -> Iterator[np.ndarray]:
-    def change(region: Region) -> Change:
-        channels = np.arange(len(batch.owner)) if region.variable is None else batch.channels_of(region.variable)
-        if region.cells is None:
-            return channels, donated.take(channels, axis=-1)
-        own, other = (one if region.variable is None else one.take(channels, axis=-1) for one in (batch.cells, donated))
-        return channels, np.where(region.cells[..., None].repeat(len(channels), axis=-1), other, own)
+def _replace_region(region: Region, batch: Batch, donor_patches: np.ndarray) -> Change:
+    """Return the region's channels, and their values with the donors' in the region's cells."""
+    if region.variable is None:
+        channels = np.arange(batch.cells.shape[-1])
+        donor_values = donor_patches
+    else:
+        channels = batch.channels_of(region.variable)
+        donor_values = donor_patches.take(channels, axis=-1)
+    if region.cells is None:
+        return channels, donor_values
+    row_values = batch.cells if region.variable is None else batch.cells.take(channels, axis=-1)
+    is_replaced = region.cells[..., None].repeat(len(channels), axis=-1)
+    return channels, np.where(is_replaced, donor_values, row_values)
 
-    return batch.inspector.predict_changed(batch.cells, batch.coordinates, map(change, regions))
 
-
-def _predict(variants: Variants, donors: Sequence[np.ndarray | None], batch: Batch) -> np.ndarray:
-    by_draw = (variants(batch, batch.donated(None if own is None else own[batch.rows])) for own in donors)
-    return np.array([[batch.study.native(batch.part, one) for one in draw] for draw in by_draw]).swapaxes(0, 1)
+def _predict_batch(
+    predict_variants: PredictVariants, donors_by_draw: Sequence[np.ndarray | None], batch: Batch
+) -> np.ndarray:
+    """Return native predictions of one batch, of shape (n_variants, n_draws, 1 + n_seeds, n_rows)."""
+    by_draw = []
+    for donors in donors_by_draw:
+        batch_donors = None if donors is None else donors[batch.rows]
+        variants = predict_variants(batch, batch.donor_patches(batch_donors))
+        by_draw.append([batch.study.to_native(batch.fold, modelled) for modelled in variants])
+    return np.array(by_draw).swapaxes(0, 1)

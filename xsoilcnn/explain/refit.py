@@ -1,4 +1,4 @@
-"""Is a variable needed at all? The model's seeds are trained again without it."""
+"""Refit importance: the model's seeds are trained again without each variable."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -13,66 +13,84 @@ from xsoilcnn._core.formats import digest
 from xsoilcnn._core.storage import Location, StorageOptions
 from xsoilcnn.cube.encoding import ALMOST_ZERO, Encoding
 from xsoilcnn.explain.data import ExplainData
-from xsoilcnn.explain.loading import TOLERANCE, deviation
-from xsoilcnn.explain.results import Importance, ranked
+from xsoilcnn.explain.loading import TOLERANCE, largest_deviation
+from xsoilcnn.explain.results import Importance, sort_by_importance
 from xsoilcnn.explain.runner import ImportanceRunner
-from xsoilcnn.explain.scoring import Scored, cost
+from xsoilcnn.explain.scoring import Scored, compute_loss
 from xsoilcnn.learners.inputs import Patches
 from xsoilcnn.training.checkpoints import read_checkpoint, write_checkpoint
 
-SIGNIFICANCE = 0.05
+SIGNIFICANCE_LEVEL = 0.05
 # It is part of each cached file's key. Raise it when what a file holds changes, and older files are not found.
 CACHE_VERSION = 1
 
 
 @dataclass(frozen=True)
-class _Blanked(Encoding):
+class _BlankingEncoding(Encoding):
     """Holds some channels at their training mean. Dropping them would change the network and its random draws."""
 
-    blank: tuple[int, ...]
+    blank_channels: tuple[int, ...]
 
     def encode(self, raw: np.ndarray, rows: np.ndarray | None = None, margin: int = 0) -> np.ndarray:
         encoded = super().encode(raw, rows, margin)
-        encoded[..., list(self.blank)] = np.where(encoded[..., list(self.blank)] == 0, 0, ALMOST_ZERO)
+        channels = list(self.blank_channels)
+        is_gap = encoded[..., channels] == 0
+        encoded[..., channels] = np.where(is_gap, 0, ALMOST_ZERO)
         return encoded
 
 
-class _Retraining(NamedTuple):
-    """Calling it trains one seed of one part with some `blank` channels, and predicts that part's rows."""
+class _RefitJob(NamedTuple):
+    """The training of one seed on one fold, with some channels held at their mean."""
 
-    blank: tuple[int, ...]
+    blank_channels: tuple[int, ...]
     seed: int
-    part: int
+    fold: int
 
-    def __call__(self, study: ExplainData) -> np.ndarray:
-        part = study.parts[self.part]
-        learner, own = part.committee.learner, part.committee.encoding
-        encoding = _Blanked(own.predictors, own.channels, own.classes, self.blank)
-        train = Patches(study.source, study.coordinates, part.train, encoding, on_sphere=study.on_sphere)
-        scored = replace(train, rows=part.rows)
-        targets = study.transforms.forward(study.observed[part.train])
-        member = learner.fit(train, targets, study.groups[part.train], self.seed)
-        outputs = learner.engine([member], len(own.channels), targets.shape[1]).predict_patches(scored)
-        return study.inspectors[self.part].of_target(outputs)[0]
+    def run(self, data: ExplainData) -> np.ndarray:
+        """Train, and return the predictions of the fold's explained rows on the modelled scale."""
+        fold = data.parts[self.fold]
+        learner = fold.ensemble.learner
+        original = fold.ensemble.encoding
+        encoding = _BlankingEncoding(original.predictors, original.channels, original.classes, self.blank_channels)
+        train = Patches(data.source, data.coordinates, fold.train, encoding, on_sphere=data.on_sphere)
+        targets = data.target_set.encode(data.observed[fold.train])
+        member = learner.fit(train, targets, data.groups[fold.train], self.seed)
+
+        engine = learner.engine([member], len(encoding.channels), data.target_set.n_outputs)
+        outputs = engine.predict_patches(replace(train, rows=fold.rows))
+        return data.inspectors[self.fold].select_target(outputs)[0]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Refit(Scored):
-    """Is a variable needed at all? Each is held at its training mean while the same seeds are trained again.
+    """Measure whether each variable is needed at all, by training again without it.
 
-    It costs variables × seeds trainings, and that for each fold if there is no test set. The table adds `noise`,
-    what other seeds alone would do to the score; `p_adjusted`, one-sided, for that noise and the rows' together,
-    with Holm's correction for the number of variables; and whether that is `significant` at 5%.
+    The variable is held at its training mean while the same seeds are trained. That costs variables × seeds
+    trainings, for each fold if there is no test set.
+
+    The table has three more columns. `noise` is what other seeds alone would do to the score. `p_adjusted` is a
+    one-sided p-value against that noise and the rows' error together, with Holm's correction for the number of
+    variables. `significant` tells whether it is under 5%.
 
     Parameters
     ----------
-    seeds
+    max_rows : int or None, default None
+        The most rows to score. From more, this many are drawn at random. None keeps them all.
+    random_state : int, default 42
+        The seed of every random draw, such as of rows and of bootstrap replicates.
+    metric : {"ccc", "rmse", "mae"}, default "ccc"
+        The importance is the CCC that is lost, or the RMSE or MAE that is gained.
+    scale : {"native", "modelled"}, default "native"
+        Whether to score in the target's own units, or on the scale that it is modelled on.
+    seeds : int or iterable of int, default 3
         How many of the model's seeds to train again, or which.
-    baseline
-        "stored" compares with the model's own predictions, once a seed that is trained again unchanged has
-        reproduced them. "retrained" trains every seed again unchanged, for a model from another machine or version.
-    output_dir, storage_options
+    baseline : {"stored", "retrained"}, default "stored"
+        What to compare with. "stored" takes the model's own predictions, once a seed that is trained again unchanged
+        has reproduced them. "retrained" trains every seed again unchanged, for a model from another machine or version.
+    output_dir : str or path, optional
         A folder or URL that keeps each training's predictions. A later call reuses those that still apply.
+    storage_options : dict, optional
+        The options that fsspec needs to open `output_dir`.
     """
 
     name = "Refit"
@@ -93,49 +111,64 @@ class Refit(Scored):
     def training_rows(self) -> None:
         return None
 
-    def measure(self, inquiry: ImportanceRunner) -> Importance:
-        study, known = inquiry.study, [member.seed for member in inquiry.study.parts[0].committee.members]
-        seeds = list(dict.fromkeys(self.seeds)) if isinstance(self.seeds, Iterable) else known[: self.seeds]
-        if not seeds or not set(seeds) <= set(known):
-            raise ValueError(f"seeds must be among those that scored these rows, {join_names(known)}; not {seeds}.")
+    def measure(self, runner: ImportanceRunner) -> Importance:
+        data = runner.study
+        model_seeds = [member.seed for member in data.parts[0].ensemble.members]
+        seeds = self._choose_seeds(model_seeds)
         if self.baseline == "stored":
-            before = inquiry.modelled[[known.index(seed) for seed in seeds]]
-            self._require_reproduced(inquiry, seeds[0], before[:1])
+            unchanged = runner.modelled[[model_seeds.index(seed) for seed in seeds]]
+            self._require_reproduced(runner, seeds[0], unchanged[:1])
         else:
-            before = self._retrain(inquiry, [None], seeds, "Training again")[0]
-        after = self._retrain(inquiry, range(len(study.variables)), seeds, self.name)
-        baseline, changed = study.all_native(before), np.stack([study.all_native(one) for one in after])[:, None]
-        table, resampled = self.losses(inquiry, study.variables.names, changed, baseline)
+            unchanged = self._retrain(runner, [None], seeds, "Training again")[0]
+        baseline = data.all_to_native(unchanged)
 
-        by_seed = pd.Series(cost(inquiry, inquiry.native[1:], self.metric, self.scale))
-        table["noise"] = np.sqrt(2 / len(seeds)) * by_seed.std()
-        table["p_adjusted"] = _holm(_p_values(resampled, table.noise.fillna(0).to_numpy(), inquiry.bootstrap.effective))
-        table["significant"] = table.p_adjusted < SIGNIFICANCE
-        facts = {"Seeds trained": join_names(seeds), "Unchanged": self.unchanged(inquiry, baseline)}
-        return Importance(ranked(table.drop(columns="se")), **inquiry.described(self.quantity(inquiry), **facts))
+        refits = self._retrain(runner, range(len(data.variables)), seeds, self.name)
+        changed = np.stack([data.all_to_native(modelled) for modelled in refits])
+        # A refit is a single draw, so it has no `se`.
+        table, resampled = self._score_variants(runner, data.variables.names, changed[:, None], baseline)
+        table = table.drop(columns="se")
 
-    def _require_reproduced(self, inquiry: ImportanceRunner, seed: int, stored: np.ndarray) -> None:
-        again, study = self._retrain(inquiry, [None], [seed], "Checking a seed")[0], inquiry.study
-        if not (found := deviation(study, study.all_native(again)[0], study.all_native(stored)[0])) <= TOLERANCE:
+        loss_by_seed = pd.Series(compute_loss(runner, runner.native[1:], self.metric, self.scale))
+        # This is the standard deviation of the difference between two means of as many seeds.
+        table["noise"] = np.sqrt(2 / len(seeds)) * loss_by_seed.std()
+        p_values = _p_values(resampled, table.noise.fillna(0).to_numpy(), runner.bootstrap.effective)
+        table["p_adjusted"] = _holm_adjust(p_values)
+        table["significant"] = table.p_adjusted < SIGNIFICANCE_LEVEL
+
+        facts = {"Seeds trained": join_names(seeds), "Unchanged": self._describe_baseline(runner, baseline)}
+        return Importance(sort_by_importance(table), **runner.result_fields(self._describe_quantity(runner), **facts))
+
+    def _choose_seeds(self, model_seeds: list[int]) -> list[int]:
+        """Return the seeds to train again, which must be among the model's."""
+        seeds = list(dict.fromkeys(self.seeds)) if isinstance(self.seeds, Iterable) else model_seeds[: self.seeds]
+        if not seeds or not set(seeds) <= set(model_seeds):
+            raise ValueError(
+                f"seeds must be among those that scored these rows, {join_names(model_seeds)}; not {seeds}."
+            )
+        return seeds
+
+    def _require_reproduced(self, runner: ImportanceRunner, seed: int, stored: np.ndarray) -> None:
+        """Check that training `seed` again, with nothing left out, gives its `stored` predictions."""
+        data = runner.study
+        retrained = self._retrain(runner, [None], [seed], "Checking a seed")[0]
+        deviation = largest_deviation(data, data.all_to_native(retrained)[0], data.all_to_native(stored)[0])
+        if not deviation <= TOLERANCE:  # NaN fails too
             raise ArithmeticError(
-                f"Seed {seed}, trained again with nothing left out, differs from the model's by up to {found:.2g}, so "
-                "a refit would measure more than the variable. If the model comes from another machine or version, "
+                f"Seed {seed}, trained again with nothing left out, differs from the model's by up to {deviation:.2g}, "
+                "so a refit would measure more than the variable. If the model comes from another machine or version, "
                 "use baseline='retrained'. Otherwise check that the samples are the ones that it was trained on."
             )
 
     def _retrain(
-        self, inquiry: ImportanceRunner, left_out: Iterable[int | None], seeds: Sequence[int], label: str
+        self, runner: ImportanceRunner, left_out: Iterable[int | None], seeds: Sequence[int], label: str
     ) -> np.ndarray:
-        """(variable, seed, row) predictions."""
-        study = inquiry.study
-        owners = [study.variables.owners_in(part.committee.encoding) for part in study.parts]
-        jobs = [
-            _Retraining(tuple(np.flatnonzero(owner == variable).tolist()), seed, part)
-            for variable in left_out
-            for seed in seeds
-            for part, owner in enumerate(owners)
-        ]
-        files = self._cache_files(study, jobs)
+        """Train each seed without each variable of `left_out`, where None leaves out nothing.
+
+        Return the predictions on the modelled scale, of shape (n_left_out, n_seeds, n_rows).
+        """
+        data = runner.study
+        jobs = _list_jobs(data, left_out, seeds)
+        files = self._cache_files(data, jobs)
         predictions = {}
         for job, file in files.items():
             stored = read_checkpoint(file)
@@ -149,10 +182,10 @@ class Refit(Scored):
             if job in files:
                 write_checkpoint(files[job], {"predicted": predicted})
 
-        inquiry.workers.run([job.__call__ for job in missing], label, keep)
-        return np.concatenate([predictions[job] for job in jobs]).reshape(-1, len(seeds), study.n_rows)
+        runner.workers.run([job.run for job in missing], label, keep)
+        return np.concatenate([predictions[job] for job in jobs]).reshape(-1, len(seeds), data.n_rows)
 
-    def _cache_files(self, data: ExplainData, jobs: Sequence[_Retraining]) -> dict[_Retraining, Location]:
+    def _cache_files(self, data: ExplainData, jobs: Sequence[_RefitJob]) -> dict[_RefitJob, Location]:
         """Return each job's file in `output_dir`, if there is one.
 
         A file is named by all that decides its content, so one from other inputs is never found.
@@ -163,36 +196,52 @@ class Refit(Scored):
         inputs = _digest_inputs(data)
         files = {}
         for job in jobs:
-            key = digest(CACHE_VERSION, inputs, job.blank, int(job.seed), job.part)
+            key = digest(CACHE_VERSION, inputs, job.blank_channels, int(job.seed), job.fold)
             files[job] = folder / f"refit-{key[:32]}.safetensors"
         return files
 
 
+def _list_jobs(data: ExplainData, left_out: Iterable[int | None], seeds: Sequence[int]) -> list[_RefitJob]:
+    """Return a job for each variable, seed and fold, in that order."""
+    owners_by_fold = [data.variables.owners_in(fold.ensemble.encoding) for fold in data.parts]
+    jobs = []
+    for variable in left_out:
+        for seed in seeds:
+            for fold, owners in enumerate(owners_by_fold):
+                channels = np.flatnonzero(owners == variable)
+                jobs.append(_RefitJob(tuple(channels.tolist()), seed, fold))
+    return jobs
+
+
 def _digest_inputs(data: ExplainData) -> str:
     """Return a digest of all that the jobs of a refit read."""
-    transforms = data.transforms
+    target_set = data.target_set
     inputs: list[object] = [data.coordinates, data.on_sphere, data.observed, data.groups]
-    inputs += [transforms.targets, transforms.scales, transforms.n_depths, data.target]
+    inputs += [target_set.targets, target_set.scales, target_set.n_depths, data.target]
     for fold in data.parts:
-        inputs += [fold.committee.learner.digest, fold.committee.encoding.to_dict(), fold.rows, fold.train]
+        inputs += [fold.ensemble.learner.digest, fold.ensemble.encoding.to_dict(), fold.rows, fold.train]
     return data.source.digest(*inputs)
 
 
-def _p_values(resampled: np.ndarray, noise: np.ndarray, blocks: float) -> np.ndarray:
-    """Of each importance being above 0, by Student's t on the blocks."""
+def _p_values(resampled: np.ndarray, noise: np.ndarray, n_blocks: float) -> np.ndarray:
+    """Test that each importance is above 0, by Student's t on the effective number of blocks."""
     from scipy.special import stdtr
 
-    if blocks < 2:
+    if n_blocks < 2:
         return np.full(len(noise), np.nan)
-    error = np.sqrt(resampled[1:].var(axis=0) * blocks / (blocks - 1) + noise**2)
-    return stdtr(blocks - 1, -resampled[0] / np.maximum(error, 1e-300))
+    row_variance = resampled[1:].var(axis=0) * n_blocks / (n_blocks - 1)
+    standard_error = np.sqrt(row_variance + noise**2)
+    t_statistic = resampled[0] / np.maximum(standard_error, 1e-300)
+    return stdtr(n_blocks - 1, -t_statistic)
 
 
-def _holm(p: np.ndarray) -> np.ndarray:
-    """Holm's adjustment, which keeps the chance of any false finding at the level chosen.
+def _holm_adjust(p_values: np.ndarray) -> np.ndarray:
+    """Apply Holm's adjustment, which keeps the chance of any false finding at the level chosen.
 
-    >>> _holm(np.array([0.04, 0.01, 0.03])).round(2).tolist()
+    >>> _holm_adjust(np.array([0.04, 0.01, 0.03])).round(2).tolist()
     [0.06, 0.03, 0.06]
     """
-    order = np.argsort(p)
-    return np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1)).clip(max=1)[np.argsort(order)]
+    order = np.argsort(p_values)
+    n_remaining = np.arange(len(p_values), 0, -1)
+    adjusted = np.maximum.accumulate(p_values[order] * n_remaining).clip(max=1)
+    return adjusted[np.argsort(order)]

@@ -1,7 +1,7 @@
-"""What every importance gives."""
+"""The result that every importance method returns, and its bar chart."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,11 @@ from xsoilcnn.explain.variables import Variables
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from xsoilcnn.explain.runner import Method
+
+class NamedMethod(Protocol):
+    """What a result needs of the `Method` that measured it."""
+
+    name: ClassVar[str]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -22,26 +26,44 @@ class Importance(Summarised):
 
     Attributes
     ----------
-    table
-        By variable, largest first: the ensemble's `importance`; its 95% interval from `lower` to `upper`, by a block
-        bootstrap of the rows; `seed_sd`, its spread between single seeds; `se`, the error that more draws would
-        remove; its `rank`; and the method's own columns.
-    method, rows, quantity
-        How it was measured, on which rows, and in what units.
+    table : pandas.DataFrame
+        A row for each variable, largest first. `importance` and `rank` are the ensemble's. `lower` and `upper` are a
+        95% interval, from a block bootstrap of the rows. `seed_sd` is the spread between single seeds, and `se` the
+        error that more draws would remove. Each method adds columns of its own.
+    method : Method
+        The method that measured it, with its options.
+    rows : {"test", "folds", "training"}
+        The rows that it was measured on.
+    quantity : str
+        What the importance is, such as "CCC lost, of soc".
+    facts : dict of str to str
+        The lines of the printed summary, by label.
+    variables : Variables
+        Which of the model's channels make each variable.
     """
 
     table: pd.DataFrame
-    method: "Method"
+    method: NamedMethod
     rows: str
     quantity: str
     facts: dict[str, str]
     variables: Variables
 
     def weights(self) -> pd.Series:
-        """A weight per predictor, for ``model.applicability``.
+        """Return a weight for each predictor, for ``model.applicability``.
 
         A variable's importance is shared among its channels, so a theme does not gain weight by its size.
         Negative importances count as 0.
+
+        Returns
+        -------
+        pandas.Series
+            The weights, indexed by predictor.
+
+        Raises
+        ------
+        ValueError
+            If the importance was measured on test rows, or if no variable has a positive one.
         """
         if self.rows == "test":
             raise ValueError(
@@ -54,29 +76,48 @@ class Importance(Summarised):
         return weights.rename("weight")
 
     def plot(self, ax: "Axes | None" = None, *, top: int = 20) -> Any:
-        """Draw the `top` variables as bars, with their intervals and their spread between seeds."""
-        return self._titled(draw_bars(self.table.head(as_integer("top", top)), self.quantity, ax))
+        """Draw the importances as bars, with their intervals and their spread between seeds.
 
-    def _titled(self, ax: "Axes") -> "Axes":
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+            The axes to draw on. By default, those of a new figure.
+        top : int, default 20
+            How many of the most important variables to draw.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+            The axes that were drawn on.
+        """
+        table = self.table.head(as_integer("top", top))
+        return self._add_title(draw_bars(table, self.quantity, ax))
+
+    def _add_title(self, ax: "Axes") -> "Axes":
         ax.set_title(self._title, fontsize="medium")
         return ax
 
+    _titled = _add_title  # RENAMED
+
     @property
     def _title(self) -> str:
-        return escape_mathtext(
-            f"{self.method.name} of {self.facts['Target']}, on {self.facts['Rows'].partition(',')[0]}"
-        )
+        rows = self.facts["Rows"].partition(",")[0]  # such as "120 test rows"
+        return escape_mathtext(f"{self.method.name} of {self.facts['Target']}, on {rows}")
 
     def _summary(self) -> Summary:
         return Summary(f"xsoilcnn.Importance: {self.method.name}", self.facts, self.table.head(20))
 
 
-def ranked(table: pd.DataFrame) -> pd.DataFrame:
+def sort_by_importance(table: pd.DataFrame) -> pd.DataFrame:
+    """Return the table with the largest importance first. Ties keep their order."""
     return table.sort_values("importance", ascending=False, kind="stable")
 
 
-def axes_for(names: pd.Index, ax: "Axes | None") -> "Axes":
-    """Axes with a line for each of `names`, from the top."""
+ranked = sort_by_importance  # RENAMED
+
+
+def axes_with_rows(names: pd.Index, ax: "Axes | None") -> "Axes":
+    """Return axes with a labelled row for each of `names`, from the top, and a vertical line at 0."""
     ax = axes_or_new(ax, (6.4, 1.7 + 0.28 * len(names)))
     ax.set_yticks(range(len(names)), [escape_mathtext(str(name)) for name in names])
     ax.set_ylim(len(names) - 0.4, -0.6)
@@ -85,21 +126,27 @@ def axes_for(names: pd.Index, ax: "Axes | None") -> "Axes":
     return ax
 
 
+axes_for = axes_with_rows  # RENAMED
+
+
 def draw_bars(table: pd.DataFrame, quantity: str, ax: "Axes | None") -> "Axes":
-    ax, lines = axes_for(table.index, ax), np.arange(len(table))
-    ax.barh(lines, table.importance, 0.7, color="#9ec5e0")
-    ax.hlines(lines - 0.1, table.lower, table.upper, color="black", linewidth=1.2, label="95% interval, over blocks")
+    """Draw a bar for each row's importance, with its interval and its spread between seeds."""
+    ax = axes_with_rows(table.index, ax)
+    y = np.arange(len(table))
+    ax.barh(y, table.importance, 0.7, color="#9ec5e0")
+    ax.hlines(y - 0.1, table.lower, table.upper, color="black", linewidth=1.2, label="95% interval, over blocks")
     if table.seed_sd.notna().any():
-        ends = table.importance - table.seed_sd, table.importance + table.seed_sd
-        ax.hlines(lines + 0.15, *ends, color="#d95f02", linewidth=2, label="± 1 sd between seeds")
-    return labelled(ax, quantity)
+        left = table.importance - table.seed_sd
+        right = table.importance + table.seed_sd
+        ax.hlines(y + 0.15, left, right, color="#d95f02", linewidth=2, label="± 1 sd between seeds")
+    add_label_and_legend(ax, quantity)
+    return ax
 
 
-def labelled(ax: "Axes", quantity: str) -> "Axes":
+def add_label_and_legend(ax: "Axes", quantity: str) -> None:
     """Name the x axis, and put the legend under it, where it hides no bar."""
     from matplotlib.transforms import ScaledTranslation
 
     ax.set_xlabel(escape_mathtext(quantity))
     below = ax.transAxes + ScaledTranslation(0, -0.45, ax.figure.dpi_scale_trans)
     ax.legend(loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=below, ncols=2, frameon=False)
-    return ax

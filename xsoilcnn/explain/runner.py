@@ -1,7 +1,8 @@
-"""One call for an importance: its method, its checked rows, and the tasks that work on them."""
+"""The base class of the importance methods, and the runner that gives a method its rows and its workers."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, TypeVar
@@ -14,9 +15,18 @@ from xsoilcnn._core.checks import as_integer
 from xsoilcnn._core.workers import Workers
 from xsoilcnn.ensemble.fitted_model import FittedModel, SeedEnsemble
 from xsoilcnn.evaluation.bootstrap import Bootstrap
-from xsoilcnn.explain.blocks import Strata, automatic_blocks, strata_of
+from xsoilcnn.explain.blocks import Strata, automatic_blocks, number_strata
 from xsoilcnn.explain.data import Batch, ExplainData
-from xsoilcnn.explain.loading import ROWS, TOLERANCE, Rows, assign, choose_rows, deviation, load_explain_data, refuse
+from xsoilcnn.explain.loading import (
+    ROW_DESCRIPTIONS,
+    TOLERANCE,
+    Rows,
+    assign_rows,
+    choose_rows,
+    largest_deviation,
+    load_explain_data,
+    refuse_samples,
+)
 from xsoilcnn.explain.results import Importance
 from xsoilcnn.explain.variables import Groups, Variables
 from xsoilcnn.samples.dataset import Samples
@@ -26,17 +36,18 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True, kw_only=True)
 class Method(ABC):
-    """A kind of importance.
+    """The base class of the methods that ``model.importance`` takes.
 
     Parameters
     ----------
-    max_rows
-        More rows than this are drawn down to it at random. None keeps them all.
-    random_state
-        Fixes every draw: of rows, donors, backgrounds and bootstrap replicates.
+    max_rows : int or None, default 4000
+        The most rows to explain. From more, this many are drawn at random. None keeps them all.
+    random_state : int, default 42
+        The seed of every draw: of rows, donors, backgrounds and bootstrap replicates.
     """
 
     name: ClassVar[str]
+    # A method that scores predictions refuses the training rows.
     needs_held_out: ClassVar[bool] = True
 
     max_rows: int | None = 4000
@@ -49,35 +60,78 @@ class Method(ABC):
 
     @property
     def training_rows(self) -> int | None:
-        """How many of a committee's training rows it needs; None for all, in their order."""
+        """How many of an ensemble's training rows to load, or None for all of them in their order."""
         return 0
 
-    def variables(self, ensemble: FittedModel, groups: Groups) -> Variables:
-        return Variables.of(ensemble.final.encoding, ensemble.primary_cv.dissimilarity.reference, groups)
+    def variables(self, fitted: FittedModel, groups: Groups) -> Variables:
+        """Return the variables that each get an importance.
 
-    def settled(self, committee: SeedEnsemble, variables: Variables) -> "Method":
-        """With whatever it left open decided for this model. It refuses here what it cannot do, before any work."""
+        Parameters
+        ----------
+        fitted : FittedModel
+            The model to explain.
+        groups : dict of str to list of str, "channel" or None
+            The `groups` of ``model.importance``.
+
+        Returns
+        -------
+        Variables
+            Their names, and the channels of each.
+        """
+        return Variables.from_groups(fitted.final.encoding, fitted.primary_cv.dissimilarity.reference, groups)
+
+    def settled(self, ensemble: SeedEnsemble, variables: Variables) -> "Method":
+        """Decide the options that depend on the model, and refuse what cannot be done before any work starts.
+
+        Parameters
+        ----------
+        ensemble : SeedEnsemble
+            The model's final ensemble.
+        variables : Variables
+            The variables that each get an importance.
+
+        Returns
+        -------
+        Method
+            This method, or a copy with its "auto" options decided.
+        """
         return self
 
     @abstractmethod
-    def measure(self, inquiry: "ImportanceRunner") -> Importance: ...
+    def measure(self, runner: "ImportanceRunner") -> Importance:
+        """Measure the importance of each variable.
+
+        Parameters
+        ----------
+        runner : ImportanceRunner
+            The checked rows, and the workers that run tasks on them.
+
+        Returns
+        -------
+        Importance
+            The result that ``model.importance`` returns.
+        """
 
 
 class ImportanceRunner:
-    """A study on its workers, whose committees have given back their stored predictions.
+    """Loads the rows of one importance, checks that the model reproduces its predictions there, and runs tasks on them.
 
     Attributes
     ----------
+    study
+        The data that all tasks share.
     lines
-        What the model stored about the explained rows, in the study's order.
-    modelled, native
-        The (member, row) predictions before anything is changed; and the same as `ExplainData.native` gives them.
+        The model's stored predictions of the explained rows, in the order of the shared data.
+    modelled
+        The predictions of the unchanged rows on the modelled scale, of shape (n_seeds, n_rows).
+    native
+        The same in native units, with their median first, of shape (1 + n_seeds, n_rows).
     """
 
     def __init__(
         self,
         method: Method,
-        ensemble: FittedModel,
+        fitted: FittedModel,
         dataset: xr.Dataset | None,
         variables: Variables,
         rows: Rows | None,
@@ -85,73 +139,117 @@ class ImportanceRunner:
         blocks: Strata | None,
         progress: bool | None,
     ) -> None:
-        self.method, self.target = method, target
-        self.rows = choose_rows(ensemble, rows, target, method.needs_held_out)
-        assignments = assign(ensemble, self.rows, target, method.max_rows, method.training_rows, method.random_state)
-        self.lines = pd.concat(assignment.lines for assignment in assignments)
-        self.study, positions = load_explain_data(ensemble, dataset, assignments, variables, target)
-        assert dataset is not None
-        self._dataset, self._positions = dataset, positions[: len(self.lines)]
-        self.bootstrap = Bootstrap(self._blocks(blocks), method.random_state)
+        self.method = method
+        self.target = target
+        self.rows = choose_rows(fitted, rows, target, method.needs_held_out)
+        assignments = assign_rows(fitted, self.rows, target, method.max_rows, method.training_rows, method.random_state)
+        self.lines = pd.concat(assignment.predictions for assignment in assignments)
+        self.study, positions = load_explain_data(fitted, dataset, assignments, variables, target)
+        assert dataset is not None  # loading refuses None
+        self._dataset = dataset
+        self._positions = positions[: self.study.n_rows]
+        self.bootstrap = Bootstrap(self._number_blocks(blocks), method.random_state)
         self.workers = Workers(self.study, progress)
-        self.modelled, mapped = map(np.hstack, zip(*self.over_rows(_predict, "Checking the model"), strict=True))
-        self.native = self.study.all_native(self.modelled)
-        if not (found := deviation(self.study, mapped, self.lines.predicted.to_numpy())) <= TOLERANCE:
-            refuse(f"its stored predictions come back changed, by up to {found:.2g} of their size")
+        self.modelled = self._predict_and_check()
+        self.native = self.study.all_to_native(self.modelled)
 
     @property
     def observed(self) -> np.ndarray:
-        return self.study.observed[: len(self.lines), self.study.target]
+        """The target's measured values at the explained rows, in native units."""
+        return self.study.observed[: self.study.n_rows, self.study.target]
 
     @property
     def modelled_target(self) -> str:
-        name = self.study.transform.name
-        return f"{name}({self.target})" if name else self.target
+        """The name of the target on its modelled scale, such as "log(soc)"."""
+        scale = self.study.transform.name
+        return f"{scale}({self.target})" if scale else self.target
 
-    def over_rows(self, job: Callable[[Batch], Result], label: str, most: int = 512) -> list[Result]:
-        """Run `job` on batches of up to `most` rows, in order, each as one task."""
-        size = self.study.rows_per_batch(most)
-        batches = [
-            (index, rows)
-            for index, part in enumerate(self.study.parts)
-            for rows in np.array_split(part.rows, -(-len(part.rows) // size))
-        ]
-        jobs = [partial(_on_batch, job, *batch) for batch in batches]
-        return self.workers.run(jobs, label, sizes=[len(rows) for _, rows in batches], unit="row")
+    def map_batches(self, job: Callable[[Batch], Result], label: str, max_rows: int = 512) -> list[Result]:
+        """Run `job` on each batch of up to `max_rows` explained rows, as one task each. Return the results in order."""
+        batch_size = self.study.rows_per_batch(max_rows)
+        tasks = []
+        sizes = []
+        for index, fold in enumerate(self.study.parts):
+            n_batches = math.ceil(len(fold.rows) / batch_size)
+            for rows in np.array_split(fold.rows, n_batches):
+                tasks.append(partial(_run_on_batch, job, index, rows))
+                sizes.append(len(rows))
+        return self.workers.run(tasks, label, sizes=sizes, unit="row")
 
-    def strata(self, strata: Strata, argument: str) -> np.ndarray:
-        return strata_of(strata, Samples(self._dataset), self._positions, argument)
+    over_rows = map_batches  # RENAMED
 
-    def table(self, names: Any, resampled: np.ndarray, by_seed: np.ndarray, **columns: Any) -> pd.DataFrame:
-        """The columns that all methods share, from (1 + replicate, variable) and (member, variable) importances."""
+    def number_strata(self, strata: Strata, argument: str) -> np.ndarray:
+        """Return the number of each explained row's stratum, or −1. `argument` is the keyword that errors name."""
+        return number_strata(strata, Samples(self._dataset), self._positions, argument)
+
+    def importance_table(
+        self, names: Sequence[str], resampled: np.ndarray, by_seed: np.ndarray, **columns: Any
+    ) -> pd.DataFrame:
+        """Build a result's table from the columns that all methods share and the method's own `columns`.
+
+        Parameters
+        ----------
+        resampled : ndarray of shape (1 + n_replicates, n_variables)
+            The ensemble's importances, and then those of each bootstrap replicate.
+        by_seed : ndarray of shape (n_seeds, n_variables)
+            The importances of single seeds.
+        """
         lower, upper = self.bootstrap.interval(resampled)
-        seeds = {"seed_sd": pd.DataFrame(by_seed).std().to_numpy()}
-        own = {"importance": resampled[0], "lower": lower, "upper": upper} | seeds | columns
-        table = pd.DataFrame(own, pd.Index(names, name="variable"))
-        return table.assign(rank=table.importance.rank(ascending=False, method="min").astype("Int64"))
+        seed_sd = pd.DataFrame(by_seed).std().to_numpy()
+        shared_columns = {"importance": resampled[0], "lower": lower, "upper": upper, "seed_sd": seed_sd}
+        table = pd.DataFrame(shared_columns | columns, pd.Index(names, name="variable"))
+        table["rank"] = table.importance.rank(ascending=False, method="min").astype("Int64")
+        return table
 
-    def described(self, quantity: str, **facts: str) -> dict[str, Any]:
-        """The fields of an `Importance` beside its table."""
-        rows = f"{len(self.lines)} {ROWS[self.rows]}, of {len(self.modelled)} seed{'s' * (len(self.modelled) > 1)}"
-        common = {"Target": self.target, "Importance": quantity, "Rows": rows, "Interval": str(self.bootstrap)}
-        fields = {"method": self.method, "rows": self.rows, "quantity": quantity, "variables": self.study.variables}
-        return fields | {"facts": common | facts}
+    table = importance_table  # RENAMED
 
-    def _blocks(self, blocks: Strata | None) -> np.ndarray:
+    def result_fields(self, quantity: str, **facts: str) -> dict[str, Any]:
+        """Return the fields of an `Importance` other than its table. `facts` are extra lines for its summary."""
+        n_seeds = len(self.modelled)
+        seeds = "1 seed" if n_seeds == 1 else f"{n_seeds} seeds"
+        shared_facts = {
+            "Target": self.target,
+            "Importance": quantity,
+            "Rows": f"{self.study.n_rows} {ROW_DESCRIPTIONS[self.rows]}, of {seeds}",
+            "Interval": str(self.bootstrap),
+        }
+        return {
+            "method": self.method,
+            "rows": self.rows,
+            "quantity": quantity,
+            "facts": shared_facts | facts,
+            "variables": self.study.variables,
+        }
+
+    described = result_fields  # RENAMED
+
+    def _number_blocks(self, blocks: Strata | None) -> np.ndarray:
+        """Return the number of each explained row's block for the bootstrap."""
         if blocks is None:
-            return automatic_blocks(Samples(self._dataset.isel(sample=self._positions)), self.lines.group.to_numpy())
-        labels = self.strata(blocks, "blocks")
-        if labels.min() < 0:
-            raise ValueError(f"{np.sum(labels < 0)} rows have no label in blocks. Label them, or give a block size.")
-        if labels.max() == 0:
+            explained = Samples(self._dataset.isel(sample=self._positions))
+            return automatic_blocks(explained, self.lines.group.to_numpy())
+        numbers = self.number_strata(blocks, "blocks")
+        if numbers.min() < 0:
+            raise ValueError(f"{np.sum(numbers < 0)} rows have no label in blocks. Label them, or give a block size.")
+        if numbers.max() == 0:
             raise ValueError("All rows lie in one block, which leaves nothing to resample. Use smaller blocks.")
-        return labels
+        return numbers
+
+    def _predict_and_check(self) -> np.ndarray:
+        """Predict the unchanged rows on the modelled scale, and refuse them if the model stored other predictions."""
+        by_batch = self.map_batches(_predict_unchanged, "Checking the model")
+        medians = np.hstack([median for _, median in by_batch])
+        deviation = largest_deviation(self.study, medians, self.lines.predicted.to_numpy())
+        if not deviation <= TOLERANCE:  # NaN fails too
+            refuse_samples(f"its stored predictions come back changed, by up to {deviation:.2g} of their size")
+        return np.hstack([modelled for modelled, _ in by_batch])
 
 
-def _on_batch(job: Callable[[Batch], Result], part: int, rows: np.ndarray, study: ExplainData) -> Result:
-    return job(study.batch(part, rows))
+def _run_on_batch(job: Callable[[Batch], Result], fold: int, rows: np.ndarray, data: ExplainData) -> Result:
+    return job(data.batch(fold, rows))
 
 
-def _predict(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+def _predict_unchanged(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    """Return each seed's predictions on the modelled scale, and the median that a map would show."""
     outputs = batch.inspector.outputs(batch.cells, batch.coordinates)
-    return batch.inspector.of_target(outputs), batch.study.mapped(batch.part, outputs)
+    return batch.inspector.select_target(outputs), batch.study.map_median(batch.fold, outputs)

@@ -1,4 +1,4 @@
-"""The units that get an importance: predictors, sets of dummies, single channels, or the user's themes."""
+"""The variables that each get an importance: predictors, sets of dummies, single channels, or the user's themes."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,25 +12,34 @@ from xsoilcnn._core.checks import as_names, join_names, require_known, require_u
 from xsoilcnn._core.warnings import warn_user
 from xsoilcnn.cube.encoding import Encoding
 
-Groups: TypeAlias = Mapping[str, str | Iterable[str]] | Literal["channel"] | None
+Themes: TypeAlias = Mapping[str, str | Iterable[str]]
+Groups: TypeAlias = Themes | Literal["channel"] | None
 
 
 @dataclass(frozen=True, eq=False)
 class Variables:
-    """Every channel of the final model's `encoding` belongs to one of `names`, whose position is its `owner`."""
+    """A division of a model's channels into named variables.
+
+    Attributes
+    ----------
+    encoding
+        The final model's encoding.
+    owner
+        For each of its channels, the position of the channel's variable in `names`.
+    """
 
     encoding: Encoding
     names: tuple[str, ...]
     owner: np.ndarray
 
     @classmethod
-    def of(cls, encoding: Encoding, reference: np.ndarray, groups: Groups) -> "Variables":
-        """`reference` holds the training rows' encoded centre cells."""
+    def from_groups(cls, encoding: Encoding, training_centres: np.ndarray, groups: Groups) -> "Variables":
+        """Divide the channels as `groups` asks. The encoded `training_centres` tell which dummies belong together."""
         if isinstance(groups, str) and groups == "channel":
             require_unique(encoding.channel_names, "channel", "Rename the predictor that looks like another's class.")
             labels = encoding.channel_names
         elif groups is None or isinstance(groups, Mapping):
-            labels = _with_themes(encoding, _default_labels(encoding, reference), groups or {})
+            labels = _apply_themes(encoding, _default_labels(encoding, training_centres), groups or {})
         else:
             raise TypeError(
                 f"groups must be 'channel', or themes such as {{'relief': ['elevation', 'slope']}}, not {groups!r}."
@@ -42,74 +51,110 @@ class Variables:
         return len(self.names)
 
     def owners_in(self, encoding: Encoding) -> np.ndarray:
-        """`owner` for a fold's `encoding`, which lacks the classes and predictors that its rows did not show."""
-        owner = {(c.predictor, c.code): own for c, own in zip(self.encoding.channels, self.owner, strict=True)}
-        return np.array([owner[channel.predictor, channel.code] for channel in encoding.channels])
+        """Return `owner` for a fold's encoding, which lacks the classes and predictors that its rows did not show."""
+        variable_of = {}
+        for channel, variable in zip(self.encoding.channels, self.owner, strict=True):
+            variable_of[channel.predictor, channel.code] = variable
+        return np.array([variable_of[channel.predictor, channel.code] for channel in encoding.channels])
 
     def predictors_of(self, variable: int) -> list[int]:
-        return sorted({self.encoding.channels[c].predictor for c in np.flatnonzero(self.owner == variable)})
+        """Return the positions of the predictors that a variable's channels come from."""
+        channels = np.flatnonzero(self.owner == variable)
+        return sorted({self.encoding.channels[channel].predictor for channel in channels})
 
     def per_predictor(self, values: pd.Series) -> pd.Series:
-        """Share each variable's value among its channels, and give each predictor the mean of its own."""
-        shares = (values[list(self.names)].to_numpy() / np.bincount(self.owner))[self.owner]
+        """Share each variable's value among its channels, and return the mean of each predictor's channels."""
+        n_channels = np.bincount(self.owner)
+        share_by_variable = values[list(self.names)].to_numpy() / n_channels
+        share_by_channel = pd.Series(share_by_variable[self.owner])
         predictors = [predictor.name for predictor in self.encoding.predictors]
-        means = pd.Series(shares).groupby([predictors[c.predictor] for c in self.encoding.channels]).mean()
-        return means.reindex(predictors, fill_value=0.0)
+        predictor_by_channel = [predictors[channel.predictor] for channel in self.encoding.channels]
+        return share_by_channel.groupby(predictor_by_channel).mean().reindex(predictors, fill_value=0.0)
 
 
-def _default_labels(encoding: Encoding, reference: np.ndarray) -> list[str]:
-    """Each channel's predictor; or, for dummies that code one categorical, their common name."""
-    predictors = [encoding.predictors[channel.predictor] for channel in encoding.channels]
-    dummies = {p.name: reference[:, c] > 0 for c, p in enumerate(predictors) if p.type == "dummy"}
-    taken = {predictor.name for predictor in encoding.predictors}
-    label_of: dict[str, str] = {}
-    for name, members in _one_hot_sets(dummies, 1):
-        while name in taken:
-            name += "_classes"
-        taken.add(name)
-        label_of |= dict.fromkeys(members, name)
-    return [label_of.get(predictor.name, predictor.name) for predictor in predictors]
+def _default_labels(encoding: Encoding, training_centres: np.ndarray) -> list[str]:
+    """Label each channel with its predictor's name, or with the common name of dummies that code one categorical."""
+    predictor_by_channel = [encoding.predictors[channel.predictor] for channel in encoding.channels]
+    dummies = {}
+    for channel, predictor in enumerate(predictor_by_channel):
+        if predictor.type == "dummy":
+            dummies[predictor.name] = training_centres[:, channel] > 0
+
+    taken_names = {predictor.name for predictor in encoding.predictors}
+    label_of_dummy: dict[str, str] = {}
+    for label, members in _find_one_hot_sets(dummies, n_words=1):
+        while label in taken_names:
+            label += "_classes"
+        taken_names.add(label)
+        label_of_dummy |= dict.fromkeys(members, label)
+    return [label_of_dummy.get(predictor.name, predictor.name) for predictor in predictor_by_channel]
 
 
-def _one_hot_sets(dummies: Mapping[str, np.ndarray], depth: int) -> Iterator[tuple[str, list[str]]]:
-    """Dummies whose names share their first `depth` words, or more, and that are never 1 together."""
-    alike = defaultdict(list)
+def _find_one_hot_sets(dummies: Mapping[str, np.ndarray], n_words: int) -> Iterator[tuple[str, list[str]]]:
+    """Yield the prefix and the names of dummies that share at least their first `n_words` and are never 1 together."""
+    names_by_prefix = defaultdict(list)
     for name in dummies:
-        if len(words := name.split("_")) > depth:
-            alike["_".join(words[:depth])].append(name)
-    for prefix, names in alike.items():
-        exclusive = np.sum([dummies[name] for name in names], axis=0).max() <= 1
-        same_next_word = len({"_".join(name.split("_")[: depth + 1]) for name in names}) == 1
-        if exclusive and not same_next_word:
+        words = name.split("_")
+        if len(words) > n_words:
+            names_by_prefix["_".join(words[:n_words])].append(name)
+    for prefix, names in names_by_prefix.items():
+        are_exclusive = np.sum([dummies[name] for name in names], axis=0).max() <= 1
+        next_words = {name.split("_")[n_words] for name in names}
+        if are_exclusive and len(next_words) > 1:
             yield prefix, names
         else:
-            yield from _one_hot_sets({name: dummies[name] for name in names}, depth + 1)
+            yield from _find_one_hot_sets({name: dummies[name] for name in names}, n_words + 1)
 
 
-def _with_themes(encoding: Encoding, defaults: list[str], themes: Mapping[str, str | Iterable[str]]) -> list[str]:
-    channels_of: dict[str, set[int]] = {predictor.name: set() for predictor in encoding.predictors}
-    for c, (channel, own_name) in enumerate(zip(encoding.channels, encoding.channel_names, strict=True)):
-        for name in (encoding.predictors[channel.predictor].name, defaults[c], own_name):
-            channels_of.setdefault(name, set()).add(c)
-    require_unique(map(str, themes), "group", "Give each its own name.")
-    theme_of: dict[int, str] = {}
-    for theme, given in themes.items():
-        members = as_names(given)
-        require_known(members, channels_of, f"predictor in the group {theme!r}:")
-        if not any(channels_of[name] for name in members):
-            raise ValueError(f"The group {theme!r} holds no predictor that varies in training. Leave it out.")
-        for name in members:
-            if earlier := {theme_of[c] for c in channels_of[name] if c in theme_of}:
-                raise ValueError(
-                    f"Groups overlap: {name!r} in {theme!r} is already in {join_names(sorted(earlier))}. "
-                    "List each predictor once."
-                )
-            theme_of |= dict.fromkeys(channels_of[name], str(theme))
-    if clashes := sorted({name for c, name in enumerate(defaults) if c not in theme_of} & set(theme_of.values())):
-        raise ValueError(f"The group {clashes[0]!r} has the name of a variable that is not in it. Rename the group.")
-    labels = [theme_of.get(c, name) for c, name in enumerate(defaults)]
-    if split := [name for name in dict.fromkeys(defaults) if len({labels[c] for c in channels_of[name]}) > 1]:
+def _apply_themes(encoding: Encoding, default_labels: list[str], themes: Themes) -> list[str]:
+    """Label each channel with its theme, or with its default label if it is in none."""
+    channels_by_name = _channels_by_name(encoding, default_labels)
+    theme_of_channel = _assign_themes(themes, channels_by_name)
+
+    labels_outside_themes = {label for channel, label in enumerate(default_labels) if channel not in theme_of_channel}
+    clashes = labels_outside_themes & set(theme_of_channel.values())
+    if clashes:
+        raise ValueError(f"The group {min(clashes)!r} has the name of a variable that is not in it. Rename the group.")
+
+    labels = [theme_of_channel.get(channel, label) for channel, label in enumerate(default_labels)]
+    split_variables = []
+    for name in dict.fromkeys(default_labels):
+        if len({labels[channel] for channel in channels_by_name[name]}) > 1:
+            split_variables.append(name)
+    if split_variables:
         warn_user(
-            f"The groups split the classes of {join_names(split)}, so altered cells may have two classes or none."
+            f"The groups split the classes of {join_names(split_variables)}, so altered cells may have two classes "
+            "or none."
         )
     return labels
+
+
+def _channels_by_name(encoding: Encoding, default_labels: list[str]) -> dict[str, set[int]]:
+    """Return the channels of each name that a theme may list: a predictor, a set of dummies, or a single channel."""
+    channels: dict[str, set[int]] = {predictor.name: set() for predictor in encoding.predictors}
+    for position, (channel, channel_name) in enumerate(zip(encoding.channels, encoding.channel_names, strict=True)):
+        predictor_name = encoding.predictors[channel.predictor].name
+        for name in (predictor_name, default_labels[position], channel_name):
+            channels.setdefault(name, set()).add(position)
+    return channels
+
+
+def _assign_themes(themes: Themes, channels_by_name: Mapping[str, set[int]]) -> dict[int, str]:
+    """Return the theme of each channel that has one. Refuse themes that are empty or overlap."""
+    require_unique(map(str, themes), "group", "Give each its own name.")
+    theme_of_channel: dict[int, str] = {}
+    for theme, members in themes.items():
+        names = as_names(members)
+        require_known(names, channels_by_name, f"predictor in the group {theme!r}:")
+        if not any(channels_by_name[name] for name in names):
+            raise ValueError(f"The group {theme!r} holds no predictor that varies in training. Leave it out.")
+        for name in names:
+            channels = channels_by_name[name]
+            earlier_themes = {theme_of_channel[channel] for channel in channels if channel in theme_of_channel}
+            if earlier_themes:
+                raise ValueError(
+                    f"Groups overlap: {name!r} in {theme!r} is already in {join_names(sorted(earlier_themes))}. "
+                    "List each predictor once."
+                )
+            theme_of_channel |= dict.fromkeys(channels, str(theme))
+    return theme_of_channel
