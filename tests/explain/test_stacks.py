@@ -8,7 +8,7 @@ import xarray as xr
 import xsoilcnn as xs
 from tests.helpers import fitted_model, make_cube, make_points, quick_fit, with_holes
 from tests.known_models import encoded, formula_model
-from xsoilcnn.explain.data import inspector_of
+from xsoilcnn.explain.data import inspector_class
 from xsoilcnn.learners.inspector import Inspector
 
 CUBE = make_cube()
@@ -35,7 +35,7 @@ def test_a_wide_window_is_mixed_as_its_mean_and_predicts_the_same(config, values
     model = quick_fit(with_holes(CUBE, 3), make_points(CUBE, 60), model=config, windows=(3, 9, 31))
     final = fitted_model(model).final
     arguments = final.learner, final.members, final.engine, final.encoding, 1, 0
-    fast = inspector_of(final)(*arguments)
+    fast = inspector_class(final)(*arguments)
     plain = Inspector(*arguments)
     cells, places = encoded(model, model._samples["sample"].values[:9])
     other = np.where(cells == 0, 0, cells[::-1] + 1)

@@ -19,7 +19,7 @@ from xsoilcnn.cube.predictors import Predictor, label_code
 from xsoilcnn.ensemble.fitted_model import FittedModel
 from xsoilcnn.evaluation.bootstrap import Bootstrap
 from xsoilcnn.explain.data import Batch, ExplainData, with_gaps_of
-from xsoilcnn.explain.results import Importance, ranked
+from xsoilcnn.explain.results import Importance, sort_by_importance
 from xsoilcnn.explain.runner import ImportanceRunner, Method
 from xsoilcnn.explain.variables import Groups, Variables
 from xsoilcnn.learners.inspector import Change
@@ -122,7 +122,7 @@ class ALE(Method):
     def measure(self, runner: ImportanceRunner) -> AleImportance:
         names = runner.study.variables.names
         partitions = [_partition_rows(runner.study, variable, self.bins) for variable in range(len(names))]
-        by_batch = runner.over_rows(partial(_predict_settings, partitions), self.name)
+        by_batch = runner.map_batches(partial(_predict_settings, partitions), self.name)
 
         resampled_spreads = []
         seed_spreads = []
@@ -141,10 +141,12 @@ class ALE(Method):
             if len(partition.index) > 1:
                 curves[name] = _curve_table(partition, resampled_effects, seed_effects, runner.bootstrap)
 
-        table = runner.table(names, np.column_stack(resampled_spreads), np.column_stack(seed_spreads), trend=trends)
+        table = runner.importance_table(
+            names, np.column_stack(resampled_spreads), np.column_stack(seed_spreads), trend=trends
+        )
         facts = {"Variables": "single predictors, whatever the groups"}
-        fields = runner.described(f"RMS effect on {runner.modelled_target}", **facts)
-        return AleImportance(ranked(table), curves=curves, **fields)
+        fields = runner.result_fields(f"RMS effect on {runner.modelled_target}", **facts)
+        return AleImportance(sort_by_importance(table), curves=curves, **fields)
 
 
 @dataclass(frozen=True, eq=False)

@@ -180,7 +180,7 @@ class _RunningMean:
 
 def _integrated_gradient_draws(batch: Batch, n_steps: int) -> Iterator[Draw]:
     """Yield a draw at the midpoint of each step from a flat patch at the training mean to the batch's patches."""
-    flat_patches = batch.donated(None)
+    flat_patches = batch.donor_patches(None)
     reference = batch.inspector.predict(flat_patches, batch.coordinates).astype(np.float64)
     for step in range(n_steps):
         fraction = np.array([(step + 0.5) / n_steps])
@@ -199,7 +199,7 @@ def _background_draws(batch: Batch, estimator: Estimator, seed: int) -> Iterator
         backgrounds = (first_background + draw) % n_backgrounds
         donors = batch.backgrounds[backgrounds]
         if estimator == "expected_gradients":
-            patches = batch.donated(donors)
+            patches = batch.donor_patches(donors)
             fraction = (first_fraction + draw * GOLDEN_STEP) % 1
             yield _gradient_draw(batch, patches, fraction, references.predict(backgrounds, patches))
         else:
@@ -271,7 +271,7 @@ def shapley_values(
         The worth of the empty coalition.
     """
     n_variables = len(batch.study.variables)
-    backgrounds = np.stack([batch.inspector.condensed(batch.donated(rows)) for rows in donors])
+    backgrounds = np.stack([batch.inspector.condensed(batch.donor_patches(rows)) for rows in donors])
     if is_exact:
         coalitions, weights = _all_coalitions(n_variables)
         worths = worth(_predict_coalitions(batch, backgrounds, coalitions[:, None]))

@@ -29,7 +29,7 @@ from xsoilcnn.geo.grid import Grid, GridSlice
 from xsoilcnn.learners.inputs import Patches, Tile
 from xsoilcnn.learners.protocol import Engine
 from xsoilcnn.mapping.lazy import map_lazily
-from xsoilcnn.mapping.request import Request
+from xsoilcnn.mapping.request import MapRequest
 from xsoilcnn.mapping.tile import predict_samples
 
 # Each explained cell costs a hundred predictions or more, so tiles are small.
@@ -77,18 +77,18 @@ class Explanation:
     of = from_arguments  # RENAMED
 
 
-def map_shap(request: Request, explanation: Explanation, stride: int, probe: bool) -> xr.Dataset:
+def map_shap(request: MapRequest, explanation: Explanation, stride: int, probe: bool) -> xr.Dataset:
     """Return lazy SHAP layers at every `stride`-th cell of the request, along both axes."""
     coarse_coords, indexers = _strided_coords(request, stride)
     bands = _shap_bands(explanation, request.layers.grid, stride)
-    affordable_side = math.isqrt(MAX_VALUES_PER_TILE // max(len(bands), request.depth))
+    affordable_side = math.isqrt(MAX_VALUES_PER_TILE // max(len(bands), request.values_per_cell))
     side = min(EXPLAINED_CELLS_PER_SIDE * stride, affordable_side)
     request = replace(request, bands=replace(request.bands, bands=bands), tile=request.tile or (side, side))
 
     maps = map_lazily(request, explanation.fitted, probe)
     layers = [maps[band.name].isel(indexers).variable for band in bands]
     result = coarse_coords.dataset(_name_layers(explanation, layers))
-    non_spatial_coords = maps.drop_dims(request.frame.dims).drop_vars("spatial_ref").coords
+    non_spatial_coords = maps.drop_dims(request.coords.dims).drop_vars("spatial_ref").coords
     result = result.assign_coords(non_spatial_coords).assign_attrs(maps.attrs, stride=stride)
     return _add_metadata(explanation, result)
 
@@ -161,7 +161,7 @@ class _ShapEngine(Engine):
         values = attribution.additive_values().mean(axis=0).T
         dominant = np.abs(values).argmax(axis=0)
         outputs = np.concatenate([inspector.outputs(cells, coordinates) for inspector in self.data.inspectors])
-        prediction = self.data.mapped(0, outputs)
+        prediction = self.data.map_median(0, outputs)
         modelled = attribution.prediction.mean(axis=0)
         reference = attribution.reference.mean(axis=0)
         return np.vstack([values, attribution.se.T, dominant, prediction, modelled, reference])
@@ -248,10 +248,10 @@ def _is_on_stride(positions: np.ndarray, stride: int) -> np.ndarray:
     return positions % stride == stride // 2
 
 
-def _strided_coords(request: Request, stride: int) -> tuple[GridCoords, dict[Any, slice]]:
+def _strided_coords(request: MapRequest, stride: int) -> tuple[GridCoords, dict[Any, slice]]:
     """Return the coordinates of the explained cells, and the indexers that select them from the requested map."""
     span = request.span
-    coords = request.frame
+    coords = request.coords
     rows = np.flatnonzero(_is_on_stride(span.top + np.arange(span.rows), stride))
     columns = np.flatnonzero(_is_on_stride(span.left + np.arange(span.columns), stride))
     if not len(rows) or not len(columns):

@@ -11,7 +11,7 @@ from xsoilcnn._core.checks import as_float, as_integer, require_choice
 from xsoilcnn.ensemble.fitted_model import SeedEnsemble
 from xsoilcnn.explain.attribution import choose_coalition_estimator, require_few_variables, shapley_values
 from xsoilcnn.explain.data import Batch
-from xsoilcnn.explain.results import Importance, ranked
+from xsoilcnn.explain.results import Importance, sort_by_importance
 from xsoilcnn.explain.runner import ImportanceRunner, Method
 from xsoilcnn.explain.variables import Variables
 
@@ -94,7 +94,7 @@ class SAGE(Method):
 
         resampled = runner.bootstrap.means(estimate.values)
         by_seed = estimate.seed_values.mean(axis=1)
-        table = runner.table(
+        table = runner.importance_table(
             data.variables.names,
             resampled,
             by_seed,
@@ -113,8 +113,8 @@ class SAGE(Method):
                 f"errors up to {estimate.se.max():.2g}, for {self._allowed_error(estimate):.2g} asked"
             ),
         }
-        fields = runner.described(f"{loss_name} explained, of {runner.modelled_target}", **facts)
-        return Importance(ranked(table), **fields)
+        fields = runner.result_fields(f"{loss_name} explained, of {runner.modelled_target}", **facts)
+        return Importance(sort_by_importance(table), **fields)
 
     def _draw_until_converged(self, runner: ImportanceRunner) -> "_Estimate":
         """Draw in rounds, each as long as the errors so far call for, until they are small enough or draws run out."""
@@ -123,7 +123,7 @@ class SAGE(Method):
         sums = np.zeros(())
         draws = range(MIN_DRAWS)
         while draws:
-            by_batch = runner.over_rows(partial(self._sum_draws, draws), self.name, ROWS_PER_TASK)
+            by_batch = runner.map_batches(partial(self._sum_draws, draws), self.name, ROWS_PER_TASK)
             sums = sums + np.concatenate(by_batch, axis=1)
             estimate = _Estimate.from_sums(sums, n_draws=draws.stop)
             draws = range(estimate.n_draws, self._draws_needed(estimate, max_draws))

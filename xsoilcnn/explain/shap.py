@@ -20,8 +20,8 @@ from xsoilcnn.explain.attribution import (
     choose_coalition_estimator,
     require_few_variables,
 )
-from xsoilcnn.explain.data import Batch, ExplainData, inspector_of
-from xsoilcnn.explain.results import Importance, axes_for, ranked
+from xsoilcnn.explain.data import Batch, ExplainData, inspector_class
+from xsoilcnn.explain.results import Importance, axes_with_rows, sort_by_importance
 from xsoilcnn.explain.runner import ImportanceRunner, Method
 from xsoilcnn.explain.variables import Variables
 
@@ -84,7 +84,7 @@ class ShapImportance(Importance):
         from matplotlib.cm import ScalarMappable
 
         names = self.table.index[: as_integer("top", top)]
-        ax = axes_for(names, ax)
+        ax = axes_with_rows(names, ax)
         rng = np.random.default_rng(0)
         rows = rng.permutation(len(self.values))[:MAX_PLOTTED_ROWS]
         colour_scale = ScalarMappable(cmap="viridis")
@@ -97,7 +97,7 @@ class ShapImportance(Importance):
         ax.set_xlabel(escape_mathtext(self.quantity.replace("mean |SHAP|", "SHAP value")))
         colour_bar = ax.figure.colorbar(colour_scale, ax=ax, aspect=30, label="Predictor (grey: several channels)")
         colour_bar.set_ticks([0, 1], labels=["low", "high"])
-        return self._titled(ax)
+        return self._add_title(ax)
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,7 @@ class SHAP(Method):
         return 0 if self.estimator == "integrated_gradients" else self.backgrounds
 
     def settled(self, ensemble: SeedEnsemble, variables: Variables) -> "SHAP":
-        has_gradients = inspector_of(ensemble).has_gradients
+        has_gradients = inspector_class(ensemble).has_gradients
         if self.estimator == "auto":
             if has_gradients:
                 return replace(self, estimator="expected_gradients")
@@ -173,7 +173,7 @@ class SHAP(Method):
         return self
 
     def measure(self, runner: ImportanceRunner) -> ShapImportance:
-        attributions = runner.over_rows(partial(attribute_batch, self), self.name, ROWS_PER_TASK)
+        attributions = runner.map_batches(partial(attribute_batch, self), self.name, ROWS_PER_TASK)
         require_additive(self, attributions)
 
         names = list(runner.study.variables.names)
@@ -189,7 +189,7 @@ class SHAP(Method):
         magnitudes = values.abs()
         with warnings.catch_warnings(action="ignore"):  # A constant has no correlation.
             direction = values.rank().corrwith(centres.rank())
-        table = runner.table(
+        table = runner.importance_table(
             names,
             runner.bootstrap.means(magnitudes.to_numpy()),
             np.abs(by_seed).mean(axis=1),
@@ -203,14 +203,14 @@ class SHAP(Method):
             "Estimator": self._describe_estimator(attributions, values, errors),
         }
         return ShapImportance(
-            ranked(table),
+            sort_by_importance(table),
             values=values,
             errors=errors,
             centres=centres,
             predictions=pd.DataFrame({"prediction": prediction, "reference": reference}, samples),
             pixels=pixels,
             rings=rings,
-            **runner.described(f"mean |SHAP|, in {runner.modelled_target}", **facts),
+            **runner.result_fields(f"mean |SHAP|, in {runner.modelled_target}", **facts),
         )
 
     def _describe_estimator(
