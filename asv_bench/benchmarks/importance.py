@@ -35,7 +35,7 @@ class Deployed:
         self.model = samples.dsm.train(config, resampling=design, n_seeds=1).finalize(seeds=1, cv_plus=False)
         final = self.model._fitted.final
         self.patches = as_batch(final.encoding.encode(samples.patches.sel(predictor=self.model.predictors).values))
-        self.network = Network.trained(final.learner, self.patches.shape[1], 1, final.members[0].arrays)
+        self.network = Network.from_arrays(final.learner, self.patches.shape[1], 1, final.members[0].arrays)
         self.network.requires_grad_(False)
 
     def track_permutation_speedup(self):

@@ -12,7 +12,7 @@ import rasterio
 import xsoilcnn as xs
 from tests.helpers import UTM, make_cube, make_points, write_tif
 from xsoilcnn.cli import main
-from xsoilcnn.cube.stores import TileStore
+from xsoilcnn.cube.tile_store import TileStore
 
 pytestmark = pytest.mark.filterwarnings("default::UserWarning")
 

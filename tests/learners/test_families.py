@@ -33,9 +33,10 @@ from tests.helpers import (
 )
 from xsoilcnn.applicability.assessment import MEASURES
 from xsoilcnn.bands.band_set import BandSet
-from xsoilcnn.bands.catalogue import DEFAULT_BANDS, STATISTICS
+from xsoilcnn.bands.catalogue import STATISTICS
 from xsoilcnn.learners.registry import configurations
 from xsoilcnn.learners.trees import grow_trees
+from xsoilcnn.targets.kinds import DEFAULT_BANDS
 
 pytestmark = pytest.mark.usefixtures("only_built_in_models")
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import xsoilcnn as xs
 from xsoilcnn.cube.encoding import Channel, Encoding
 from xsoilcnn.explain.blocks import derangement
-from xsoilcnn.learners._torch.inspectors import Incremental
-from xsoilcnn.learners._torch.layers import initialise, restored, to_arrays
+from xsoilcnn.learners._torch.inspectors import IncrementalConvolution
+from xsoilcnn.learners._torch.layers import initialise, load_weights, to_arrays
 from xsoilcnn.learners._torch.network import Network, as_batch
 from xsoilcnn.learners._torch.perceptron import build_perceptron
 from xsoilcnn.learners.inspector import Inspector
@@ -41,7 +41,7 @@ def inspected(learner, network, seed=0):
     for member in range(2):
         initialise(network, torch.Generator().manual_seed(member))
         if getattr(network, "context", None):
-            network.context.adapt(rng.normal(size=(50, network.context.low.shape[1])), np.ones(CHANNELS, bool))
+            network.context.fit_ramps(rng.normal(size=(50, network.context.low.shape[1])), np.ones(CHANNELS, bool))
         arrays = to_arrays(network)
         shifted = {k: 2 * v if v.ndim > 1 else v + np.float32(rng.uniform(0, 0.3, v.shape)) for k, v in arrays.items()}
         members.append(Member(member, {k: v if arrays[k].dtype.kind == "f" else arrays[k] for k, v in shifted.items()}))
@@ -66,7 +66,7 @@ def test_only_convolutions_of_the_input_take_the_short_cut():
     original = torch.randn(2, 3, 5, 5)
     weight = torch.randn(4, 3, 3, 3)
     changed = original + 1
-    mode = Incremental(original, changed)
+    mode = IncrementalConvolution(original, changed)
     mode.channels = torch.tensor([1])
     with mode:
         direct = torch.conv2d(changed, weight, None)
@@ -83,7 +83,7 @@ def test_a_cnns_gradients_are_the_plain_networks(config):
     fast, _, cells = inspected(config, network)
     for member, actual in zip(fast.members, fast.gradients(cells), strict=True):
         leaf = as_batch(cells).clone().requires_grad_()
-        restored(network, member.arrays)(leaf)[:, 1].sum().backward()
+        load_weights(network, member.arrays)(leaf)[:, 1].sum().backward()
         np.testing.assert_allclose(actual, leaf.grad.permute(0, 2, 3, 1), rtol=1e-3, atol=1e-6)
 
 
@@ -124,7 +124,7 @@ def test_the_gate_and_norms_are_the_networks():
     network = Network(config.architecture, CHANNELS, 2)
     fast, _, cells = inspected(config, network)
     actual = fast.internals(cells)
-    network = restored(network, fast.members[1].arrays)
+    network = load_weights(network, fast.members[1].arrays)
     with torch.no_grad():
         small = network.branches[0](as_batch(cells)[..., 2:3, 2:3])
         large = network.branches[1](as_batch(cells))

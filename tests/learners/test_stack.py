@@ -212,7 +212,7 @@ def test_window_means_with_gradients_equal_the_kernels():
 def test_ramps_add_up_to_the_rank_and_level_off():
     values = np.random.default_rng(0).lognormal(3, 1, (2000, 1)).astype("float32")
     context = DirectPath((1,), 1, 1, bins=8, dropout=0, size=2)
-    context.adapt(values, np.array([True]))
+    context.fit_ramps(values, np.array([True]))
     probes = np.float32([*np.quantile(values, [0, 0.25, 0.5, 1]), 1e9])[:, None]
     ranks = context.inputs(torch.from_numpy(probes)).sum(1).numpy() / RAMP_GAIN / 8
     np.testing.assert_allclose(ranks - ranks[0], [0, 0.25, 0.5, 1, 1], atol=1e-3)

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
 from sklearn.linear_model import Ridge
+from xsoilcnn.uncertainty.statistics import target_statistics
 
 import xsoilcnn as xs
 from tests.helpers import TINY, UTM, assert_same_map, make_cube, make_points, on_grid, quick_fit
@@ -19,7 +20,6 @@ from xsoilcnn.bands.band_set import BandSet
 from xsoilcnn.targets.compositions import to_centred, to_log_ratios
 from xsoilcnn.targets.kinds import TargetSet
 from xsoilcnn.uncertainty.smearing import PartSmearing
-from xsoilcnn.uncertainty.statistics import target_statistics
 
 TEXTURE = ["sand", "silt", "clay"]
 LAYERS = [(0, 5), (5, 15), (15, 30)]

@@ -237,7 +237,7 @@ def test_regions_and_extents_share_the_reader(tmp_path):
     grid, box = Layers(CUBE).grid, shapely.box(WEST, NORTH - 500, WEST + 700, NORTH)
     gpd.GeoDataFrame({"NAME": ["farm"]}, geometry=[box], crs=UTM).to_parquet(path := tmp_path / "farm.parquet")
     assert resolve_extent(grid, path)[0] == (0, 0, 5, 7)
-    assert Regions.on(grid, path, "name").labels.tolist() == ["farm"]
+    assert Regions.from_polygons(grid, path, "name").labels.tolist() == ["farm"]
 
 
 @pytest.mark.parametrize(

@@ -47,9 +47,6 @@ def cull_graph(array: da.Array) -> da.Array:
     return da.Array(small_graph, array.name, array.chunks, meta=array)
 
 
-culled = cull_graph  # RENAMED
-
-
 class _GraphKeys:
     """Tells whether something is a key of a graph, without listing the keys of its unmaterialised layers."""
 

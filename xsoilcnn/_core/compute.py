@@ -57,8 +57,6 @@ class Hardware:
             require_device(name)
         return cls(name, precision)
 
-    of = from_arguments  # RENAMED
-
 
 CPU = Hardware()
 

@@ -113,9 +113,6 @@ def aspect_at_latitude(latitude: float) -> float:
     return 1 / math.cos(math.radians(min(abs(latitude), MAX_ASPECT_LATITUDE)))
 
 
-aspect_at = aspect_at_latitude  # RENAMED
-
-
 def escape_mathtext(text: str) -> str:
     """Keep matplotlib from reading a user's text as mathematics."""
     return text.replace("$", r"\$")

@@ -48,15 +48,9 @@ def bisect_points(points: np.ndarray, n_levels: int) -> np.ndarray:
     return groups
 
 
-halve_groups = bisect_points  # RENAMED
-
-
 def n_rows_in_fraction(fraction: float, n_rows: int) -> int:
     """Return ``ceil(fraction * n_rows)``, for the fraction as it was written: 0.07 of 100 is 7, not 8."""
     return math.ceil(Fraction(str(fraction)) * n_rows)
-
-
-share_of = n_rows_in_fraction  # RENAMED
 
 
 def draw_groups(groups: np.ndarray, n_rows: int, rng: np.random.Generator) -> np.ndarray:
@@ -83,6 +77,3 @@ def split_groups_evenly(groups: np.ndarray, n_parts: int, rng: np.random.Generat
         part_of_group[group] = smallest_part
         part_sizes[smallest_part] += size
     return part_of_group[group_of_row]
-
-
-deal_groups = split_groups_evenly  # RENAMED

@@ -71,9 +71,6 @@ def compute_dtype(hardware: Hardware) -> torch.dtype:
     return torch.bfloat16 if has_bfloat16 else torch.float32
 
 
-dtype_on = compute_dtype  # RENAMED
-
-
 def convolve(cells: Tensor, weight: Tensor, bias: Tensor | None = None, groups: int = 1) -> Tensor:
     """Convolve `cells` of shape (n_rows, n_columns, n_channels), without padding. The result has channels last too."""
     is_pointwise = weight.shape[2:] == (1, 1)

@@ -245,17 +245,11 @@ def as_shared_task(shared: Any, label: str) -> Delayed:
     return dask.delayed(shared, name=f"{label}-{uuid.uuid4().hex}", traverse=False)
 
 
-as_one_key = as_shared_task  # RENAMED
-
-
 def merge_in_tree(merge: Callable[..., Any], parts: Sequence[Delayed]) -> Delayed:
     """Reduce `parts` with ``merge(*some_parts)``, a few at a time, so that no task holds them all."""
     while len(parts) > 1:
         parts = [dask.delayed(merge)(*parts[start : start + FAN_IN]) for start in range(0, len(parts), FAN_IN)]
     return parts[0]
-
-
-merged_in_tree = merge_in_tree  # RENAMED
 
 
 def chunk_edges(sizes: Sequence[int]) -> list[tuple[int, int]]:

@@ -20,7 +20,6 @@ from xsoilcnn._core.storage import Location, quiet_zarr
 COMPRESSORS = (ZstdCodec(checksum=True),)
 # What reading a damaged chunk raises.
 CHUNK_ERRORS = (ValueError, RuntimeError)
-UNREADABLE = CHUNK_ERRORS  # RENAMED
 # The key of a chunk, such as "clay/c/0/3".
 CHUNK_KEY = re.compile(r"(.+?)/c((?:/\d+)*)")
 
@@ -88,18 +87,12 @@ class CheckedStore(WrapperStore[Any]):
             raise damage_error(f"The chunk {chunk_key} of {self.label}")
 
 
-WholeStore = CheckedStore  # RENAMED
-
-
 def write_checked(dataset: xr.Dataset, location: Location) -> None:
     """Add `dataset` to a store. Every chunk is written, even an empty one, and has a checksum."""
     encoding: dict[Hashable, Any] = {name: {"compressors": COMPRESSORS} for name in dataset.variables}
     options: dict[str, Any] = {"storage_options": location.options, "consolidated": False, "write_empty_chunks": True}
     with quiet_zarr():
         dataset.to_zarr(location.place, mode="a", encoding=encoding, **options)
-
-
-write_whole = write_checked  # RENAMED
 
 
 def open_checked(
@@ -141,6 +134,3 @@ def open_checked(
         if chunks and variable.ndim:
             variable.data = variable.chunk(variable.encoding.get("preferred_chunks", {})).data
     return dataset
-
-
-open_whole = open_checked  # RENAMED

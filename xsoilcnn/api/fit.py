@@ -19,7 +19,7 @@ from xsoilcnn.samples.depth_columns import DepthUnits
 from xsoilcnn.samples.depths import DepthColumns
 from xsoilcnn.samples.recipe import Edge
 from xsoilcnn.samples.screening import Subsample
-from xsoilcnn.samples.targets import Composition, Minimum, TableNodata, TransformChoice
+from xsoilcnn.samples.targets import CompositionChoice, MinimumChoice, TableNodata, TransformChoice
 from xsoilcnn.tables.files import TableSource
 from xsoilcnn.training.data import UserClamp
 from xsoilcnn.training.tasks import Seeds
@@ -37,7 +37,7 @@ def fit(
     windows: int | Iterable[int] | None = None,
     derived: DerivedLayer | Iterable[DerivedLayer] = (),
     transform: TransformChoice = None,
-    composition: Composition = "auto",
+    composition: CompositionChoice = "auto",
     depth: DepthColumns = "auto",
     depth_units: DepthUnits = None,
     x: str | None = None,
@@ -51,7 +51,7 @@ def fit(
     dummy: Dummies = "auto",
     percentage_limits: tuple[float, float] = (0, 100),
     na_below: Mapping[str, float] | None = None,
-    target_min: Minimum = None,
+    target_min: MinimumChoice = None,
     target_nodata: TableNodata = None,
     units: str | Mapping[str, str] | None = None,
     edge: Edge = "fill",

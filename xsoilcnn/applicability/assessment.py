@@ -74,8 +74,6 @@ class Assessment:
         """Mark the places whose DI is at most `threshold`, and whose classes training has all met."""
         return (self.di <= threshold) & (self.unseen_classes == 0)
 
-    within = is_applicable  # RENAMED
-
     @cached_property
     def _neighbours(self) -> Neighbours:
         n_batches = 1 + self._centres.size // VALUES_PER_SEARCH

@@ -86,12 +86,14 @@ class Applicability(Summarised):
         weights = _resolve_weights(self.weights, predictors)
 
         encoding = Encoding.fit(predictors, centres)
-        if encoding.constant:
-            warn_user(f"Ignored as constant: {join_names(predictor.name for predictor in encoding.constant)}.")
+        if encoding.constant_predictors:
+            warn_user(
+                f"Ignored as constant: {join_names(predictor.name for predictor in encoding.constant_predictors)}."
+            )
         if not encoding.channels:
             raise ValueError("Every column is constant, so no distance can be measured.")
         # Fitted again without the constant columns, so that `predict` does not ask for them.
-        varying = encoding.informative
+        varying = encoding.informative_indices
         centres = centres[:, varying]
         encoding = Encoding.fit([predictors[position] for position in varying], centres)
 

@@ -113,6 +113,3 @@ def add_map_metadata(fitted: FittedModel, maps: xr.Dataset) -> xr.Dataset:
         title=f"Predicted {', '.join(fitted.recipe.properties)}",
         source=f"xsoilcnn {final.learner.family}, {len(final.members)} seeds, calibrated on {fitted.primary_cv.design}",
     )
-
-
-describe = add_map_metadata  # RENAMED

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from xsoilcnn import __version__, list_models
 from xsoilcnn.cli import commands
 from xsoilcnn.cli.demo import run_demo
-from xsoilcnn.samples.depth_columns import CENTIMETRES
+from xsoilcnn.samples.depth_columns import CM_PER_UNIT
 
 EXAMPLES = """examples:
   xsoilcnn demo
@@ -95,7 +95,7 @@ def _add_points(parser: ArgumentParser) -> None:
     add("--target-nodata", type=_parse_nodata, metavar="VALUE", help=meaning)
     add("--profile", metavar="COLUMN", help="ids whose rows stay in one fold")
     add("--depth", nargs=2, metavar=("TOP", "BOTTOM"), help="the columns of each row's layer, to map by depth")
-    add("--depth-units", choices=list(CENTIMETRES), help="those of the depths (default: cm)")
+    add("--depth-units", choices=list(CM_PER_UNIT), help="those of the depths (default: cm)")
     add("--pool-depths", action="store_true", help="model the rows of all depths as one target")
     add("--composition", action="append", metavar="COLUMN", help="a target that is a part of a whole; repeat it")
     add("--from-table", action="store_true", help="train on the columns named as the layers, and not on the rasters")

@@ -19,10 +19,10 @@ from xsoilcnn.cli.output import MODEL, TIFFS, UNFINISHED, ZONES_TABLE, Output, a
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.predictors import is_categorical
 from xsoilcnn.cube.rasters import path_of
-from xsoilcnn.cube.stores import STATE, OtherJobError
+from xsoilcnn.cube.stores import STATE_ATTRIBUTE, OtherJobError
 from xsoilcnn.ensemble.storage import fingerprint
 from xsoilcnn.geo.extent import resolve_extent
-from xsoilcnn.training.report import PICTURE, REPORT, report_files
+from xsoilcnn.training.report import PICTURE_FILE, REPORT_FILE, report_files
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ FOR_ZONES = ["variables", "depths", "log", "order_by", "n_components", "pca", "i
 
 def fit(options: Namespace) -> None:
     """Run ``xsoilcnn fit``."""
-    output = Output.open(options, MODEL, REPORT, PICTURE)
+    output = Output.open(options, MODEL, REPORT_FILE, PICTURE_FILE)
     _fit_and_save(options, open_cube(options), output)
     output.finish()
 
@@ -50,7 +50,7 @@ def fit(options: Namespace) -> None:
 def fit_and_map(options: Namespace) -> None:
     """Run ``xsoilcnn map``."""
     require_out_apart_from_predictors(options)
-    output = Output.open(options, MODEL, REPORT, PICTURE, TIFFS, UNFINISHED)
+    output = Output.open(options, MODEL, REPORT_FILE, PICTURE_FILE, TIFFS, UNFINISHED)
     cube = open_cube(options)
     # A slip in the map's options should not cost the training.
     resolve_extent(Layers(cube).grid, options.extent)
@@ -81,7 +81,7 @@ def predict(options: Namespace) -> None:
         return
     # GeoTIFFs beside a complete store are those of an export that was cut short.
     store_attributes = (out / UNFINISHED).attributes() or {}
-    was_exporting = store_attributes.get(STATE) == "complete"
+    was_exporting = store_attributes.get(STATE_ATTRIBUTE) == "complete"
     output = Output.open(options) if was_exporting else Output.open(options, TIFFS)
     _map_to_tiffs(options, cube, model, output)
 

@@ -8,10 +8,10 @@ import xarray as xr
 import xsoilcnn as xs
 from xsoilcnn._core.checks import require_known
 from xsoilcnn._core.storage import Location
+from xsoilcnn.cube.discovery import RASTER_SUFFIXES, is_raster_name
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.predictors import is_categorical
 from xsoilcnn.cube.rasters import path_of
-from xsoilcnn.cube.sources import RASTER_SUFFIXES, is_raster_name
 
 # The layer's name in a --nodata or --constant that gave only a value.
 NO_NAME = ""

@@ -12,8 +12,8 @@ from xsoilcnn._core.workers import Workers
 from xsoilcnn.cube import stores
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.packing import STALE_ATTRIBUTES
-from xsoilcnn.cube.predictors import HISTORY
-from xsoilcnn.cube.tile_jobs import TileJob, fill, sound_tiles
+from xsoilcnn.cube.predictors import HISTORY_KEY
+from xsoilcnn.cube.tile_jobs import TileJob, find_intact_tiles, write_missing_tiles
 from xsoilcnn.cube.tile_store import TileStore
 from xsoilcnn.geo.coordinates import CRS_ATTRIBUTES
 from xsoilcnn.geo.grid import GridSlice
@@ -93,12 +93,12 @@ def _fill_store(cube: xr.Dataset, location: Location, side: int, verify: bool, p
 
     # The workers share the list of jobs, and `itemgetter(part)` finds one in it.
     workers = Workers(jobs, progress, durable=True)
-    is_done = [sound_tiles(job, workers, itemgetter(part), verify) for part, job in enumerate(jobs)]
+    is_done = [find_intact_tiles(job, workers, itemgetter(part), verify) for part, job in enumerate(jobs)]
     if state == "complete" and not all(mask.all() for mask in is_done):
         stores.mark_unfinished(location)
         state = "unfinished"
     for part, job in enumerate(jobs):
-        fill(job, workers, is_done[part], f"Converting part {part + 1} of {len(jobs)}", itemgetter(part))
+        write_missing_tiles(job, workers, is_done[part], f"Converting part {part + 1} of {len(jobs)}", itemgetter(part))
     if state != "complete":
         stores.mark_complete(location)
 
@@ -108,7 +108,7 @@ def _describe_job(layers: Layers, template: xr.Dataset, side: int) -> dict[str, 
     off_grid = [name for name in template.data_vars if name not in layers.on_grid]
     return {
         "kind": "cube",
-        "grid": layers.frame.fingerprint,
+        "grid": layers.coords.fingerprint,
         "list of layers": sorted([*layers.names, *layers.ancillary]),
         "tile": [side, side],
         "time axis": layers.time_labels(layers.names),
@@ -129,7 +129,7 @@ def _plan_jobs(
         for start in range(0, len(all_names), layers_per_part):
             names = all_names[start : start + layers_per_part]
             n_outputs = {renamed.get(name, name): 0 for name in names}
-            store = TileStore(location, layers.frame, (side, side), n_steps, n_outputs, marks_name=f"part{len(jobs)}")
+            store = TileStore(location, layers.coords, (side, side), n_steps, n_outputs, marks_name=f"part{len(jobs)}")
             jobs.append(TileJob(layers, names, whole_grid, halo=0, function=_unchanged, store=store))
     return jobs
 
@@ -142,7 +142,7 @@ def _make_template(cube: xr.Dataset, layers: Layers) -> xr.Dataset:
     """Return the store's layout: placeholders for the layers on the grid, and the values of all else."""
     placeholders = {name: _placeholder(layers, name) for name in layers.on_grid}
     off_grid = _load_off_grid(cube, layers)
-    template = layers.frame.dataset(placeholders).assign(off_grid.data_vars).assign_coords(off_grid.coords)
+    template = layers.coords.dataset(placeholders).assign(off_grid.data_vars).assign_coords(off_grid.coords)
     in_cube_order = [name for name in cube if name in template]
     attrs = {key: value for key, value in cube.attrs.items() if key not in STALE_ATTRIBUTES}
     return template[in_cube_order].assign_attrs(attrs)
@@ -151,11 +151,11 @@ def _make_template(cube: xr.Dataset, layers: Layers) -> xr.Dataset:
 def _placeholder(layers: Layers, name: str) -> xr.Variable:
     """Return a variable with a layer's stored dimensions and attributes, whose values take no memory."""
     # The variables that these two attributes name are converted too.
-    stale = {*STALE_ATTRIBUTES, HISTORY} - {"ancillary_variables", "cell_measures"}
+    stale = {*STALE_ATTRIBUTES, HISTORY_KEY} - {"ancillary_variables", "cell_measures"}
     attrs = {key: value for key, value in layers.attrs(name).items() if key not in stale}
     n_steps = layers.count_steps([name])
     sizes = {layers.time: n_steps} if n_steps else {}
-    sizes |= dict(zip(layers.frame.dims, layers.grid.shape, strict=True))
+    sizes |= dict(zip(layers.coords.dims, layers.grid.shape, strict=True))
     values = np.broadcast_to(np.float32("nan"), list(sizes.values()))
     return xr.Variable(list(sizes), values, attrs)
 
@@ -164,7 +164,7 @@ def _load_off_grid(cube: xr.Dataset, layers: Layers) -> xr.Dataset:
     """Load the series, constants and coordinates that have no x or y axis, as far as Zarr can hold them."""
     names = []
     for name, variable in cube.variables.items():
-        is_on_grid = any(dim in layers.frame.dims for dim in variable.dims)
+        is_on_grid = any(dim in layers.coords.dims for dim in variable.dims)
         # The template has its own variable for the CRS.
         is_crs = any(key in variable.attrs for key in CRS_ATTRIBUTES)
         if not is_on_grid and not is_crs:

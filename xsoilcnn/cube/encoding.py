@@ -152,8 +152,6 @@ class Encoding(Caching):
         used = {channel.predictor for channel in self.channels}
         return [predictor for index, predictor in enumerate(self.predictors) if index not in used]
 
-    constant = constant_predictors  # RENAMED
-
     @property
     def informative_indices(self) -> list[int]:
         """The positions of the predictors worth keeping. A single class stays, so that others are outside the AOA."""
@@ -163,8 +161,6 @@ class Encoding(Caching):
             for index, predictor in enumerate(self.predictors)
             if predictor not in constant or predictor.type == "categorical"
         ]
-
-    informative = informative_indices  # RENAMED
 
     @property
     def channel_names(self) -> list[str]:
@@ -176,8 +172,6 @@ class Encoding(Caching):
         channels = [self.channels[index] for index in np.flatnonzero(channel_mask)]
         names = [self.predictors[channel.predictor].name for channel in channels]
         return list(dict.fromkeys(names))
-
-    predictors_behind = predictor_names_of  # RENAMED
 
     @cached_property
     def _kernel_arguments(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

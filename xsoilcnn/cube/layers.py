@@ -17,8 +17,8 @@ from xsoilcnn._core.checks import join_names, require_unique
 from xsoilcnn._core.compat import cull_graph, is_in_memory, unloaded_data
 from xsoilcnn.cube.axes import with_regular_axes
 from xsoilcnn.cube.derived import DerivedLayer
-from xsoilcnn.cube.packing import PACKING_ATTRIBUTES, UNSCALED, Packing, is_as_read, marks_gaps, scaling_of
-from xsoilcnn.cube.predictors import HISTORY, Predictor, find_missing
+from xsoilcnn.cube.packing import PACKING_ATTRIBUTES, UNSCALED, Packing, flags_mark_gaps, is_as_read, scaling_of
+from xsoilcnn.cube.predictors import HISTORY_KEY, Predictor, find_missing
 from xsoilcnn.cube.stores import require_complete
 from xsoilcnn.cube.tiles import choose_tile, map_tiles
 from xsoilcnn.geo.coordinates import Chunks, GridCoords
@@ -61,8 +61,8 @@ class Layers:
 
     def __init__(self, dataset: xr.Dataset, declared_only: bool = False) -> None:
         dataset = with_regular_axes(dataset)
-        self.frame = GridCoords.from_xarray(dataset)
-        self.grid = self.frame.grid
+        self.coords = GridCoords.from_xarray(dataset)
+        self.grid = self.coords.grid
         self.time = _time_dimension(dataset)
         self.moment = _selected_time(dataset)
         require_unique(map(str, dataset.variables), "layer name", "Rename one of each pair.")
@@ -78,9 +78,9 @@ class Layers:
 
         data_vars = {str(name): dataset.variables[name] for name in dataset.data_vars}
         self.available = list(self._variables)
-        self.on_grid = [name for name, variable in data_vars.items() if set(self.frame.dims) <= set(variable.dims)]
+        self.on_grid = [name for name, variable in data_vars.items() if set(self.coords.dims) <= set(variable.dims)]
         if not self.on_grid:
-            raise ValueError(f"The cube has no data variable on the dimensions {join_names(self.frame.dims)}.")
+            raise ValueError(f"The cube has no data variable on the dimensions {join_names(self.coords.dims)}.")
         varying = [name for name, variable in data_vars.items() if name in self.on_grid or self._is_series(variable)]
         self.ancillary = _ancillary_names(data_vars, varying)
         self.names = [name for name in varying if name not in self.ancillary]
@@ -94,8 +94,6 @@ class Layers:
     def count_steps(self, names: Sequence[str]) -> int:
         """Return the number of time steps of `names`, or 0 if none of them has the time dimension."""
         return max(variable.sizes.get(self.time, 0) for variable in self._variables_behind(names).values())
-
-    steps = count_steps  # RENAMED
 
     @property
     def times(self) -> xr.Variable:
@@ -114,9 +112,9 @@ class Layers:
             return {}
         attrs = self._stored_attrs(name)
         encoding = self._variables[name].encoding
-        if marks_gaps(attrs, encoding):
+        if flags_mark_gaps(attrs, encoding):
             attrs = {key: value for key, value in attrs.items() if key not in {"flag_values", "flag_meanings"}}
-        return attrs | {HISTORY: encoding.get(HISTORY, {})}
+        return attrs | {HISTORY_KEY: encoding.get(HISTORY_KEY, {})}
 
     def packing(self, name: str, label: str | None = None) -> Packing:
         """Return how to unpack a layer. Messages call it by `label`, if that is given."""
@@ -124,7 +122,7 @@ class Layers:
             return Packing(label or name)
         variable = self._variables[name]
         # After `open_predictors`, the history tells how the numbers were stored.
-        encoding = variable.encoding.get(HISTORY, {}).get("stored", variable.encoding)
+        encoding = variable.encoding.get(HISTORY_KEY, {}).get("stored", variable.encoding)
         packing = Packing.from_attrs(label or name, self._stored_attrs(name), encoding, variable.dtype)
         if self._declared_only:
             return replace(packing, search=None)
@@ -140,7 +138,7 @@ class Layers:
 
     def is_striped(self, names: Sequence[str]) -> bool:
         """Return whether one of `names` is cut into several chunks that each span the grid's width."""
-        y, x = self.frame.dims
+        y, x = self.coords.dims
         return any(
             len(variable.chunksizes.get(y, ())) > 1 and len(variable.chunksizes.get(x, ())) == 1
             for variable in self._variables_behind(names).values()
@@ -160,8 +158,8 @@ class Layers:
         """
         variable = self._first_on_grid()
         if variable is None or not variable.chunksizes:
-            return self.frame.chunks(choose_tile(self.grid.shape, depth))
-        y, x = self.frame.dims
+            return self.coords.chunks(choose_tile(self.grid.shape, depth))
+        y, x = self.coords.dims
         return self._flip_chunks((variable.chunksizes[y], variable.chunksizes[x]))
 
     def tile_shape(self, depth: int) -> tuple[int, int]:
@@ -171,11 +169,9 @@ class Layers:
             return choose_tile(self.grid.shape, depth)
         largest = {dim: max(sizes) for dim, sizes in variable.chunksizes.items()}
         sides = largest or variable.encoding.get("preferred_chunks", {})
-        y, x = self.frame.dims
+        y, x = self.coords.dims
         existing = (sides[y], sides[x]) if y in sides and x in sides else None
         return choose_tile(self.grid.shape, depth, existing)
-
-    tile = tile_shape  # RENAMED
 
     # Other views of the same cube
 
@@ -190,16 +186,14 @@ class Layers:
         selected.on_grid = [name for name in self.on_grid if name in variables or name in selected._derived]
         return selected
 
-    only = select  # RENAMED
-
     def part(self, span: GridSlice, names: Sequence[str], step: int | None = None) -> "Layers":
         """Return some layers on `span`, at one time `step` if given. The work does not grow with the whole cube."""
         part = self.select(names)
-        part.frame = self.frame.subset(span)
-        part.grid = part.frame.grid
+        part.coords = self.coords.subset(span)
+        part.grid = part.coords.grid
         part._derived = {name: derivation.part(span, step) for name, derivation in part._derived.items()}
 
-        selections = self.frame.indexers(span)
+        selections = self.coords.indexers(span)
         if step is not None and self.count_steps(names):
             first = selections[0] if selections else {}
             selections = [{self.time: slice(step, step + 1)} | first, *selections[1:]]
@@ -261,7 +255,7 @@ class Layers:
 
         A chunk has one time step and all the predictors. `chunks` are north-up.
         """
-        letters = dict(zip((self.time, *self.frame.dims), "tyx", strict=True))
+        letters = dict(zip((self.time, *self.coords.dims), "tyx", strict=True))
         layers = [self.stored_values(name, chunks) for name in names]
         indices = ["".join(letters[dim] for dim in layer.dims) for layer in layers]
 
@@ -282,7 +276,7 @@ class Layers:
             meta=np.empty((0, 0, 0, 0), np.float32),
             token="stack",
         )
-        return self.frame.flip(stacked)
+        return self.coords.flip(stacked)
 
     def stored_values(self, name: str, chunks: Chunks) -> xr.Variable:
         """Return a layer's numbers before unpacking, in a Dask array.
@@ -290,18 +284,16 @@ class Layers:
         It has those of the dimensions (time, y, x) that the layer has, in the cube's own directions.
         """
         if name in self._derived:
-            values = self.frame.flip(self._derived[name].values(chunks))
+            values = self.coords.flip(self._derived[name].values(chunks))
             if self.count_steps([name]):
-                return xr.Variable((self.time, *self.frame.dims), values)
-            return xr.Variable(self.frame.dims, values[0])
+                return xr.Variable((self.time, *self.coords.dims), values)
+            return xr.Variable(self.coords.dims, values[0])
 
         variable = self._on_time_and_space(name)
-        sizes = {self.time: 1} | dict(zip(self.frame.dims, self._flip_chunks(chunks), strict=True))
+        sizes = {self.time: 1} | dict(zip(self.coords.dims, self._flip_chunks(chunks), strict=True))
         # An explicit name keeps Dask from hashing, and so loading, the layer.
         chunked = variable.chunk({dim: sizes[dim] for dim in variable.dims}, name=f"layer-{uuid.uuid4().hex}")
-        return chunked.transpose(self.time, *self.frame.dims, missing_dims="ignore")
-
-    stored = stored_values  # RENAMED
+        return chunked.transpose(self.time, *self.coords.dims, missing_dims="ignore")
 
     def _is_series(self, variable: xr.Variable) -> bool:
         return variable.dims == (self.time,) and variable.dtype.kind in "biuf"
@@ -319,7 +311,7 @@ class Layers:
     def _flip_chunks(self, chunks: Chunks) -> Chunks:
         """Turn chunks from the cube's own directions to north-up, or back."""
         rows, columns = chunks
-        down, across = self.frame.steps
+        down, across = self.coords.steps
         return rows[::down], columns[::across]
 
     def _on_time_and_space(self, name: str) -> xr.Variable:
@@ -330,7 +322,7 @@ class Layers:
                 f"Layer {name!r} holds {variable.dtype} values. Store classes as integer codes, "
                 f"or leave it out with cube.drop_vars({name!r})."
             )
-        extra = {dim: size for dim, size in variable.sizes.items() if dim not in (self.time, *self.frame.dims)}
+        extra = {dim: size for dim, size in variable.sizes.items() if dim not in (self.time, *self.coords.dims)}
         for dim, size in extra.items():
             if size > 1:
                 raise ValueError(

@@ -185,9 +185,6 @@ def distant_codes(values: np.ndarray, codes: Sequence[float]) -> list[float]:
     return [code for code in codes if max(lowest / code, highest / code) < DISTANT_SHARE]
 
 
-unreached = distant_codes  # RENAMED
-
-
 def equals_code(values: np.ndarray, code: float) -> np.ndarray:
     """Mark the values that equal `code`. A float64 code such as -3.4e38 equals a float32 cell only after rounding."""
     with np.errstate(over="ignore"):
@@ -196,15 +193,9 @@ def equals_code(values: np.ndarray, code: float) -> np.ndarray:
         return values == code
 
 
-holds = equals_code  # RENAMED
-
-
 def format_code(code: float) -> str:
     """Return a code as the user would type it: -9999, -999.9 or 1e+20."""
     return f"{code:.0f}" if code % 1 == 0 and abs(code) < 1e15 else f"{code:.7g}"
-
-
-spell = format_code  # RENAMED
 
 
 def _equals_any_code(values: np.ndarray, codes: Sequence[float]) -> np.ndarray:

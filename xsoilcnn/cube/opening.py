@@ -263,7 +263,7 @@ def _open_layer(
         history.setdefault("stored", _stored_encoding(layers.variable(stored_name), packing))
         packing = replace(packing, search=packing.search.without_refusals())
 
-    source_coords = layers.frame
+    source_coords = layers.coords
     chunks = source_coords.chunks(tile_shape) if is_resampled else coords.chunks(tile_shape)
     values, has_time = _unpack_lazily(layers, stored_name, packing, chunks, is_resampled)
     dims: tuple[Hashable, ...] = ("time",) if has_time else ()

@@ -238,9 +238,6 @@ def flags_mark_gaps(attrs: Attributes, encoding: Attributes) -> bool:
     return bool(((flags < lowest) | (flags > highest)).all())
 
 
-marks_gaps = flags_mark_gaps  # RENAMED
-
-
 def mask_fills(values: np.ndarray) -> np.ndarray:
     """Mask the huge fill values of other formats, such as -3.4e38, which resampling would blend into other cells."""
     is_fill = np.abs(values) >= FILL_THRESHOLD

@@ -15,10 +15,8 @@ PredictorType = Literal["continuous", "percentage", "dummy", "categorical"]
 TYPE_ATTRIBUTE = "predictor_type"
 # Under this key, a layer's `encoding` records what `open_predictors` did to it. Derived layers inherit no `encoding`.
 HISTORY_KEY = "xsoilcnn_history"
-HISTORY = HISTORY_KEY  # RENAMED
 # No covariate is this large in magnitude. Such values are the fill of some format, such as -3.4e38 or 9.97e36.
 FILL_THRESHOLD = 1e30
-ABSURD = FILL_THRESHOLD  # RENAMED
 # Class codes lie below this, where float32 holds every whole number.
 MAX_CODE = 2**24
 
@@ -81,9 +79,6 @@ def flag_attributes(meanings: Sequence[str], first: int = 0) -> dict[str, Any]:
 def label_code(label: str) -> int:
     """Return the code of a class that came as text. It is the same in every table, and exact in float32."""
     return zlib.crc32(label.encode()) % MAX_CODE
-
-
-code_of = label_code  # RENAMED
 
 
 def quality_rules(predictors: Sequence[Predictor]) -> np.ndarray:

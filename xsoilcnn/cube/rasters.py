@@ -250,7 +250,7 @@ class RasterFile:
             self._require_same_image(other)
             top, left = self._offset_of(other)
             tiles |= {location: cells.moved(top, left) for location, cells in other._tiles.items()}
-        image = GridSlice.around(list(tiles.values()))
+        image = GridSlice.enclosing(list(tiles.values()))
         self._tiles = {location: cells.moved(-image.top, -image.left) for location, cells in tiles.items()}
         self._transform *= Affine.translation(image.left, image.top)
         self.shape = (self.shape[0], image.rows, image.columns)

@@ -21,7 +21,6 @@ from xsoilcnn.geo.grid import LONGITUDE_SHIFTS, Grid, GridSlice, transformer
 
 # From so many source cells along the side of a target cell, it takes their average or mode, and does not interpolate.
 MIN_COARSENING_RATIO = 1.5
-COARSENING = MIN_COARSENING_RATIO  # RENAMED
 # In source cells. Chunks are split so that no task reads a much larger square.
 MAX_SOURCE_SIDE = 2048
 # A grid is traced into another CRS by a lattice of so many points along each side.

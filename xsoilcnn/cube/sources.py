@@ -30,7 +30,6 @@ from xsoilcnn.cube.stores import open_zarr
 from xsoilcnn.geo.coordinates import CRS_ATTRIBUTES, GridCoords, axis_names
 
 RasterSource = str | os.PathLike[str] | xr.Dataset | xr.DataArray
-Source = RasterSource  # RENAMED
 
 # Earth Engine adds the first row and column of each tile to the image's name.
 EARTH_ENGINE_TILE_PATTERN = r"(.+?)-?\d{10}-\d{10}"
@@ -60,7 +59,7 @@ class OpenedSource:
     def coords(self) -> GridCoords:
         """The grid that the layers are on."""
         if isinstance(self.content, Layers):
-            return self.content.frame
+            return self.content.coords
         return GridCoords.from_xarray(self.content.to_dataset((-1, -1)))
 
     def to_layers(self, tile_shape: tuple[int, int]) -> Layers:
@@ -89,9 +88,6 @@ def read_grid_coords(source: RasterSource, options: StorageOptions) -> GridCoord
     if isinstance(source, xr.Dataset):
         return GridCoords.from_xarray(with_regular_axes(source))
     return open_sources(source, options)[0].coords
-
-
-frame_of = read_grid_coords  # RENAMED
 
 
 def _expand(source: Any, options: StorageOptions) -> list[str | xr.Dataset]:

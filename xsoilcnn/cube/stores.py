@@ -32,7 +32,6 @@ from xsoilcnn.geo.coordinates import GridCoords
 
 RECORD_ATTRIBUTE = "xsoilcnn_store"
 STATE_ATTRIBUTE = "xsoilcnn_state"
-STATE = STATE_ATTRIBUTE  # RENAMED
 
 
 class OtherJobError(ValueError):
@@ -71,9 +70,6 @@ def lock_store(location: Location) -> Iterator[None]:
         if is_new and not any(folder.iterdir()):
             folder.rmdir()
         os.close(descriptor)
-
-
-locked = lock_store  # RENAMED
 
 
 def match_record(location: Location, record: dict[str, Any], defaults: dict[str, Any]) -> tuple[dict[str, Any], str]:
@@ -117,9 +113,6 @@ def match_record(location: Location, record: dict[str, Any], defaults: dict[str,
     return stored_record, state
 
 
-claim = match_record  # RENAMED
-
-
 def lay_out_store(record: dict[str, Any], template: xr.Dataset, stores: list[TileStore], state: str) -> None:
     """Create a store with the layout of `template`, or repair that of an existing one, and leave it unfinished.
 
@@ -155,9 +148,6 @@ def lay_out_store(record: dict[str, Any], template: xr.Dataset, stores: list[Til
     mark_unfinished(location)
 
 
-begin = lay_out_store  # RENAMED
-
-
 def is_laid_out(stores: Sequence[TileStore], state: str) -> bool:
     """Return whether all that `lay_out_store` writes is there and undamaged."""
     if state in {"absent", "new"} or any(store.missing_arrays() for store in stores):
@@ -176,16 +166,10 @@ def mark_unfinished(location: Location) -> None:
     location.group().attrs[STATE_ATTRIBUTE] = "unfinished"
 
 
-reopen = mark_unfinished  # RENAMED
-
-
 def mark_complete(location: Location) -> None:
     """Record that every tile is written, and consolidate the store's metadata."""
     location.group().attrs[STATE_ATTRIBUTE] = "complete"
     location.consolidate()
-
-
-complete = mark_complete  # RENAMED
 
 
 # Opening a store

@@ -72,7 +72,7 @@ class TileJob:
 
     def cells_to_read(self, tiles: Sequence[TileIndex]) -> GridSlice:
         """Return the rectangle of the cube that holds `tiles` and their halo."""
-        return GridSlice.around([self.tile_cells(index) for index in tiles]).grown(self.halo)
+        return GridSlice.enclosing([self.tile_cells(index) for index in tiles]).grown(self.halo)
 
     def transform(self, index: TileIndex) -> Affine:
         """Return the georeference of a tile without its halo."""
@@ -122,9 +122,6 @@ def write_missing_tiles(
         raise ValueError(f"Another call wrote tiles of another cube to {store.location}. Choose a new store.")
 
 
-fill = write_missing_tiles  # RENAMED
-
-
 def find_intact_tiles(job: TileJob, workers: Workers[Any], get_job: JobGetter, verify: bool) -> np.ndarray:
     """Mark the tiles that need not be made again, and refuse a cube whose cells are not those that they came from.
 
@@ -151,9 +148,6 @@ def find_intact_tiles(job: TileJob, workers: Workers[Any], get_job: JobGetter, v
             "%d tiles of %s have a lost or damaged chunk, and are made again.", len(damaged), job.store.location
         )
     return is_intact
-
-
-sound_tiles = find_intact_tiles  # RENAMED
 
 
 def tile_that_fits(values_per_cell: int, halo: int) -> int:

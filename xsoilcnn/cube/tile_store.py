@@ -82,8 +82,6 @@ class TileStore(Caching):
         left, right = column_edges[column]
         return GridSlice(top, left, bottom - top, right - left)
 
-    span = tile_slice  # RENAMED
-
     def missing_arrays(self) -> list[str]:
         """Return the paths of the arrays that are missing or damaged, that of the marks included."""
         return [path for path in [*self.n_outputs, self._marks_path] if self._is_missing(path)]
@@ -160,8 +158,6 @@ class TileStore(Caching):
         """Return a mask of the tiles that have a mark. It has this store's `shape`, and is north-up."""
         return self.coords.flip(has_mark(self._marks))
 
-    finished = finished_tiles  # RENAMED
-
     def checksum(self, index: TileIndex) -> int | None:
         """Return the checksum of the cells that a finished tile was made from, or None if its mark is damaged."""
         from xsoilcnn._core.zarr_chunks import CHUNK_ERRORS
@@ -190,8 +186,6 @@ class TileStore(Caching):
         except CHUNK_ERRORS:
             return False
         return True
-
-    is_whole = is_readable  # RENAMED
 
     # Where a tile lies in the stored arrays
 

@@ -29,9 +29,6 @@ def central_slice(side: int, window: int) -> slice:
     return slice((side - window) // 2, (side + window) // 2)
 
 
-central = central_slice  # RENAMED
-
-
 def centre_cells(patches: np.ndarray) -> np.ndarray:
     """Return a view of the centres of patches: from (n_samples, n_predictors, y, x) to (n_samples, n_predictors)."""
     return patches[:, :, patches.shape[2] // 2, patches.shape[3] // 2]

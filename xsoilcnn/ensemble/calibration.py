@@ -31,15 +31,9 @@ def cv_named(fitted: FittedModel, source: str | None) -> CVResult:
     return fitted.sources[source]
 
 
-source_named = cv_named  # RENAMED
-
-
 def select_rows(predictions: pd.DataFrame, target: str, role: str) -> pd.DataFrame:
     """Return the rows of `predictions` that have this target and this role."""
     return predictions[(predictions.target == target) & (predictions.role == role)]
-
-
-rows_of = select_rows  # RENAMED
 
 
 @dataclass(frozen=True)
@@ -68,9 +62,6 @@ def default_interval_kind(
     return IntervalKind(method, width, weighting, source or fitted.primary_source)
 
 
-default_kind = default_interval_kind  # RENAMED
-
-
 def available_interval_kinds(fitted: FittedModel) -> list[IntervalKind]:
     """Return every kind of interval that the model has the rows and the fold models for."""
     kinds = []
@@ -81,9 +72,6 @@ def available_interval_kinds(fitted: FittedModel) -> list[IntervalKind]:
         if not repeats_split and _why_unavailable(fitted, kind) is None:
             kinds.append(kind)
     return kinds
-
-
-every_kind = available_interval_kinds  # RENAMED
 
 
 def calibrate_interval(fitted: FittedModel, kind: IntervalKind, level: Fraction, target: str) -> Interval:

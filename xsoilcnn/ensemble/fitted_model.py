@@ -117,9 +117,7 @@ class FittedModel:
     @property
     def target_set(self) -> TargetSet:
         """The targets, with their kinds and scales."""
-        return self.recipe.transform
-
-    transform = target_set  # RENAMED
+        return self.recipe.target_set
 
     @property
     def space(self) -> Space:
@@ -159,8 +157,6 @@ class FittedModel:
             observed=rows[f"observed_{position}"],
             predicted=rows[f"predicted_{position}"],
         )
-
-    at_training_rows = training_predictions  # RENAMED
 
     @cached_property
     def memo(self) -> dict[Any, Any]:

@@ -109,9 +109,6 @@ def describe_checked_rows(fitted: FittedModel) -> str:
     return "the test rows" if fitted.has_role("test") else "held-out rows, each part calibrated on the rest"
 
 
-checked_on = describe_checked_rows  # RENAMED
-
-
 def check_intervals(fitted: FittedModel, levels: Sequence[float], kinds: Sequence[IntervalKind]) -> IntervalCheck:
     """Measure each kind of interval at each level, for every target."""
     tables = []

@@ -28,7 +28,6 @@ WEIGHTINGS = ("point", "group")
 _FORMULAS = {name: metric.from_moments for name, metric in METRIC_TABLE.items() if metric.from_moments}
 # The metrics that can be resampled, in the order of the tables' rows. Any that is not named here comes last.
 BOOTSTRAP_METRICS = tuple(dict.fromkeys(["mae", "rmse", "ccc", "bias", *_FORMULAS]))
-SCORES = BOOTSTRAP_METRICS  # RENAMED
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,9 +112,6 @@ def moment_terms(observed: np.ndarray, predicted: np.ndarray) -> np.ndarray:
     return np.stack(np.broadcast_arrays(*terms), axis=-1)
 
 
-moments = moment_terms  # RENAMED
-
-
 def scores_from_sums(sums: np.ndarray) -> np.ndarray:
     """Compute the `BOOTSTRAP_METRICS` from sums of `moment_terms`.
 
@@ -133,9 +129,6 @@ def scores_from_sums(sums: np.ndarray) -> np.ndarray:
     means = _as_moments(sums / total_weight)
     scores = np.stack([_FORMULAS[name](means) for name in BOOTSTRAP_METRICS], axis=-1)
     return scores[..., 0, :] - scores[..., 1:, :].sum(axis=-2)
-
-
-scores_from = scores_from_sums  # RENAMED
 
 
 def _as_moments(terms: np.ndarray) -> Moments:

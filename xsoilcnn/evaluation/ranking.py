@@ -17,10 +17,8 @@ MIN_FOLD_ROWS = 5
 
 # Fewer configurations are a comparison that the user wants whole, and give no estimate of the noise.
 MIN_RACE_CONFIGS = 4
-MIN_RIVALS = MIN_RACE_CONFIGS  # RENAMED
 # The fits of each configuration before any is stopped: the fewest from which noise can be estimated.
 FITS_IN_FIRST_ROUND = 2
-FIRST_LOOK = FITS_IN_FIRST_ROUND  # RENAMED
 # The significance level of the test that stops a configuration.
 RACE_ALPHA = 0.05
 
@@ -33,15 +31,9 @@ def metric_direction(metric: str, n_targets: int = 1) -> int:
     return DIRECTIONS[metric]
 
 
-direction = metric_direction  # RENAMED
-
-
 def can_score_each_fold(validation_sizes: Sequence[int]) -> bool:
     """Return whether every fold is large enough for a score of its own. Otherwise the folds are pooled."""
     return bool(min(validation_sizes) >= MIN_FOLD_ROWS)
-
-
-folds_are_scored_apart = can_score_each_fold  # RENAMED
 
 
 def choose_by_one_se(ranking: pd.DataFrame) -> str:
@@ -60,9 +52,6 @@ def choose_by_one_se(ranking: pd.DataFrame) -> str:
     if not len(candidates):
         return str(ranking.index[0])
     return str(candidates.complexity.fillna(np.inf).idxmin())
-
-
-one_standard_error = choose_by_one_se  # RENAMED
 
 
 def noise_floor(scores: pd.DataFrame, metrics: Sequence[str]) -> pd.DataFrame:
@@ -121,9 +110,6 @@ def race_rounds(n_folds: int, n_seeds: int) -> list[list[tuple[int, int]]]:
     return rounds
 
 
-heats = race_rounds  # RENAMED
-
-
 def hopeless_configs(gains: pd.DataFrame) -> list[str]:
     """Return the configurations that trail the leader by more than chance explains.
 
@@ -149,6 +135,3 @@ def hopeless_configs(gains: pd.DataFrame) -> list[str]:
     se_of_leader = gains.loc[means.idxmax()].sem()
     gaps = means.max() - means
     return list(means.index[gaps > max(significant_gap, se_of_leader)])
-
-
-hopeless = hopeless_configs  # RENAMED

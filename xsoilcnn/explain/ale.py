@@ -120,8 +120,8 @@ class ALE(Method):
         return super().variables(fitted, None)
 
     def measure(self, runner: ImportanceRunner) -> AleImportance:
-        names = runner.study.variables.names
-        partitions = [_partition_rows(runner.study, variable, self.bins) for variable in range(len(names))]
+        names = runner.data.variables.names
+        partitions = [_partition_rows(runner.data, variable, self.bins) for variable in range(len(names))]
         by_batch = runner.map_batches(partial(_predict_settings, partitions), self.name)
 
         resampled_spreads = []
@@ -242,7 +242,7 @@ class _Classes(_Partition):
 
     def settings(self, batch: Batch, channels: np.ndarray) -> Iterator[np.ndarray]:
         """Fill the patches with each class in turn."""
-        examples = batch.inspector.encoding.encode_table(batch.study.centres[self.example_rows])
+        examples = batch.inspector.encoding.encode_table(batch.data.centres[self.example_rows])
         cells = batch.cells[..., channels]
         for encoded_class in examples[:, channels]:
             yield with_gaps_of(cells, encoded_class)

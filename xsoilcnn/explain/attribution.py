@@ -218,7 +218,7 @@ def _gradient_draw(batch: Batch, start: np.ndarray, fraction: np.ndarray, refere
     for gradient in batch.inspector.gradients(point, (start, batch.cells)):
         by_seed_and_channel.append(np.einsum("nyxc,nyxc->nc", gradient, path))
         pixel_sums += np.einsum("nyxc,nyxc->nyx", gradient, path)
-    channel_in_variable = np.eye(len(batch.study.variables))[batch.owner]
+    channel_in_variable = np.eye(len(batch.data.variables))[batch.channel_variables]
     # A matrix product would wake BLAS threads, which then spin on the other cores.
     values = np.einsum("snc,cv->snv", by_seed_and_channel, channel_in_variable)
     return Draw(values, reference, pixel_sums / len(by_seed_and_channel))
@@ -270,7 +270,7 @@ def shapley_values(
     empty_worth : ndarray of shape (n_games, n_rows)
         The worth of the empty coalition.
     """
-    n_variables = len(batch.study.variables)
+    n_variables = len(batch.data.variables)
     backgrounds = np.stack([batch.inspector.condensed(batch.donor_patches(rows)) for rows in donors])
     if is_exact:
         coalitions, weights = _all_coalitions(n_variables)
@@ -320,7 +320,7 @@ def _predict_coalitions(batch: Batch, backgrounds: np.ndarray, coalitions: np.nd
     coalitions_per_call = max(1, 2 * VALUES_PER_BATCH // backgrounds.size)
     results = []
     for start in range(0, len(coalitions), coalitions_per_call):
-        is_channel_kept = coalitions[start : start + coalitions_per_call][..., batch.owner]
+        is_channel_kept = coalitions[start : start + coalitions_per_call][..., batch.channel_variables]
         mixed = np.where(is_channel_kept[:, None, :, None], batch.condensed, backgrounds)
         n_coalitions, n_backgrounds, n_rows, *patch_shape = mixed.shape
         coordinates = np.tile(batch.coordinates, (n_coalitions * n_backgrounds, 1))

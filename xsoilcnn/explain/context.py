@@ -141,7 +141,7 @@ class Context(Permutation):
         if self.by != "ring" or not isinstance(self.rings, Mapping) or not self.rings:
             raise ValueError("rings goes with by='ring', and names bands of rings, such as {'near': [1, 2]}.")
 
-    def settled(self, ensemble: SeedEnsemble, variables: Variables) -> "Context":
+    def resolve(self, ensemble: SeedEnsemble, variables: Variables) -> "Context":
         if ensemble.window == 1:
             raise ValueError("This model reads only the centre cell, so it has no context. Train with larger windows.")
         if self.rings:
@@ -153,13 +153,13 @@ class Context(Permutation):
             return self._by_ring(runner)
         if self.by == "variable":
             return self._by_variable(runner)
-        if inspector_class(runner.study.parts[0].ensemble).has_window_inputs:
+        if inspector_class(runner.data.folds[0].ensemble).has_window_inputs:
             return self._by_window_input(runner)
         return self._by_window_cells(runner)
 
     def _by_ring(self, runner: ImportanceRunner) -> ContextImportance:
         """Hide each band of rings."""
-        data = runner.study
+        data = runner.data
         if self.rings:
             bands = _named_bands(self.rings, data.window)
         else:
@@ -176,8 +176,8 @@ class Context(Permutation):
 
     def _by_variable(self, runner: ImportanceRunner) -> ContextImportance:
         """Hide each variable's context, and then each variable's centre."""
-        names = runner.study.variables.names
-        is_context = ring_numbers(runner.study.window) > 0
+        names = runner.data.variables.names
+        is_context = ring_numbers(runner.data.window) > 0
         labels = []
         regions = []
         for part, cells in {"context": is_context, "centre": ~is_context}.items():
@@ -198,13 +198,13 @@ class Context(Permutation):
 
     def _by_window_input(self, runner: ImportanceRunner) -> ContextImportance:
         """Replace each window's input, for a family that has a separate one for each."""
-        windows = runner.study.parts[0].ensemble.learner.used_windows
+        windows = runner.data.folds[0].ensemble.learner.used_windows
         names = [f"window_{window}" for window in windows]
         changed = self._predict(runner, partial(_predict_with_windows_replaced, windows))
         table, _ = self._score_variants(runner, names, changed, runner.native)
         scores = _score_all_metrics(runner, names, changed)
 
-        internals = pd.concat(runner.map_batches(_mean_internals, "Reading the gate")).set_axis(runner.lines.index)
+        internals = pd.concat(runner.map_batches(_mean_internals, "Reading the gate")).set_axis(runner.predictions.index)
         facts = {"Hidden": "one window's input, while the others keep theirs"}
         if "gate" in internals:
             facts["Gate"] = f"{internals.gate.mean():.2f} on average, where 1 is {names[0]} and 0 is {names[-1]}"
@@ -213,7 +213,7 @@ class Context(Permutation):
 
     def _by_window_cells(self, runner: ImportanceRunner) -> ContextImportance:
         """Hide the cells that each window adds to the next smaller one."""
-        ensemble = runner.study.parts[0].ensemble
+        ensemble = runner.data.folds[0].ensemble
         windows = ensemble.learner.used_windows
         names = [f"window_{window}" for window in windows]
         ring_sides = 2 * ring_numbers(ensemble.window) + 1
@@ -230,13 +230,13 @@ class Context(Permutation):
 
         Regions that leave the centre cell are hidden a second time with shifted donors, for `beyond_centre`.
         """
-        data = runner.study
+        data = runner.data
         middle = data.window // 2
         outer = {}
         for name, region in zip(names, regions, strict=True):
             if region.cells is not None and not region.cells[middle, middle]:
                 outer[name] = region
-        regressions = [CentreRegression.from_data(data, fold.ensemble.encoding) for fold in data.parts]
+        regressions = [CentreRegression.from_data(data, fold.ensemble.encoding) for fold in data.folds]
         changed = self._predict(runner, partial(_predict_plain_and_shifted, regions, list(outer.values()), regressions))
         plain = changed[: len(names)]
         shifted = changed[len(names) :]

@@ -79,7 +79,7 @@ class ExplainData(Caching):
     @property
     def n_rows(self) -> int:
         """The number of explained rows."""
-        return sum(len(fold.rows) for fold in self.parts)
+        return sum(len(fold.rows) for fold in self.folds)
 
     @property
     def window(self) -> int:
@@ -98,7 +98,7 @@ class ExplainData(Caching):
         output = kind.outputs[kind.targets.index(self.target)]
         other_outputs = tuple(other for other in kind.outputs if other != output)
         inspectors = []
-        for fold in self.parts:
+        for fold in self.folds:
             ensemble = fold.ensemble
             inspector = inspector_class(ensemble)(
                 ensemble.learner,
@@ -119,7 +119,7 @@ class ExplainData(Caching):
 
     def batch(self, fold: int, rows: np.ndarray) -> "Batch":
         """Return the patches of `rows`, encoded for the ensemble of `fold`."""
-        cells = self.source.encode(self.parts[fold].ensemble.encoding, rows, self.window)
+        cells = self.source.encode(self.folds[fold].ensemble.encoding, rows, self.window)
         return Batch(self, fold, cells, self.coordinates[rows], rows)
 
     def to_native(self, fold: int, modelled: np.ndarray) -> np.ndarray:
@@ -128,24 +128,22 @@ class ExplainData(Caching):
         `modelled` has the shape (n_seeds, n_rows). The result is float32, of shape (1 + n_seeds, n_rows): first the
         median, then each seed.
         """
-        clamp = self.parts[fold].ensemble.clamps[self.target]
+        clamp = self.folds[fold].ensemble.clamps[self.target]
         median = ensemble_statistics(modelled, self.transform, clamp)["median"]
         by_seed = self.transform.inverse(modelled, clamp)
         return np.vstack([median, by_seed]).astype(np.float32)
 
     def all_to_native(self, modelled: np.ndarray) -> np.ndarray:
         """Apply `to_native` to predictions of all explained rows, each with its own fold's limits."""
-        return np.hstack([self.to_native(index, modelled[:, fold.rows]) for index, fold in enumerate(self.parts)])
+        return np.hstack([self.to_native(index, modelled[:, fold.rows]) for index, fold in enumerate(self.folds)])
 
     def map_median(self, fold: int, outputs: np.ndarray) -> np.ndarray:
         """Return the median that a map shows for `outputs` of shape (n_seeds, n_rows, n_outputs).
 
         Unlike `to_native`, it decodes all targets of a kind together, and so rescales a composition to 100.
         """
-        by_target = self.target_set.decode(outputs, self.parts[fold].ensemble.clamps)
+        by_target = self.target_set.decode(outputs, self.folds[fold].ensemble.clamps)
         return by_target[self.target]["median"]
-
-    mapped = map_median  # RENAMED
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,7 +161,7 @@ class Batch:
         Their positions in the shared data, or None for cells of a map.
     """
 
-    study: ExplainData
+    data: ExplainData
     fold: int
     cells: np.ndarray
     coordinates: np.ndarray
@@ -175,17 +173,17 @@ class Batch:
     @property
     def inspector(self) -> Inspector:
         """The inspector of the fold's ensemble."""
-        return self.study.inspectors[self.fold]
+        return self.data.inspectors[self.fold]
 
     @property
     def backgrounds(self) -> np.ndarray:
         """The fold's training rows that were loaded."""
-        return self.study.parts[self.fold].train
+        return self.data.folds[self.fold].train
 
     @cached_property
     def owner(self) -> np.ndarray:
         """The position of each channel's variable."""
-        return self.study.variables.owners_in(self.inspector.encoding)
+        return self.data.variables.channel_variables_in(self.inspector.encoding)
 
     @cached_property
     def condensed(self) -> np.ndarray:
@@ -194,7 +192,7 @@ class Batch:
 
     def channels_of(self, variable: int) -> np.ndarray:
         """Return the positions of a variable's channels."""
-        return np.flatnonzero(self.owner == variable)
+        return np.flatnonzero(self.channel_variables == variable)
 
     def donor_patches(self, donors: np.ndarray | None) -> np.ndarray:
         """Return the patches of the rows `donors`, with this batch's gaps.
@@ -203,11 +201,9 @@ class Batch:
         """
         if donors is None:
             return with_gaps_of(self.cells, np.float32(0))
-        data = self.study
+        data = self.data
         patches = Patches(data.source, data.coordinates, donors, self.inspector.encoding)
         return _move_gaps_to_donors(self.cells, patches.take(slice(None), data.window))
-
-    donated = donor_patches  # RENAMED
 
     def uniform(self, seed: Sequence[int], *shape: int) -> np.ndarray:
         """Draw uniform random numbers of shape (n_rows, *shape).
@@ -222,9 +218,6 @@ class Batch:
 def inspector_class(ensemble: SeedEnsemble) -> type[Inspector]:
     """Return the family's own kind of inspector, or the general one if it has none."""
     return ensemble.learner.inspector() or Inspector
-
-
-inspector_of = inspector_class  # RENAMED
 
 
 def with_gaps_of(cells: np.ndarray, values: np.ndarray | np.float32) -> np.ndarray:

@@ -74,7 +74,6 @@ class Explanation:
         draws_per_seed = max(2, math.ceil(method.max_draws / len(fitted.final.members)))
         return cls(fitted, replace(method, tolerance=0, max_draws=draws_per_seed), variables, samples, target)
 
-    of = from_arguments  # RENAMED
 
 
 def map_shap(request: MapRequest, explanation: Explanation, stride: int, probe: bool) -> xr.Dataset:
@@ -83,7 +82,7 @@ def map_shap(request: MapRequest, explanation: Explanation, stride: int, probe: 
     bands = _shap_bands(explanation, request.layers.grid, stride)
     affordable_side = math.isqrt(MAX_VALUES_PER_TILE // max(len(bands), request.values_per_cell))
     side = min(EXPLAINED_CELLS_PER_SIDE * stride, affordable_side)
-    request = replace(request, bands=replace(request.bands, bands=bands), tile=request.tile or (side, side))
+    request = replace(request, bands=replace(request.bands, bands=bands), tile_shape=request.tile_shape or (side, side))
 
     maps = map_lazily(request, explanation.fitted, probe)
     layers = [maps[band.name].isel(indexers).variable for band in bands]
@@ -155,7 +154,7 @@ class _ShapEngine(Engine):
 
     def _explain(self, cells: np.ndarray, coordinates: np.ndarray) -> np.ndarray:
         """Return the layers of encoded patches, of shape (n_layers, n_patches)."""
-        n_seeds = len(self.data.parts)
+        n_seeds = len(self.data.folds)
         by_seed = [attribute_batch(self.method, Batch(self.data, seed, cells, coordinates)) for seed in range(n_seeds)]
         attribution = Attribution.from_seeds(by_seed)
         values = attribution.additive_values().mean(axis=0).T
@@ -238,8 +237,8 @@ def _check_estimator(method: SHAP, data: ExplainData) -> None:
 
     Map cells would not do, since they share their draws and the check takes the rows to be independent.
     """
-    rows = data.parts[0].rows
-    by_seed = [attribute_batch(method, data.batch(seed, rows)) for seed in range(len(data.parts))]
+    rows = data.folds[0].rows
+    by_seed = [attribute_batch(method, data.batch(seed, rows)) for seed in range(len(data.folds))]
     require_additive(method, [Attribution.from_seeds(by_seed)])
 
 
@@ -250,7 +249,7 @@ def _is_on_stride(positions: np.ndarray, stride: int) -> np.ndarray:
 
 def _strided_coords(request: MapRequest, stride: int) -> tuple[GridCoords, dict[Any, slice]]:
     """Return the coordinates of the explained cells, and the indexers that select them from the requested map."""
-    span = request.span
+    span = request.extent
     coords = request.coords
     rows = np.flatnonzero(_is_on_stride(span.top + np.arange(span.rows), stride))
     columns = np.flatnonzero(_is_on_stride(span.left + np.arange(span.columns), stride))

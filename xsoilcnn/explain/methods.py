@@ -48,6 +48,6 @@ def importance(
 ) -> Importance:
     """Measure an importance. `Model.importance` describes the arguments."""
     variables = method.variables(fitted, groups)
-    method = method.settled(fitted.final, variables)
+    method = method.resolve(fitted.final, variables)
     runner = ImportanceRunner(method, fitted, samples, variables, rows, target, blocks, progress)
     return method.measure(runner)

@@ -78,7 +78,7 @@ class Permutation(Scored):
             raise ValueError("fill='mean' takes no donors, so within= has nothing to choose. Leave one of them out.")
 
     def measure(self, runner: ImportanceRunner) -> Importance:
-        names = runner.study.variables.names
+        names = runner.data.variables.names
         regions = [Region(variable) for variable in range(len(names))]
         changed = self._predict(runner, partial(predict_with_regions_hidden, regions))
         table, _ = self._score_variants(runner, names, changed, runner.native)
@@ -97,7 +97,7 @@ class Permutation(Scored):
         """
         if self.fill == "mean":
             return [None]
-        rows = np.arange(runner.study.n_rows)
+        rows = np.arange(runner.data.n_rows)
         strata = np.zeros_like(rows) if self.within is None else runner.number_strata(self.within, "within")
         rng = np.random.default_rng(self.random_state)
         donors_by_draw = [derangement(strata, rng) for _ in range(self.draws)]
@@ -155,5 +155,5 @@ def _predict_batch(
     for donors in donors_by_draw:
         batch_donors = None if donors is None else donors[batch.rows]
         variants = predict_variants(batch, batch.donor_patches(batch_donors))
-        by_draw.append([batch.study.to_native(batch.fold, modelled) for modelled in variants])
+        by_draw.append([batch.data.to_native(batch.fold, modelled) for modelled in variants])
     return np.array(by_draw).swapaxes(0, 1)

@@ -48,7 +48,7 @@ class _RefitJob(NamedTuple):
 
     def run(self, data: ExplainData) -> np.ndarray:
         """Train, and return the predictions of the fold's explained rows on the modelled scale."""
-        fold = data.parts[self.fold]
+        fold = data.folds[self.fold]
         learner = fold.ensemble.learner
         original = fold.ensemble.encoding
         encoding = _BlankingEncoding(original.predictors, original.channels, original.classes, self.blank_channels)
@@ -108,12 +108,12 @@ class Refit(Scored):
             as_integer("seeds", self.seeds)
 
     @property
-    def training_rows(self) -> None:
+    def max_training_rows(self) -> None:
         return None
 
     def measure(self, runner: ImportanceRunner) -> Importance:
-        data = runner.study
-        model_seeds = [member.seed for member in data.parts[0].ensemble.members]
+        data = runner.data
+        model_seeds = [member.seed for member in data.folds[0].ensemble.members]
         seeds = self._choose_seeds(model_seeds)
         if self.baseline == "stored":
             unchanged = runner.modelled[[model_seeds.index(seed) for seed in seeds]]
@@ -149,7 +149,7 @@ class Refit(Scored):
 
     def _require_reproduced(self, runner: ImportanceRunner, seed: int, stored: np.ndarray) -> None:
         """Check that training `seed` again, with nothing left out, gives its `stored` predictions."""
-        data = runner.study
+        data = runner.data
         retrained = self._retrain(runner, [None], [seed], "Checking a seed")[0]
         deviation = largest_deviation(data, data.all_to_native(retrained)[0], data.all_to_native(stored)[0])
         if not deviation <= TOLERANCE:  # NaN fails too
@@ -166,7 +166,7 @@ class Refit(Scored):
 
         Return the predictions on the modelled scale, of shape (n_left_out, n_seeds, n_rows).
         """
-        data = runner.study
+        data = runner.data
         jobs = _list_jobs(data, left_out, seeds)
         files = self._cache_files(data, jobs)
         predictions = {}
@@ -203,7 +203,7 @@ class Refit(Scored):
 
 def _list_jobs(data: ExplainData, left_out: Iterable[int | None], seeds: Sequence[int]) -> list[_RefitJob]:
     """Return a job for each variable, seed and fold, in that order."""
-    owners_by_fold = [data.variables.owners_in(fold.ensemble.encoding) for fold in data.parts]
+    owners_by_fold = [data.variables.channel_variables_in(fold.ensemble.encoding) for fold in data.folds]
     jobs = []
     for variable in left_out:
         for seed in seeds:
@@ -218,7 +218,7 @@ def _digest_inputs(data: ExplainData) -> str:
     target_set = data.target_set
     inputs: list[object] = [data.coordinates, data.on_sphere, data.observed, data.groups]
     inputs += [target_set.targets, target_set.scales, target_set.n_depths, data.target]
-    for fold in data.parts:
+    for fold in data.folds:
         inputs += [fold.ensemble.learner.digest, fold.ensemble.encoding.to_dict(), fold.rows, fold.train]
     return data.source.digest(*inputs)
 

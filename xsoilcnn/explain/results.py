@@ -97,8 +97,6 @@ class Importance(Summarised):
         ax.set_title(self._title, fontsize="medium")
         return ax
 
-    _titled = _add_title  # RENAMED
-
     @property
     def _title(self) -> str:
         rows = self.facts["Rows"].partition(",")[0]  # such as "120 test rows"
@@ -113,9 +111,6 @@ def sort_by_importance(table: pd.DataFrame) -> pd.DataFrame:
     return table.sort_values("importance", ascending=False, kind="stable")
 
 
-ranked = sort_by_importance  # RENAMED
-
-
 def axes_with_rows(names: pd.Index, ax: "Axes | None") -> "Axes":
     """Return axes with a labelled row for each of `names`, from the top, and a vertical line at 0."""
     ax = axes_or_new(ax, (6.4, 1.7 + 0.28 * len(names)))
@@ -124,9 +119,6 @@ def axes_with_rows(names: pd.Index, ax: "Axes | None") -> "Axes":
     ax.use_sticky_edges = False
     ax.axvline(0, color="black", linewidth=0.8)
     return ax
-
-
-axes_for = axes_with_rows  # RENAMED
 
 
 def draw_bars(table: pd.DataFrame, quantity: str, ax: "Axes | None") -> "Axes":

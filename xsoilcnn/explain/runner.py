@@ -59,7 +59,7 @@ class Method(ABC):
             as_integer("max_rows", self.max_rows, 2)
 
     @property
-    def training_rows(self) -> int | None:
+    def max_training_rows(self) -> int | None:
         """How many of an ensemble's training rows to load, or None for all of them in their order."""
         return 0
 
@@ -80,7 +80,7 @@ class Method(ABC):
         """
         return Variables.from_groups(fitted.final.encoding, fitted.primary_cv.dissimilarity.reference, groups)
 
-    def settled(self, ensemble: SeedEnsemble, variables: Variables) -> "Method":
+    def resolve(self, ensemble: SeedEnsemble, variables: Variables) -> "Method":
         """Decide the options that depend on the model, and refuse what cannot be done before any work starts.
 
         Parameters
@@ -118,7 +118,7 @@ class ImportanceRunner:
 
     Attributes
     ----------
-    study
+    data
         The data that all tasks share.
     lines
         The model's stored predictions of the explained rows, in the order of the shared data.
@@ -142,41 +142,39 @@ class ImportanceRunner:
         self.method = method
         self.target = target
         self.rows = choose_rows(fitted, rows, target, method.needs_held_out)
-        assignments = assign_rows(fitted, self.rows, target, method.max_rows, method.training_rows, method.random_state)
+        assignments = assign_rows(fitted, self.rows, target, method.max_rows, method.max_training_rows, method.random_state)
         self.lines = pd.concat(assignment.predictions for assignment in assignments)
-        self.study, positions = load_explain_data(fitted, dataset, assignments, variables, target)
+        self.data, positions = load_explain_data(fitted, dataset, assignments, variables, target)
         assert dataset is not None  # loading refuses None
         self._dataset = dataset
-        self._positions = positions[: self.study.n_rows]
+        self._positions = positions[: self.data.n_rows]
         self.bootstrap = Bootstrap(self._number_blocks(blocks), method.random_state)
-        self.workers = Workers(self.study, progress)
+        self.workers = Workers(self.data, progress)
         self.modelled = self._predict_and_check()
-        self.native = self.study.all_to_native(self.modelled)
+        self.native = self.data.all_to_native(self.modelled)
 
     @property
     def observed(self) -> np.ndarray:
         """The target's measured values at the explained rows, in native units."""
-        return self.study.observed[: self.study.n_rows, self.study.target]
+        return self.data.observed[: self.data.n_rows, self.data.target]
 
     @property
     def modelled_target(self) -> str:
         """The name of the target on its modelled scale, such as "log(soc)"."""
-        scale = self.study.transform.name
+        scale = self.data.transform.name
         return f"{scale}({self.target})" if scale else self.target
 
     def map_batches(self, job: Callable[[Batch], Result], label: str, max_rows: int = 512) -> list[Result]:
         """Run `job` on each batch of up to `max_rows` explained rows, as one task each. Return the results in order."""
-        batch_size = self.study.rows_per_batch(max_rows)
+        batch_size = self.data.rows_per_batch(max_rows)
         tasks = []
         sizes = []
-        for index, fold in enumerate(self.study.parts):
+        for index, fold in enumerate(self.data.folds):
             n_batches = math.ceil(len(fold.rows) / batch_size)
             for rows in np.array_split(fold.rows, n_batches):
                 tasks.append(partial(_run_on_batch, job, index, rows))
                 sizes.append(len(rows))
         return self.workers.run(tasks, label, sizes=sizes, unit="row")
-
-    over_rows = map_batches  # RENAMED
 
     def number_strata(self, strata: Strata, argument: str) -> np.ndarray:
         """Return the number of each explained row's stratum, or −1. `argument` is the keyword that errors name."""
@@ -201,8 +199,6 @@ class ImportanceRunner:
         table["rank"] = table.importance.rank(ascending=False, method="min").astype("Int64")
         return table
 
-    table = importance_table  # RENAMED
-
     def result_fields(self, quantity: str, **facts: str) -> dict[str, Any]:
         """Return the fields of an `Importance` other than its table. `facts` are extra lines for its summary."""
         n_seeds = len(self.modelled)
@@ -210,7 +206,7 @@ class ImportanceRunner:
         shared_facts = {
             "Target": self.target,
             "Importance": quantity,
-            "Rows": f"{self.study.n_rows} {ROW_DESCRIPTIONS[self.rows]}, of {seeds}",
+            "Rows": f"{self.data.n_rows} {ROW_DESCRIPTIONS[self.rows]}, of {seeds}",
             "Interval": str(self.bootstrap),
         }
         return {
@@ -218,10 +214,8 @@ class ImportanceRunner:
             "rows": self.rows,
             "quantity": quantity,
             "facts": shared_facts | facts,
-            "variables": self.study.variables,
+            "variables": self.data.variables,
         }
-
-    described = result_fields  # RENAMED
 
     def _number_blocks(self, blocks: Strata | None) -> np.ndarray:
         """Return the number of each explained row's block for the bootstrap."""
@@ -239,7 +233,7 @@ class ImportanceRunner:
         """Predict the unchanged rows on the modelled scale, and refuse them if the model stored other predictions."""
         by_batch = self.map_batches(_predict_unchanged, "Checking the model")
         medians = np.hstack([median for _, median in by_batch])
-        deviation = largest_deviation(self.study, medians, self.lines.predicted.to_numpy())
+        deviation = largest_deviation(self.data, medians, self.lines.predicted.to_numpy())
         if not deviation <= TOLERANCE:  # NaN fails too
             refuse_samples(f"its stored predictions come back changed, by up to {deviation:.2g} of their size")
         return np.hstack([modelled for modelled, _ in by_batch])
@@ -252,4 +246,4 @@ def _run_on_batch(job: Callable[[Batch], Result], fold: int, rows: np.ndarray, d
 def _predict_unchanged(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
     """Return each seed's predictions on the modelled scale, and the median that a map would show."""
     outputs = batch.inspector.outputs(batch.cells, batch.coordinates)
-    return batch.inspector.select_target(outputs), batch.study.map_median(batch.fold, outputs)
+    return batch.inspector.select_target(outputs), batch.data.map_median(batch.fold, outputs)

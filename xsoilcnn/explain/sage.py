@@ -74,10 +74,10 @@ class SAGE(Method):
             as_integer("max_draws", self.max_draws, MIN_DRAWS)
 
     @property
-    def training_rows(self) -> int:
+    def max_training_rows(self) -> int:
         return self.backgrounds
 
-    def settled(self, ensemble: SeedEnsemble, variables: Variables) -> "SAGE":
+    def resolve(self, ensemble: SeedEnsemble, variables: Variables) -> "SAGE":
         if self.estimator == "auto":
             return replace(self, estimator=choose_coalition_estimator(variables))
         if self.estimator == "exact":
@@ -85,7 +85,7 @@ class SAGE(Method):
         return self
 
     def measure(self, runner: ImportanceRunner) -> Importance:
-        data = runner.study
+        data = runner.data
         estimate = self._draw_until_converged(runner)
         errors = runner.modelled.mean(axis=0, dtype=np.float64) - data.transform.forward(runner.observed)
         model_loss = LOSSES[self.loss](errors).mean()
@@ -118,7 +118,7 @@ class SAGE(Method):
 
     def _draw_until_converged(self, runner: ImportanceRunner) -> "_Estimate":
         """Draw in rounds, each as long as the errors so far call for, until they are small enough or draws run out."""
-        affordable_draws = DEFAULT_BUDGET // (runner.study.n_rows * BACKGROUNDS_PER_DRAW[self.loss])
+        affordable_draws = DEFAULT_BUDGET // (runner.data.n_rows * BACKGROUNDS_PER_DRAW[self.loss])
         max_draws = self.max_draws or max(MIN_DRAWS, affordable_draws)
         sums = np.zeros(())
         draws = range(MIN_DRAWS)
@@ -152,7 +152,7 @@ class SAGE(Method):
             The first axis holds the ensemble's squared values, its values, and then each seed's values. The last
             column is the worth of the empty coalition.
         """
-        data = batch.study
+        data = batch.data
         observed = data.transform.forward(data.observed[batch.rows, data.target])
         worth = partial(self._negative_loss, observed)
         is_exact = self.estimator == "exact"

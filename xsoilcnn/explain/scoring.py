@@ -126,8 +126,8 @@ def _moments_by_row(runner: ImportanceRunner, predicted: np.ndarray, scale: Scal
     """Convert native predictions of shape (..., n_rows) to moments of shape (n_rows, ..., n_moments)."""
     observed = runner.observed
     if scale == "modelled":
-        observed = runner.study.transform.forward(observed)
-        predicted = runner.study.transform.forward(predicted)
+        observed = runner.data.transform.forward(observed)
+        predicted = runner.data.transform.forward(predicted)
     # Centred values keep their precision in sums of squares.
     mean = observed.mean()
     moments = moment_terms(observed - mean, np.asarray(predicted, np.float64) - mean)

@@ -154,10 +154,10 @@ class SHAP(Method):
         as_integer("steps", self.steps, 1)
 
     @property
-    def training_rows(self) -> int:
+    def max_training_rows(self) -> int:
         return 0 if self.estimator == "integrated_gradients" else self.backgrounds
 
-    def settled(self, ensemble: SeedEnsemble, variables: Variables) -> "SHAP":
+    def resolve(self, ensemble: SeedEnsemble, variables: Variables) -> "SHAP":
         has_gradients = inspector_class(ensemble).has_gradients
         if self.estimator == "auto":
             if has_gradients:
@@ -176,12 +176,12 @@ class SHAP(Method):
         attributions = runner.map_batches(partial(attribute_batch, self), self.name, ROWS_PER_TASK)
         require_additive(self, attributions)
 
-        names = list(runner.study.variables.names)
-        samples = runner.lines.index
+        names = list(runner.data.variables.names)
+        samples = runner.predictions.index
         by_seed = np.concatenate([batch.additive_values() for batch in attributions], axis=1)
         values = pd.DataFrame(by_seed.mean(axis=0), samples, names)
         errors = pd.DataFrame(np.concatenate([batch.se for batch in attributions]), samples, names)
-        centres = pd.DataFrame(_centre_values(runner.study), samples, names)
+        centres = pd.DataFrame(_centre_values(runner.data), samples, names)
         prediction = np.concatenate([batch.prediction.mean(axis=0) for batch in attributions])
         reference = np.concatenate([batch.reference.mean(axis=0) for batch in attributions])
         pixels, rings = _pixel_and_ring_tables(attributions)
@@ -265,8 +265,8 @@ def _centre_values(data: ExplainData) -> np.ndarray:
     variables = data.variables
     centres = data.centres[: data.n_rows]
     result = np.full((data.n_rows, len(variables)), np.nan)
-    n_channels = np.bincount(variables.owner)
-    for channel, variable in zip(variables.encoding.channels, variables.owner, strict=True):
+    n_channels = np.bincount(variables.channel_variables)
+    for channel, variable in zip(variables.encoding.channels, variables.channel_variables, strict=True):
         if n_channels[variable] == 1:
             values = centres[:, channel.predictor]
             result[:, variable] = values if channel.code is None else values == channel.code

@@ -24,13 +24,13 @@ class Variables:
     ----------
     encoding
         The final model's encoding.
-    owner
+    channel_variables
         For each of its channels, the position of the channel's variable in `names`.
     """
 
     encoding: Encoding
     names: tuple[str, ...]
-    owner: np.ndarray
+    channel_variables: np.ndarray
 
     @classmethod
     def from_groups(cls, encoding: Encoding, training_centres: np.ndarray, groups: Groups) -> "Variables":
@@ -50,23 +50,23 @@ class Variables:
     def __len__(self) -> int:
         return len(self.names)
 
-    def owners_in(self, encoding: Encoding) -> np.ndarray:
+    def channel_variables_in(self, encoding: Encoding) -> np.ndarray:
         """Return `owner` for a fold's encoding, which lacks the classes and predictors that its rows did not show."""
         variable_of = {}
-        for channel, variable in zip(self.encoding.channels, self.owner, strict=True):
+        for channel, variable in zip(self.encoding.channels, self.channel_variables, strict=True):
             variable_of[channel.predictor, channel.code] = variable
         return np.array([variable_of[channel.predictor, channel.code] for channel in encoding.channels])
 
     def predictors_of(self, variable: int) -> list[int]:
         """Return the positions of the predictors that a variable's channels come from."""
-        channels = np.flatnonzero(self.owner == variable)
+        channels = np.flatnonzero(self.channel_variables == variable)
         return sorted({self.encoding.channels[channel].predictor for channel in channels})
 
     def per_predictor(self, values: pd.Series) -> pd.Series:
         """Share each variable's value among its channels, and return the mean of each predictor's channels."""
-        n_channels = np.bincount(self.owner)
+        n_channels = np.bincount(self.channel_variables)
         share_by_variable = values[list(self.names)].to_numpy() / n_channels
-        share_by_channel = pd.Series(share_by_variable[self.owner])
+        share_by_channel = pd.Series(share_by_variable[self.channel_variables])
         predictors = [predictor.name for predictor in self.encoding.predictors]
         predictor_by_channel = [predictors[channel.predictor] for channel in self.encoding.channels]
         return share_by_channel.groupby(predictor_by_channel).mean().reindex(predictors, fill_value=0.0)

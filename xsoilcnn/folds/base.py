@@ -262,9 +262,6 @@ def resolve_plan(samples: xr.Dataset, resampling: Resampling) -> FoldPlan:
     return resampling
 
 
-plan_for = resolve_plan  # RENAMED
-
-
 def _plan_from_pairs(samples: Samples, pairs: Any) -> FoldPlan:
     """Make a plan of the user's own folds, with no test set. They are checked as any plan is."""
     try:
@@ -301,9 +298,6 @@ def _plan_from_pairs(samples: Samples, pairs: Any) -> FoldPlan:
 def assign_blocks(sites: Sites, size: float) -> np.ndarray:
     """Number each row's square block of side `size`. A site that straddles a border goes with its first row."""
     return square_blocks(sites.x, sites.y, size)[first_row_of_group(sites.site)]
-
-
-blocks_of = assign_blocks  # RENAMED
 
 
 def automatic_block_size(sites: Sites, k: int) -> float:

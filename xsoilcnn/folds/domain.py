@@ -169,7 +169,7 @@ def _points_in_cube(samples: Samples, cube: xr.Dataset, n_points: int) -> Points
     if not set(names) & set(layers.names):
         # The cube holds none of the predictors, so it is a mask.
         names = layers.names
-    stack = layers.stack(names, layers.frame.chunks(layers.tile_shape(len(names))))
+    stack = layers.stack(names, layers.coords.chunks(layers.tile_shape(len(names))))
 
     def values_at(x: np.ndarray, y: np.ndarray) -> np.ndarray:
         rows, columns, _ = layers.grid.locate(x, y)

@@ -49,7 +49,7 @@ class Sites:
     def from_samples(cls, samples: Samples) -> "Sites":
         """Find the places and sites of `samples`."""
         cells = samples.cells
-        dates = samples.dates
+        dates = samples.date_codes
         place = number_groups(samples.x, samples.y) if cells is None else number_groups(*cells.T)
         inputs = place if dates is None else number_groups(place, dates)
         if dates is not None and cells is None:
@@ -64,8 +64,6 @@ class Sites:
         crs = CRS.from_wkt(samples.recipe.crs)
         return cls(samples.x, samples.y, crs, place, inputs, site, cells, samples.recipe.windows)
 
-    of = from_samples  # RENAMED
-
     def __len__(self) -> int:
         """Return the number of rows."""
         return len(self.x)
@@ -73,8 +71,6 @@ class Sites:
     def merge_dates(self) -> "Sites":
         """Return a copy in which all dates of a place are one site, as a spatial design needs."""
         return replace(self, site=merge_groupings([self.site, self.place]))
-
-    across_dates = merge_dates  # RENAMED
 
     def is_near(self, rows: np.ndarray, others: np.ndarray, buffer: Buffer = NO_BUFFER) -> np.ndarray:
         """Mark the `rows` that share a site with one of `others`, or lie within `buffer` of one in both x and y."""
@@ -134,9 +130,6 @@ def read_labels(samples: Samples, name: str) -> np.ndarray:
     if (labels % 1).any():
         raise ValueError(f"The predictor {name!r} holds measurements, and no labels. Name a layer of class codes.")
     return labels
-
-
-labels_of = read_labels  # RENAMED
 
 
 def groups_from_labels(samples: Samples, labels: Any, argument: str) -> np.ndarray:

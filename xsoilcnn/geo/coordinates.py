@@ -66,8 +66,6 @@ class GridCoords:
         x_step = -1 if x.values[0] > x.values[-1] else 1
         return cls(grid, y, x, (y_step, x_step))
 
-    of = from_xarray  # RENAMED
-
     @property
     def dims(self) -> tuple[Hashable, Hashable]:
         """The user's names for the y and x dimensions."""
@@ -79,8 +77,6 @@ class GridCoords:
         bounds = [f"{edge:.9g}" for edge in self.grid.bounds]
         dims = [str(dim) for dim in self.dims]
         return [*self.grid.shape, *bounds, *self.steps, *dims, *_crs_fingerprint(self.grid)]
-
-    description = fingerprint  # RENAMED
 
     def slices(self, cells: GridSlice) -> tuple[slice, slice]:
         """Return the slices of rows and of columns that north-up `cells` take in the user's directions."""
@@ -116,8 +112,6 @@ class GridCoords:
         y = xr.Variable(self.y.dims, self.y.values[rows])
         x = xr.Variable(self.x.dims, x_values)
         return GridCoords(self.grid.subgrid(*cells), y, x, self.steps)
-
-    part = subset  # RENAMED
 
     def flip(self, array: Array) -> Array:
         """Turn the last two axes from the user's directions to north-up, or back."""

@@ -47,8 +47,6 @@ class Area:
         rows, columns = np.indices(shape)
         return self.contains(*cell_centres(transform, rows, columns))
 
-    cells = cell_mask  # RENAMED
-
     def contains(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Mark the points, in the grid's CRS, that lie in the polygons."""
         x, y = self.from_grid.transform(x, y)

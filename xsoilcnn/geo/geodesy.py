@@ -47,15 +47,11 @@ class Space:
             return euclidean
         return 2 * EARTH_RADIUS * np.arcsin(np.minimum(euclidean / (2 * EARTH_RADIUS), 1))
 
-    distance = to_ground_distance  # RENAMED
-
     def to_euclidean_distance(self, ground: np.ndarray) -> np.ndarray:
         """Convert distances along the ground to straight distances between embedded points."""
         if not self.is_sphere:
             return ground
         return 2 * EARTH_RADIUS * np.sin(np.minimum(ground / (2 * EARTH_RADIUS), np.pi / 2))
-
-    straight = to_euclidean_distance  # RENAMED
 
 
 def cell_areas(grid: Grid) -> np.ndarray:

@@ -77,7 +77,7 @@ class GridSlice(NamedTuple):
     columns: int
 
     @classmethod
-    def around(cls, parts: Sequence["GridSlice"]) -> "GridSlice":
+    def enclosing(cls, parts: Sequence["GridSlice"]) -> "GridSlice":
         """Return the smallest rectangle that holds all `parts`."""
         top = min(part.top for part in parts)
         left = min(part.left for part in parts)
@@ -100,7 +100,7 @@ class GridSlice(NamedTuple):
         """The slices of rows and of columns that cut it out of a north-up array."""
         return slice(self.top, self.bottom), slice(self.left, self.right)
 
-    def holds(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    def contains(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Mark the cells that lie in the rectangle."""
         return (rows >= self.top) & (rows < self.bottom) & (columns >= self.left) & (columns < self.right)
 
@@ -209,8 +209,6 @@ class Grid:
         north = self.north - top * self.cell_height
         return Grid(west, north, self.cell_width, self.cell_height, n_rows, n_columns, self.crs)
 
-    part = subgrid  # RENAMED
-
     def clip(self, cells: GridSlice) -> GridSlice:
         """Return the part of `cells` that lies on the grid. On a grid that wraps, every column does."""
         top = max(cells.top, 0)
@@ -255,8 +253,6 @@ class Grid:
             shifted = x - 360 * np.floor((x - start) / 360)
         # Beyond a turn it is no longitude, and wrapping would move projected coordinates onto the grid.
         return np.where(np.abs(x) <= 360, shifted, x)
-
-    own_longitude = wrap_longitude  # RENAMED
 
     def locate(self, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return each point's row and column, and whether it is on the grid. If it is not, both are 0.

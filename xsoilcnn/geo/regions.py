@@ -56,8 +56,6 @@ class Regions:
             areas[index] = polygon_area(polygon, regions.crs)
         return cls(grid, regions.index, shapes, areas)
 
-    on = from_polygons  # RENAMED
-
     def reaches_edge(self, region: int) -> bool:
         """Return whether a region touches the grid's edge, so that a part of it may lie beyond."""
         left, top, right, bottom = self.shapes[region].bounds
@@ -83,9 +81,6 @@ def clip_to_cells(shape: Any, cells: GridSlice) -> Any:
     import shapely
 
     return _union_of_polygons(shape & shapely.box(cells.left, cells.top, cells.right, cells.bottom))
-
-
-within = clip_to_cells  # RENAMED
 
 
 def _read_regions(source: Any, crs: CRS, label: str | None) -> Any:

@@ -321,7 +321,7 @@ class CNN(NeuralLearner):
 
     def fit(self, patches: Patches, targets: np.ndarray, groups: np.ndarray, seed: int) -> Member:
         from xsoilcnn.learners._torch.dense import work_per_cell
-        from xsoilcnn.learners._torch.engine import inputs_from
+        from xsoilcnn.learners._torch.engine import make_batch_loader
         from xsoilcnn.learners._torch.network import Network
         from xsoilcnn.learners._torch.training import train_network
 
@@ -330,8 +330,8 @@ class CNN(NeuralLearner):
         network = Network(architecture, patches.n_channels, targets.shape[1], int(is_continuous.sum()))
         if network.context is not None:
             patches = patches.with_means(self.context_windows)
-            network.context.adapt(patches.means(self.context_windows), is_continuous)
-        inputs = inputs_from(architecture, patches)
+            network.context.fit_ramps(patches.means(self.context_windows), is_continuous)
+        inputs = make_batch_loader(architecture, patches)
         member = train_network(self, network, inputs, targets, groups, seed, patches.device)
         return replace(member, info=member.info | {"map_cost": map_cost(*work_per_cell(network))})
 

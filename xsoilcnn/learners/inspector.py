@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from xsoilcnn.cube.encoding import Encoding
-from xsoilcnn.cube.tiles import central
+from xsoilcnn.cube.tiles import central_slice
 from xsoilcnn.learners.inputs import Patches, patch_means
 from xsoilcnn.learners.protocol import Engine, Learner, Member
 
@@ -98,8 +98,6 @@ class Inspector:
             return values
         return values - np.logaddexp.reduce(outputs[..., self.other_parts], axis=-1)
 
-    of_target = select_target  # RENAMED
-
     def predict(self, cells: np.ndarray, coordinates: np.ndarray) -> np.ndarray:
         """Predict the target to explain.
 
@@ -135,7 +133,7 @@ class Inspector:
         """
         side, mean_windows = self.reads
         n_samples, width, _, n_channels = cells.shape
-        inner = central(width, side)
+        inner = central_slice(width, side)
         values = cells[:, inner, inner].reshape(n_samples, side**2, n_channels)
         if not mean_windows:
             return values

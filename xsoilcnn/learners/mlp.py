@@ -78,7 +78,7 @@ class MLP(TabularLearner, NeuralLearner):
     def fit(self, patches: Patches, targets: np.ndarray, groups: np.ndarray, seed: int) -> Member:
         import torch
 
-        from xsoilcnn.learners._torch.layers import linear_work
+        from xsoilcnn.learners._torch.layers import count_linear_work
         from xsoilcnn.learners._torch.perceptron import build_perceptron
         from xsoilcnn.learners._torch.training import train_network
 
@@ -89,7 +89,7 @@ class MLP(TabularLearner, NeuralLearner):
 
         network = build_perceptron(table.shape[1], self.hidden, targets.shape[1], self.dropout)
         member = train_network(self, network, inputs, targets, groups, seed, patches.device)
-        return replace(member, info=member.info | {"map_cost": map_cost(*linear_work(network))})
+        return replace(member, info=member.info | {"map_cost": map_cost(*count_linear_work(network))})
 
     def predictor(self, members: Sequence[Member], n_features: int, n_targets: int) -> TablePredictor:
         import torch

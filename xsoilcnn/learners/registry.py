@@ -154,9 +154,6 @@ def windows_to_prepare(
     return windows
 
 
-windows_for = windows_to_prepare  # RENAMED
-
-
 def _look_up(name: str) -> RegisteredModel:
     """Return the model that is registered as `name`."""
     require_known([name], _registry, "model")

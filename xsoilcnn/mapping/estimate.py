@@ -72,7 +72,7 @@ def estimate_cost(request: MapRequest, n_timed_tiles: int, progress: bool | None
     job = make_tile_job(request, Location(None), choose_tile_shape(request))
     workers = Workers(job, progress, durable=True)
     n_steps = job.store.shape[0]
-    n_cells = n_steps * request.span.rows * request.span.columns
+    n_cells = n_steps * request.extent.rows * request.extent.columns
 
     surveyed = _draw_tiles(job.store.shape)
     counts = workers.run([partial(_count_cells, index) for index in surveyed], "Surveying", unit="tile")

@@ -30,7 +30,7 @@ from xsoilcnn.cube.axes import with_regular_axes
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.nodata import UNDECLARED_ATTRIBUTE
 from xsoilcnn.cube.packing import STALE_ATTRIBUTES, UNSCALED
-from xsoilcnn.cube.predictors import HISTORY, is_categorical
+from xsoilcnn.cube.predictors import HISTORY_KEY, is_categorical
 from xsoilcnn.cube.stores import require_complete
 from xsoilcnn.geo.grid import Grid, GridSlice
 from xsoilcnn.mapping.scratch import scratch_folder
@@ -163,14 +163,14 @@ def _plan_files(maps: xr.Dataset) -> tuple[Layers, list[_OutputFile]]:
     planes: dict[str, xr.Variable] = {}
     files = []
     for name in source.on_grid:
-        attrs = {key: value for key, value in source.attrs(name).items() if key != HISTORY}
+        attrs = {key: value for key, value in source.attrs(name).items() if key != HISTORY_KEY}
         # Floats are written as they are. Packed numbers are searched for nodata codes, which unpacking would disguise.
         is_packed = maps[name].dtype.kind in "iu" or source.packing(name).stored_scaling != UNSCALED
         plane_attrs = attrs if is_packed else attrs | {UNDECLARED_ATTRIBUTE: "none"}
         for stem, array in _split_by_target_and_depth(maps[name], name):
             descriptions = []
             units = []
-            for indexers in _plane_indexers(array, source.frame.dims):
+            for indexers in _plane_indexers(array, source.coords.dims):
                 plane = array.variable[indexers]
                 # Error messages call a layer by its key, so it starts with the file's name.
                 key = f"{stem} ({len(planes)})" if stem in planes else stem
@@ -179,7 +179,7 @@ def _plan_files(maps: xr.Dataset) -> tuple[Layers, list[_OutputFile]]:
                 attrs_with_units = _target_units(array[indexers]) | attrs
                 units.append(str(attrs_with_units.get("units", "")))
             files.append(_OutputFile(f"{file_stem(stem)}.tif", descriptions, units, _target_units(array) | attrs))
-    return Layers(source.frame.dataset(planes)), files
+    return Layers(source.coords.dataset(planes)), files
 
 
 def _split_by_target_and_depth(array: xr.DataArray, name: str) -> Iterator[tuple[str, xr.DataArray]]:

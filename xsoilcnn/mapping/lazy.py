@@ -25,10 +25,10 @@ def map_lazily(request: MapRequest, fitted: FittedModel | None = None, use_probe
     rim = fitted.final.window // 2 if fitted else 0
     cutout = _cells_with_rim(request, rim)
     cutout_layers = request.layers.part(cutout, request.predictor_names)
-    map_cells = request.span.moved(-cutout.top, -cutout.left)
+    map_cells = request.extent.moved(-cutout.top, -cutout.left)
 
     coords = request.coords
-    row_chunks, column_chunks = coords.chunks(request.tile or request.layers.tile_shape(request.values_per_cell))
+    row_chunks, column_chunks = coords.chunks(request.tile_shape or request.layers.tile_shape(request.values_per_cell))
     chunks = (
         chunks_with_rim(row_chunks, map_cells.top, cutout.rows),
         chunks_with_rim(column_chunks, map_cells.left, cutout.columns),
@@ -36,7 +36,7 @@ def map_lazily(request: MapRequest, fitted: FittedModel | None = None, use_probe
     stack = cutout_layers.stack(request.predictor_names, chunks)
 
     bands_task = as_shared_task(request.bands, "model")
-    probe = plan_probe(fitted, request.layers, request.span) if fitted and use_probe else SWITCHED_OFF
+    probe = plan_probe(fitted, request.layers, request.extent) if fitted and use_probe else SWITCHED_OFF
     if isinstance(probe, Probe):
         probed_cells = probe.cells - (0, cutout.top, cutout.left)
         windows = Windows(stack, probed_cells, 2 * rim + 1, cutout_layers.grid.wraps)
@@ -55,9 +55,9 @@ def map_lazily(request: MapRequest, fitted: FittedModel | None = None, use_probe
 def _cells_with_rim(request: MapRequest, rim: int) -> GridSlice:
     """Return the map's cells, and `rim` more on each side as far as the cube has them."""
     grid = request.layers.grid
-    if (request.span.rows, request.span.columns) == grid.shape:
-        return request.span
-    return grid.clip(request.span.grown(rim))
+    if (request.extent.rows, request.extent.columns) == grid.shape:
+        return request.extent
+    return grid.clip(request.extent.grown(rim))
 
 
 def _as_one_task(array: da.Array) -> Any:

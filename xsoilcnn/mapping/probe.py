@@ -206,7 +206,7 @@ def _locate_training_cells(
     if grid.wraps:
         # A map across the seam of a global grid counts its columns on past the last.
         columns = map_cells.left + (columns - map_cells.left) % grid.columns
-    is_on_map &= map_cells.holds(rows, columns)
+    is_on_map &= map_cells.contains(rows, columns)
     return rows, columns, is_on_map
 
 

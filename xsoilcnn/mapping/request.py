@@ -30,9 +30,9 @@ class MapRequest:
         The whole cube.
     bands
         The bands of the map.
-    span
+    extent
         The cells of the cube that the map covers.
-    tile
+    tile_shape
         The rows and columns of a tile, if the user chose them.
     edge
         Whether a cell with gaps in its window is predicted ("fill") or left missing ("strict").
@@ -40,8 +40,8 @@ class MapRequest:
 
     layers: Layers
     bands: BandSet
-    span: GridSlice
-    tile: tuple[int, int] | None
+    extent: GridSlice
+    tile_shape: tuple[int, int] | None
     edge: Edge
 
     @classmethod
@@ -70,8 +70,6 @@ class MapRequest:
         to_model = transformer_to_model(fitted, layers.grid.crs) if fitted else None
         return cls(layers, replace(bands, area=area, to_model=to_model), span, tile, edge)
 
-    of = from_cube  # RENAMED
-
     @property
     def predictor_names(self) -> list[str]:
         """The names of the layers that are read, in the model's order."""
@@ -81,8 +79,6 @@ class MapRequest:
     def values_per_cell(self) -> int:
         """The number of raw predictors or of encoded channels, whichever is larger."""
         return max(len(self.predictor_names), len(self.bands.encoding.channels))
-
-    depth = values_per_cell  # RENAMED
 
     @property
     def n_steps(self) -> int:
@@ -97,9 +93,7 @@ class MapRequest:
     @property
     def coords(self) -> GridCoords:
         """The coordinates of the map."""
-        return self.layers.frame.subset(self.span)
-
-    frame = coords  # RENAMED
+        return self.layers.coords.subset(self.extent)
 
     def to_dataset(self, planes: Any) -> xr.Dataset:
         """Label `planes`, of shape (n_planes, n_steps, n_rows, n_columns), whose axes run as the user's do."""
@@ -109,9 +103,6 @@ class MapRequest:
         time_dim = self.layers.time
         maps = coords.dataset(self.bands.variables(planes, (time_dim, *coords.dims)))
         return maps.assign_coords({time_dim: self.layers.times})
-
-
-Request = MapRequest  # RENAMED
 
 
 def _predictor_layers(cube: xr.Dataset, bands: BandSet, fitted: FittedModel | None, recipe: Recipe | None) -> Layers:

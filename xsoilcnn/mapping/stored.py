@@ -41,7 +41,7 @@ def map_to_store(
 def choose_tile_shape(request: MapRequest) -> tuple[int, int]:
     """Return the user's tile shape, or else a square that fits a task's memory."""
     side = tile_that_fits(request.values_per_cell, request.halo)
-    return request.tile or (side, side)
+    return request.tile_shape or (side, side)
 
 
 def make_tile_job(request: MapRequest, location: Location, tile_shape: tuple[int, int]) -> TileJob:
@@ -51,7 +51,7 @@ def make_tile_job(request: MapRequest, location: Location, tile_shape: tuple[int
     return TileJob(
         request.layers.select(request.predictor_names),
         request.predictor_names,
-        request.span,
+        request.extent,
         halo=request.halo,
         function=partial(predict_tile, bands=request.bands, edge=request.edge),
         store=TileStore(location, request.coords, tile_shape, request.n_steps, n_outputs),
@@ -79,7 +79,7 @@ def _write_store(
     if state == "complete" and is_done.all():
         return
 
-    probe = plan_probe(fitted, request.layers, request.span) if fitted and use_probe else SWITCHED_OFF
+    probe = plan_probe(fitted, request.layers, request.extent) if fitted and use_probe else SWITCHED_OFF
     if fitted and isinstance(probe, Probe):
         reads = [partial(_read_patch, cell, fitted.final.window) for cell in probe.cells.tolist()]
         patches = workers.run(reads, "Probing", unit="profile")
@@ -102,16 +102,16 @@ def _map_record(request: MapRequest, fitted: FittedModel | None) -> dict[str, An
     record: dict[str, Any] = {
         "kind": "map",
         "model": full_digest(fitted) if fitted else _applicability_digest(bands),
-        "grid": request.layers.frame.fingerprint,
+        "grid": request.layers.coords.fingerprint,
         "time axis": request.layers.time_labels(request.predictor_names),
-        "extent": [request.span, area_digest],
+        "extent": [request.extent, area_digest],
         "list of bands": [band.name for band in bands.bands],
         "weighting": [band.attrs.get("weighting") for band in bands.bands],
         "edge": request.edge,
         "precision": bands.hardware.precision,
     }
-    if request.tile:
-        record["tile"] = request.tile
+    if request.tile_shape:
+        record["tile"] = request.tile_shape
     return record
 
 
@@ -129,7 +129,7 @@ def _applicability_digest(bands: BandSet) -> str:
 
 def _blank_map(request: MapRequest, fitted: FittedModel | None, probe: Probe | str) -> xr.Dataset:
     """Return the map's layout and attributes, with NaN values that take no memory."""
-    shape = (request.bands.n_planes, max(1, request.n_steps), request.span.rows, request.span.columns)
+    shape = (request.bands.n_planes, max(1, request.n_steps), request.extent.rows, request.extent.columns)
     blank = request.to_dataset(np.broadcast_to(np.float32("nan"), shape))
     if not fitted:
         return blank

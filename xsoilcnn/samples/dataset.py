@@ -15,7 +15,7 @@ from xsoilcnn._core.checks import join_names, require_known
 from xsoilcnn._core.formats import reporting_damage
 from xsoilcnn._core.storage import with_original_names
 from xsoilcnn.cube.predictors import Predictor
-from xsoilcnn.cube.tiles import central
+from xsoilcnn.cube.tiles import central_slice
 from xsoilcnn.geo.grid import cell_centres
 from xsoilcnn.samples.points import Points
 from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE, Recipe
@@ -119,8 +119,6 @@ class Samples:
         dates = self._dataset["time_step"].values if is_from_cube else self.column(self.recipe.time)
         return pd.factorize(dates)[0]
 
-    dates = date_codes  # RENAMED
-
     @property
     def cell_centres(self) -> pd.DataFrame:
         """The x, y and any time at which the samples were read from their cube. From a table, it has no columns."""
@@ -165,7 +163,7 @@ class Samples:
                 f"The classes of {join_names(mixed)} are text on one side and numbers on the other. "
                 "Give them to the model in the form that it was trained on."
             )
-        crop = central(self.window, window)
+        crop = central_slice(self.window, window)
         patches = self._dataset["patches"].isel(patch_y=crop, patch_x=crop)
         names = [predictor.name for predictor in predictors]
         if names != list(present):

@@ -12,7 +12,7 @@ from xsoilcnn._core.checks import as_names, join_names, require_known, require_u
 from xsoilcnn.cube.derived import DerivedLayer
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.predictors import (
-    HISTORY,
+    HISTORY_KEY,
     MAX_CODE,
     TYPE_ATTRIBUTE,
     Predictor,
@@ -52,7 +52,7 @@ def declare_predictors(
             name,
             types.get(name, "continuous"),
             na_below=floors.get(name),
-            nodata=attrs.get(HISTORY, {}).get("nodata"),
+            nodata=attrs.get(HISTORY_KEY, {}).get("nodata"),
             limits=(lower, upper) if types.get(name) == "percentage" else None,
         )
         for name, attrs in layer_attrs.items()
@@ -90,7 +90,7 @@ def target_units(units: str | Mapping[str, str] | None, targets: Sequence[str]) 
 def require_whole_codes(predictors: Iterable[Predictor], layer_attrs: LayerAttrs) -> None:
     """Refuse a categorical predictor whose codes were blended by resampling."""
     for predictor in predictors:
-        method = layer_attrs[predictor.name].get(HISTORY, {}).get("resampling")
+        method = layer_attrs[predictor.name].get(HISTORY_KEY, {}).get("resampling")
         if predictor.type == "categorical" and method in {"bilinear", "average"}:
             raise ValueError(
                 f"{predictor.name!r} is categorical, but its codes were blended by {method} resampling. "

@@ -14,7 +14,6 @@ from xsoilcnn.tables.names import require_column, split_words
 DepthUnits = Literal["cm", "m", "dm", "mm", "in", "ft"] | None
 
 CM_PER_UNIT = {"cm": 1.0, "m": 100.0, "dm": 10.0, "mm": 0.1, "in": 2.54, "ft": 30.48}
-CENTIMETRES = CM_PER_UNIT  # RENAMED
 # How each unit is written in a column's name.
 UNIT_PATTERNS = {
     "cm": r"cm|centimet\w+",
@@ -32,7 +31,6 @@ RANGE = rf"(?i)^(?:>\s*)?([-+]?{NUMBER})\s*(?:(?:[-–—]|to|a|à|bis)\s*>?\s*(
 
 # Soil profiles end below the first of these, and mostly above the second.
 SHALLOWEST_PROFILE_CM = 3
-SHALLOWEST_PROFILE = SHALLOWEST_PROFILE_CM  # RENAMED
 DEEPEST_PROFILE_CM = 500
 # A survey whose topsoil is this thick, and that goes this deep, is likelier to be in mm.
 THICK_TOPSOIL_CM = 50

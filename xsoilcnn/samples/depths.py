@@ -11,16 +11,15 @@ import pandas as pd
 
 from xsoilcnn._core.checks import join_names, require_unique
 from xsoilcnn._core.groups import number_groups
-from xsoilcnn.samples.checks import MAX_POOLED_SHARE, share_at_one_depth
 from xsoilcnn.samples.depth_columns import DepthUnits, centimetres_per_unit, read_depths
 from xsoilcnn.samples.points import Points
+from xsoilcnn.samples.pooled_layers import MAX_POOLED_SHARE, share_at_one_depth
 from xsoilcnn.tables.cells import row_name
 
 logger = logging.getLogger(__name__)
 
 # The top and bottom, in cm.
 DepthLayer = tuple[float, float]
-Layer = DepthLayer  # RENAMED
 DepthColumns = Literal["auto"] | tuple[str, str] | None
 
 # Up to this share of rows that break a set of layers are slips. More make it a table of horizons.
@@ -153,9 +152,6 @@ def constant_columns(table: pd.DataFrame, groups: np.ndarray) -> list[str]:
         if (codes == codes[first_of_group]).all():
             constant.append(str(name))
     return constant
-
-
-constant_within = constant_columns  # RENAMED
 
 
 def _default_depth_columns(table: pd.DataFrame, inputs: Sequence[str]) -> tuple[str, str] | None:

@@ -15,7 +15,7 @@ import numpy as np
 from xsoilcnn._core.formats import VALUES_PER_SLAB
 from xsoilcnn._core.workers import Caching
 from xsoilcnn.cube.encoding import Encoding
-from xsoilcnn.cube.tiles import central
+from xsoilcnn.cube.tiles import central_slice
 
 # Positions among the samples, in any order and possibly repeated, or a slice of them.
 Rows = np.ndarray | slice
@@ -95,7 +95,7 @@ class InMemoryPatches(PatchSource):
         return self._array.shape
 
     def read(self, rows: Rows, window: int) -> np.ndarray:
-        crop = central(self.window, window)
+        crop = central_slice(self.window, window)
         return self._array[rows, :, crop, crop]
 
     def select_predictors(self, positions: Sequence[int]) -> "InMemoryPatches":

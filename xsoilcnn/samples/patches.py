@@ -86,8 +86,6 @@ class Windows:
         graph = _add_layer(graph, name, tasks, depends_on=cut_name)
         return da.Array(graph, name, chunks, meta=np.empty((0, 0, 0, 0), np.float32))
 
-    lazy = to_dask  # RENAMED
-
     def map_fragments(self, function: FragmentFunction) -> list[Any]:
         """Compute `function` of each fragment now, and return the results in the order of `fragment_points`."""
         cut_name, graph = self._cutting_graph(function)

@@ -33,7 +33,7 @@ from xsoilcnn.samples.points import Points, read_points
 from xsoilcnn.samples.recipe import EDGES, Edge, make_recipe
 from xsoilcnn.samples.scan import PatchScan, scan_patches, snap_to_data
 from xsoilcnn.samples.screening import Screening, Subsample, quality_attrs
-from xsoilcnn.samples.targets import Composition, Minimum, TableNodata, Targets, TransformChoice
+from xsoilcnn.samples.targets import CompositionChoice, MinimumChoice, TableNodata, TargetDeclaration, TransformChoice
 from xsoilcnn.tables.files import TableSource
 
 # Larger patches are not kept from the scan, but read again when they are used.
@@ -48,7 +48,7 @@ def prepare(
     windows: int | Iterable[int],
     derived: DerivedLayer | Iterable[DerivedLayer] = (),
     transform: TransformChoice = None,
-    composition: Composition = "auto",
+    composition: CompositionChoice = "auto",
     depth: DepthColumns = "auto",
     depth_units: DepthUnits = None,
     x: str | None = None,
@@ -62,7 +62,7 @@ def prepare(
     dummy: Dummies = "auto",
     percentage_limits: tuple[float, float] = (0, 100),
     na_below: Mapping[str, float] | None = None,
-    target_min: Minimum = None,
+    target_min: MinimumChoice = None,
     target_nodata: TableNodata = None,
     units: str | Mapping[str, str] | None = None,
     edge: Edge = "fill",
@@ -156,7 +156,7 @@ def prepare(
     >>> cube.dsm.prepare(profiles, "soc_stock", windows=3, derived=derived).predictor.values[-2:].tolist()
     ['ndvi_mean31', 'elevation_slope']
     """
-    targets = Targets.declared(target, transform, composition, units, target_min, target_nodata)
+    targets = TargetDeclaration.from_arguments(target, transform, composition, units, target_min, target_nodata)
     windows = as_windows(windows)
     derived = as_derived_layers(derived)
     require_choice("edge", edge, EDGES)
@@ -178,11 +178,11 @@ def prepare(
     )
     require_derivable(derived, cube_layers, predictors)
     layers = cube_layers.as_predictors(predictors).with_derived(derived, predictors)
-    stack = layers.stack(layers.names, layers.frame.chunks(layers.tile_shape(len(predictors))))
+    stack = layers.stack(layers.names, layers.coords.chunks(layers.tile_shape(len(predictors))))
 
     # Find each point's time step and cell.
     as_read = read_points(points, x, y, crs, [*targets.properties, time, *depth_names(depth)], profile)
-    targets, as_read = targets.by_depth(as_read, depth, depth_units, profile, time_column(as_read.table, time))
+    targets, as_read = targets.resolve_depths(as_read, depth, depth_units, profile, time_column(as_read.table, time))
     placed = _in_grid_coordinates(as_read, grid)
     screening = Screening(placed, targets, profile)
     rows, columns, is_inside = grid.locate(placed.x, placed.y)

@@ -11,7 +11,7 @@ from xsoilcnn.cube.derived import DerivedLayer, derived_from_record, derived_to_
 from xsoilcnn.cube.predictors import Predictor
 from xsoilcnn.geo.grid import Resolution
 from xsoilcnn.samples.depths import DepthLayer, depth_label
-from xsoilcnn.samples.targets import Targets
+from xsoilcnn.samples.targets import TargetDeclaration
 from xsoilcnn.targets.kinds import TargetSet
 from xsoilcnn.targets.scales import ScaleName
 
@@ -104,8 +104,6 @@ class Recipe:
             )
         return cls.from_json(samples.attrs[RECIPE_ATTRIBUTE])
 
-    of = from_dataset  # RENAMED
-
     @classmethod
     def from_json(cls, text: str, subject: str = "The samples' recipe") -> "Recipe":
         """Read a stored recipe, of this or any earlier format version.
@@ -149,7 +147,7 @@ class Recipe:
         return dump_record("samples", asdict(self) | {"derived": derived})
 
     @property
-    def transform(self) -> TargetSet:
+    def target_set(self) -> TargetSet:
         """The targets, with the scales that they are modelled on."""
         return TargetSet(self.targets, self.scales, len(self.depths) or 1)
 
@@ -182,13 +180,13 @@ class Recipe:
 
 
 def make_recipe(
-    targets: Targets, predictors: tuple[Predictor, ...], crs: CRS, windows: tuple[int, ...], **fields: Any
+    targets: TargetDeclaration, predictors: tuple[Predictor, ...], crs: CRS, windows: tuple[int, ...], **fields: Any
 ) -> Recipe:
     """Build the recipe of new samples, from a cube or from a table. `fields` are any others of `Recipe`."""
     return Recipe(
         targets=targets.names,
-        units=targets.each(targets.units),
-        scales=targets.each(targets.scales),
+        units=targets.repeat_for_depths(targets.units),
+        scales=targets.repeat_for_depths(targets.scales),
         depths=targets.depths,
         predictors=predictors,
         crs=crs.to_wkt(),

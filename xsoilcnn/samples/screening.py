@@ -16,7 +16,7 @@ from xsoilcnn._core.groups import draw_groups, n_rows_in_fraction, number_groups
 from xsoilcnn.cube.predictors import Predictor
 from xsoilcnn.samples.dataset import DROPPED_ATTRIBUTE, QUALITY_ATTRIBUTE, sample_ids
 from xsoilcnn.samples.points import Points
-from xsoilcnn.samples.targets import Targets, target_values
+from xsoilcnn.samples.targets import TargetDeclaration, read_target_values
 from xsoilcnn.tables.cells import as_text
 from xsoilcnn.tables.names import require_column
 
@@ -34,15 +34,15 @@ class Screening:
         The targets of all rows in native units, NaN where not measured.
     """
 
-    def __init__(self, points: Points, targets: Targets, profile: str | None) -> None:
+    def __init__(self, points: Points, targets: TargetDeclaration, profile: str | None) -> None:
         self._points = points
         self._targets = targets
         # For each row: why it was dropped, and which predictors it lacked. Both are empty while it is kept.
         self._reasons = np.full(len(points.table), "", object)
         self._missing_names = np.full(len(points.table), "", object)
 
-        minima = targets.each(targets.minima)
-        self.observed = target_values(points.table, targets.names, minima, targets.nodata)
+        minima = targets.repeat_for_depths(targets.minima)
+        self.observed = read_target_values(points.table, targets.names, minima, targets.nodata)
         if profile is not None:
             require_column(points.table, profile, "profile column")
             self.drop(as_text(points.table[profile]).to_numpy() == "", "missing profile id")
@@ -50,7 +50,7 @@ class Screening:
         self._drop_without_target("missing target")
         self.observed[self.observed <= np.array(minima)] = np.nan
         self._drop_without_target("target at or below target_min")
-        self.observed = targets.closed(self.observed)
+        self.observed = targets.normalise(self.observed)
         self._drop_without_target("incomplete composition")
 
     @property
@@ -82,7 +82,7 @@ class Screening:
 
     def require_domain(self) -> None:
         """Refuse kept targets that their transform cannot take, such as 0 for a logarithm."""
-        transform = self._targets.transform
+        transform = self._targets.target_set
         for name, values in zip(transform.targets, self.observed[self.is_kept].T, strict=True):
             transform[name].require_domain(name, values)
 

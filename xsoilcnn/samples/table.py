@@ -10,8 +10,8 @@ import xarray as xr
 
 from xsoilcnn._core.checks import as_names, join_names, require_known, require_unique
 from xsoilcnn._core.warnings import warn_user
-from xsoilcnn.cube.nodata import NodataSearch, holds
-from xsoilcnn.cube.predictors import Predictor, code_of, find_missing
+from xsoilcnn.cube.nodata import NodataSearch, equals_code
+from xsoilcnn.cube.predictors import Predictor, find_missing, label_code
 from xsoilcnn.samples.dataset import assemble_samples
 from xsoilcnn.samples.dates import time_column
 from xsoilcnn.samples.declarations import Dummies, Names, declare_predictors, settle_types
@@ -21,7 +21,7 @@ from xsoilcnn.samples.placement import require_on_earth
 from xsoilcnn.samples.points import read_points
 from xsoilcnn.samples.recipe import make_recipe
 from xsoilcnn.samples.screening import Screening, quality_attrs
-from xsoilcnn.samples.targets import Composition, Minimum, TableNodata, Targets, TransformChoice
+from xsoilcnn.samples.targets import CompositionChoice, MinimumChoice, TableNodata, TargetDeclaration, TransformChoice
 from xsoilcnn.tables.cells import as_text, numeric_column
 from xsoilcnn.tables.files import TableSource
 from xsoilcnn.tables.names import require_column
@@ -37,7 +37,7 @@ def from_table(
     crs: Any = None,
     categorical: Names = (),
     transform: TransformChoice = None,
-    composition: Composition = "auto",
+    composition: CompositionChoice = "auto",
     depth: DepthColumns = "auto",
     depth_units: DepthUnits = None,
     profile: str | None = None,
@@ -47,7 +47,7 @@ def from_table(
     percentage_limits: tuple[float, float] = (0, 100),
     na_below: Mapping[str, float] | None = None,
     nodata: float | Mapping[str, float] | None = None,
-    target_min: Minimum = None,
+    target_min: MinimumChoice = None,
     target_nodata: TableNodata = None,
     units: str | Mapping[str, str] | None = None,
 ) -> xr.Dataset:
@@ -112,12 +112,14 @@ def from_table(
     >>> samples.sizes["sample"], samples.dsm.dropped.reason.tolist()
     (2, ['missing target'])
     """
-    targets = Targets.declared(target, transform, composition, units, target_min, target_nodata)
+    targets = TargetDeclaration.from_arguments(target, transform, composition, units, target_min, target_nodata)
     names = as_names(predictors)
     points = read_points(table, x, y, crs, [*targets.properties, *names, time, *depth_names(depth)], profile)
     require_on_earth(points)
     _require_predictor_columns(points.table, names, targets.properties)
-    targets, points = targets.by_depth(points, depth, depth_units, profile, time_column(points.table, time), names)
+    targets, points = targets.resolve_depths(
+        points, depth, depth_units, profile, time_column(points.table, time), names
+    )
     screening = Screening(points, targets, profile)
 
     declared = declare_predictors(
@@ -199,7 +201,7 @@ def _read_text_classes(table: pd.DataFrame, predictor: Predictor) -> tuple[Predi
     """Return the predictor with the labels that its column holds, and the column as their codes."""
     text = as_text(table[predictor.name])
     labels = sorted(set(text) - {""})
-    codes = {label: code_of(label) for label in labels}
+    codes = {label: label_code(label) for label in labels}
     require_unique(map(str, codes.values()), "class code", f"Two classes of {predictor.name!r} clash: rename one.")
     simplified = pd.Series(labels).str.casefold().str.strip(" .,;")
     alike = np.array(labels)[simplified.duplicated(keep=False)].tolist()
@@ -217,7 +219,7 @@ def _mask_nodata(predictor: Predictor, column: np.ndarray, nodata: float | None)
         return
     if nodata is not None:
         for code in np.ravel(nodata):
-            column[holds(column, code)] = np.nan
+            column[equals_code(column, code)] = np.nan
     column[find_missing(column[:, None], [predictor])[:, 0]] = np.nan
 
     search = NodataSearch(f"Predictor {predictor.name!r}", f"nodata={{{predictor.name!r}: {{}}}}")

@@ -11,11 +11,18 @@ import pandas as pd
 
 from xsoilcnn._core.checks import as_names, join_names, require_choice, require_known, require_unique
 from xsoilcnn.cube.nodata import USUAL_CODES, format_code, undeclared_codes
-from xsoilcnn.samples.checks import refuse_pooled_layers
 from xsoilcnn.samples.declarations import Names, target_units
 from xsoilcnn.samples.depth_columns import DepthUnits
-from xsoilcnn.samples.depths import DepthColumns, Layer, find_layers, number_places, one_row_per_profile, target_names
+from xsoilcnn.samples.depths import (
+    DepthColumns,
+    DepthLayer,
+    find_layers,
+    number_places,
+    one_row_per_profile,
+    target_names,
+)
 from xsoilcnn.samples.points import Points
+from xsoilcnn.samples.pooled_layers import refuse_pooled_layers
 from xsoilcnn.tables.cells import as_text, numeric_column, row_name
 from xsoilcnn.tables.names import require_column
 from xsoilcnn.targets.compositions import TEXTURE
@@ -27,9 +34,7 @@ logger = logging.getLogger(__name__)
 # What the arguments `transform`, `composition` and `target_min` take.
 TransformChoice = TransformName | Mapping[str, TransformName]
 CompositionChoice = Literal["auto"] | Sequence[str] | None
-Composition = CompositionChoice  # RENAMED
 MinimumChoice = float | Mapping[str, float] | None
-Minimum = MinimumChoice  # RENAMED
 # The codes for "not measured". None refuses what looks like a code, and False says that there are none.
 TableNodata = float | Sequence[float] | None
 
@@ -64,7 +69,7 @@ class TargetDeclaration:
     units: tuple[str, ...]
     minima: tuple[float, ...]
     nodata: TableNodata = None
-    depths: tuple[Layer, ...] = ()
+    depths: tuple[DepthLayer, ...] = ()
 
     @classmethod
     def from_arguments(
@@ -102,8 +107,6 @@ class TargetDeclaration:
             nodata=nodata,
         )
 
-    declared = from_arguments  # RENAMED
-
     @property
     def names(self) -> tuple[str, ...]:
         """The name of each target, such as "soc_0-5cm"."""
@@ -114,14 +117,10 @@ class TargetDeclaration:
         """The targets, with their kinds and scales."""
         return TargetSet(self.names, self.repeat_for_depths(self.scales), len(self.depths) or 1)
 
-    transform = target_set  # RENAMED
-
     def repeat_for_depths(self, by_property: Sequence[Any]) -> tuple[Any, ...]:
         """Turn a value for each property into a value for each target."""
         n_depths = len(self.depths) or 1
         return tuple(value for value in by_property for _ in range(n_depths))
-
-    each = repeat_for_depths  # RENAMED
 
     def resolve_depths(
         self,
@@ -151,8 +150,6 @@ class TargetDeclaration:
         points, depths = one_row_per_profile(points, *layers, values_by_property, places)
         # Each property was checked over all its depths, and one depth's values alone could look like a code.
         return replace(self, depths=depths, nodata=False), points
-
-    by_depth = resolve_depths  # RENAMED
 
     def _refuse_undeclared_layers(
         self, points: Points, values: np.ndarray, profile: str | None, time: str | None, predictors: Sequence[str]
@@ -188,11 +185,6 @@ class TargetDeclaration:
         if n_lost:
             logger.warning("%d values count as not measured, since their composition lacks a part or is all 0.", n_lost)
         return normalised
-
-    closed = normalise  # RENAMED
-
-
-Targets = TargetDeclaration  # RENAMED
 
 
 def _by_name(choice: Any, names: Sequence[str], argument: str) -> dict[str, Any]:
@@ -253,9 +245,6 @@ def read_target_values(
             is_inexact = code % 1 != 0 or abs(code) > 1e15
             values[np.isclose(values, code, rtol=1e-6 if is_inexact else 0, atol=0)] = np.nan
     return values
-
-
-target_values = read_target_values  # RENAMED
 
 
 def _require_target_columns(table: pd.DataFrame, targets: Sequence[str]) -> None:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from xsoilcnn._core.workers import Workers
 from xsoilcnn.evaluation.metrics import METRICS
-from xsoilcnn.evaluation.ranking import direction, folds_are_scored_apart
+from xsoilcnn.evaluation.ranking import can_score_each_fold, metric_direction
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.inputs import Patches
 from xsoilcnn.learners.protocol import Learner
@@ -72,9 +72,9 @@ class SubsetScorer:
         self._learner = learner
         self._seeds = seeds_for(learner, seeds)
         self._metric = METRICS[metric]
-        self._sign = direction(metric, data.n_targets)
+        self._sign = metric_direction(metric, data.n_targets)
         self._workers = Workers(data, progress)
-        self.is_pooled = pooled or not folds_are_scored_apart([len(validation) for _, validation in plan.folds])
+        self.is_pooled = pooled or not can_score_each_fold([len(validation) for _, validation in plan.folds])
         self.n_predictors = len(data.recipe.predictors)
         self.trials: list[Trial] = []
 

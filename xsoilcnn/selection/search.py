@@ -11,7 +11,7 @@ from xsoilcnn._core.checks import as_integer, join_names, require_choice
 from xsoilcnn._core.compute import Device, Hardware
 from xsoilcnn._core.display import Summary, axes_or_new, escape_mathtext
 from xsoilcnn._core.warnings import warn_user
-from xsoilcnn.evaluation.ranking import direction
+from xsoilcnn.evaluation.ranking import metric_direction
 from xsoilcnn.folds.base import Design, Resampling
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.protocol import Learner
@@ -69,7 +69,7 @@ class SelectionResult:
     def best_by_size(self) -> pd.DataFrame:
         """The rows of `tried` with the best set of each size."""
         scored = self.tried.dropna(subset="score")
-        gains = direction(self.metric) * scored.score
+        gains = metric_direction(self.metric) * scored.score
         return scored.loc[gains.groupby(scored["size"]).idxmax()]
 
     def restrict(self, samples: xr.Dataset) -> xr.Dataset:
@@ -140,7 +140,7 @@ def search_predictors(
     """Select among the predictors of the samples in `dataset`. ``dsm.select_features`` documents the options."""
     device = Hardware.from_arguments(device).device
     require_choice("method", method, get_args(Method))
-    direction(metric)  # Refuses an unknown metric before anything is loaded.
+    metric_direction(metric)  # Refuses an unknown metric before anything is loaded.
     seeds = consecutive_seeds(random_state, n_seeds)
     if method == "best_subset":
         require_few_subsets(dataset.sizes.get("predictor", 0))

@@ -10,7 +10,7 @@ import pandas as pd
 from xsoilcnn._core.checks import as_names, join_names, require_known, require_unique
 from xsoilcnn.samples.declarations import Names
 from xsoilcnn.samples.depth_columns import DepthUnits
-from xsoilcnn.samples.targets import TableNodata, target_values
+from xsoilcnn.samples.targets import TableNodata, read_target_values
 from xsoilcnn.soil.layer_table import LAYER_COLUMNS, layer_table
 from xsoilcnn.soil.profiles import IMPOSSIBLE_VALUE, Profiles
 from xsoilcnn.soil.splines import Averaging, Method
@@ -100,7 +100,7 @@ def harmonize_depths(
     require_unique([profile, *LAYER_COLUMNS, *names], "column", "The result needs each name once, so rename one.")
     averaging = Averaging.from_arguments(depths, method, lam, min_coverage, depth_units)
     profiles = Profiles.read(horizons, profile, top, bottom, names, bedrock, depth_units)
-    columns = target_values(profiles.table, names, nodata=nodata, keyword="nodata").T
+    columns = read_target_values(profiles.table, names, nodata=nodata, keyword="nodata").T
     measured = dict(zip(names, columns, strict=True))
     ranges = _as_ranges(limits, measured, profiles)
     layers = averaging.apply(profiles, measured, ranges)
@@ -183,7 +183,7 @@ def profile_stocks(
     if isinstance(coarse_fragments, str):
         names.append(coarse_fragments)
     profiles = Profiles.read(horizons, profile, top, bottom, names, bedrock, depth_units)
-    measured = target_values(profiles.table, names, nodata=nodata, keyword="nodata")
+    measured = read_target_values(profiles.table, names, nodata=nodata, keyword="nodata")
     if not isinstance(coarse_fragments, str):
         measured = np.column_stack([measured, np.full(len(measured), float(coarse_fragments))])
     input_units = {

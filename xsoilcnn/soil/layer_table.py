@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from xsoilcnn.samples.depths import constant_within
+from xsoilcnn.samples.depths import constant_columns
 from xsoilcnn.soil.profiles import BELOW_BEDROCK, IMPOSSIBLE_VALUE, Profiles
 from xsoilcnn.soil.splines import LayerMeans
 
@@ -46,7 +46,7 @@ def layer_table(profiles: Profiles, layers: LayerMeans, id_column: str, inputs: 
     source_rows = rows[first[present.searchsorted(profile)]]
 
     others = table.drop(columns=[id_column, *inputs, *LAYER_COLUMNS, *layers.means], errors="ignore")
-    profile_columns = constant_within(others.iloc[rows], profiles.profile[rows])
+    profile_columns = constant_columns(others.iloc[rows], profiles.profile[rows])
     result = table[profile_columns].iloc[source_rows].reset_index(drop=True)
     leading = {
         id_column: table[id_column].array[source_rows],

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from xsoilcnn.samples.depth_columns import (
-    SHALLOWEST_PROFILE,
+    SHALLOWEST_PROFILE_CM,
     DepthUnits,
     centimetres_per_unit,
     read_depth,
@@ -169,7 +169,7 @@ def _read_bedrock(table: pd.DataFrame, name: str, units: str) -> np.ndarray:
 
 def _require_soil_above_rock(table: pd.DataFrame, name: str, rock: np.ndarray, measured_to: np.ndarray) -> None:
     """Refuse rock at the surface of a measured soil. Such a depth is a flag, a code, or in another unit."""
-    wrong = (rock <= SHALLOWEST_PROFILE) & (measured_to > rock + SHALLOWEST_PROFILE)
+    wrong = (rock <= SHALLOWEST_PROFILE_CM) & (measured_to > rock + SHALLOWEST_PROFILE_CM)
     if wrong.any():
         row = row_name(table, table.index[wrong][0])
         raise ValueError(

@@ -9,9 +9,9 @@ import pandas as pd
 
 from xsoilcnn._core.checks import as_float, require_choice
 from xsoilcnn._core.compute import kernel
-from xsoilcnn.samples.depth_columns import SHALLOWEST_PROFILE
+from xsoilcnn.samples.depth_columns import SHALLOWEST_PROFILE_CM
 from xsoilcnn.soil.profiles import TOLERANCE, Profiles
-from xsoilcnn.targets.transforms import TEXTURE
+from xsoilcnn.targets.compositions import TEXTURE
 
 Method = Literal["spline", "weighted_mean"]
 
@@ -163,7 +163,7 @@ class Averaging:
             raise ValueError(
                 f"depths must be two or more edges that rise from 0 or more, as (0, 30, 100), not {depths}."
             )
-        if edges[-1] <= SHALLOWEST_PROFILE and table_units != "cm":
+        if edges[-1] <= SHALLOWEST_PROFILE_CM and table_units != "cm":
             raise ValueError(f"depths={depths} looks like metres. Give the edges in cm, whatever the table's units.")
         if as_float("min_coverage", min_coverage) > 1:
             raise ValueError(f"min_coverage is a share of the layer, up to 1, not {min_coverage}.")

@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from xsoilcnn._core.checks import join_names
-from xsoilcnn.targets.units import unit_spelling
+from xsoilcnn.targets.units import normalise_units
 
 # For each argument, the factors that turn its units into SI: kg/kg, kg/m³, m³/m³, m and kg/m².
 UNITS = {
@@ -114,7 +114,7 @@ def stock_per_centimetre(
 
 
 def _factor(argument: str, units: str) -> float:
-    factor = UNITS[argument].get(unit_spelling(str(units)))
+    factor = UNITS[argument].get(normalise_units(str(units)))
     if factor is None:
         raise ValueError(f"{argument} must be one of {join_names(UNITS[argument])}, not {units!r}.")
     return factor

@@ -77,9 +77,6 @@ def normalise_depth(depth: str) -> str:
     return re.sub(r"^(\d+)\s*[-_–]\s*(\d+)\s*(cm)?$", r"\1_\2cm", depth.strip(), flags=re.IGNORECASE)
 
 
-depth_spelling = normalise_depth  # RENAMED
-
-
 def choose_layers(
     variables: str | Iterable[str], depths: str | Iterable[str], statistics: str | Iterable[str]
 ) -> list[Layer]:

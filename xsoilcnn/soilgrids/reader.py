@@ -18,8 +18,8 @@ from pyproj import CRS
 
 from xsoilcnn._core.checks import as_float, join_names
 from xsoilcnn._core.groups import square_blocks
-from xsoilcnn.cube.resample import COARSENING
-from xsoilcnn.cube.sources import Source, frame_of
+from xsoilcnn.cube.resample import MIN_COARSENING_RATIO
+from xsoilcnn.cube.sources import RasterSource, read_grid_coords
 from xsoilcnn.geo.coordinates import GridCoords
 from xsoilcnn.geo.grid import Grid, metres_per_unit, transformer
 from xsoilcnn.samples.declarations import Names
@@ -49,7 +49,7 @@ def open_cube(
     bounds: Sequence[float] | None = None,
     crs: Any = None,
     resolution: float | None = None,
-    like: Source | None = None,
+    like: RasterSource | None = None,
     statistics: Names = "mean",
     server: Server = Server(),  # noqa: B008
 ) -> xr.Dataset:
@@ -88,7 +88,7 @@ def open_cube(
     if bounds is not None and like is None:
         coords = _coords_from_bounds(bounds, as_crs(crs or 4326), resolution)
     elif like is not None and bounds is None and crs is None and resolution is None:
-        coords = frame_of(like, None)
+        coords = read_grid_coords(like, None)
     else:
         raise ValueError("Give either bounds=(west, south, east, north), with any crs and resolution, or like= a grid.")
     # One array of projected points serves every layer.
@@ -141,7 +141,7 @@ def _lazy_points_in_cells(coords: GridCoords) -> da.Array:
     grid = coords.grid
     cell_metres = max(grid.cell_height, grid.cell_width) * metres_per_unit(grid.crs)
     size_ratio = cell_metres / SOILGRIDS_CELL_METRES
-    points_per_side = min(math.ceil(size_ratio), MAX_POINTS_PER_SIDE) if size_ratio >= COARSENING else 1
+    points_per_side = min(math.ceil(size_ratio), MAX_POINTS_PER_SIDE) if size_ratio >= MIN_COARSENING_RATIO else 1
     # Chunks of coarse cells are smaller, so that none holds too many points.
     chunk_side = min(CHUNK_CELLS, 2 * CHUNK_CELLS // points_per_side)
     row_chunks, column_chunks = coords.chunks((chunk_side, chunk_side))

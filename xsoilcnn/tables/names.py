@@ -34,9 +34,6 @@ def normalise_name(name: object) -> str:
     return " ".join(folded.replace("_", " ").split())
 
 
-plain = normalise_name  # RENAMED
-
-
 def split_words(name: object) -> list[str]:
     """Split a name into its words, however they are joined, and any marks for a unit.
 
@@ -45,9 +42,6 @@ def split_words(name: object) -> list[str]:
     """
     without_camel_case = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", str(name))
     return re.findall(r"[^\W\d]+|\d+|[%\"'′]+", normalise_name(without_camel_case))  # noqa: RUF001
-
-
-words_of = split_words  # RENAMED
 
 
 def find_column(name: str, columns: Collection[str]) -> str:
@@ -63,9 +57,6 @@ def find_column(name: str, columns: Collection[str]) -> str:
             raise ValueError(f"{name!r} could mean any of the columns {join_names(alike)}. Spell it as one of them.")
         logger.warning("The columns %s are named alike. Taking %r, as it was spelled.", join_names(alike), name)
     return name
-
-
-spelling = find_column  # RENAMED
 
 
 def tidy_column_names(table: pd.DataFrame, wanted: Iterable[str | None] = ()) -> pd.DataFrame:
@@ -86,9 +77,6 @@ def tidy_column_names(table: pd.DataFrame, wanted: Iterable[str | None] = ()) ->
         if column not in wanted_names:
             new_names[column] = name
     return _rename_columns(table, new_names)
-
-
-named_columns = tidy_column_names  # RENAMED
 
 
 def _number_repeated_columns(table: pd.DataFrame, wanted: Collection[str]) -> pd.DataFrame:

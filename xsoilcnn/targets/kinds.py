@@ -224,8 +224,6 @@ class TargetSet:
             encoded[..., list(kind.outputs)] = kind.encode(observed[..., list(kind.targets)])
         return encoded
 
-    forward = encode  # RENAMED
-
     def decode(self, outputs: np.ndarray, clamps: Sequence[Clamp]) -> list[SeedStatistics]:
         """Convert outputs of shape (n_seeds, n_rows, n_outputs) to native statistics over seeds, for each target."""
         by_target: dict[int, SeedStatistics] = {}
@@ -236,8 +234,6 @@ class TargetSet:
     def modelled_with(self, target: int) -> list[int]:
         """Return the positions of the targets that are modelled together with `target`, itself included."""
         return list(self.kind_of(target).targets)
-
-    parts_with = modelled_with  # RENAMED
 
     @property
     def compositions(self) -> list[list[int]]:

@@ -62,9 +62,6 @@ def normalise_units(units: str) -> str:
     return re.sub(r"[\s.·]+(100 ?g|[a-z]+)-(?:1|(\d))$", r"/\1\2", units)
 
 
-unit_spelling = normalise_units  # RENAMED
-
-
 def conversion_factor(source: str, target: str) -> float | None:
     """Return the factor that converts values from `source` units to `target` units, or None if it is not known.
 

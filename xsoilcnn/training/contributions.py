@@ -9,7 +9,7 @@ from xsoilcnn._core.checks import require_known
 from xsoilcnn._core.workers import Workers
 from xsoilcnn.ensemble.fitted_model import FittedModel
 from xsoilcnn.evaluation.bootstrap import rmse_differences
-from xsoilcnn.folds.base import automatic_block_size, blocks_of
+from xsoilcnn.folds.base import assign_blocks, automatic_block_size
 from xsoilcnn.learners.protocol import WHOLE_MODEL
 from xsoilcnn.training.data import TrainingData
 from xsoilcnn.training.folder import run_resumably
@@ -32,11 +32,11 @@ def with_contributions(
     results = _train_rivals(search, config, workers) | _results_of_parts(search, config)
     if not results:
         return rows
-    sites = search.plan.sites.across_dates()
-    blocks = blocks_of(sites, automatic_block_size(sites, FOLDS_FOR_BLOCK_SIZE))
+    sites = search.plan.sites.merge_dates()
+    blocks = assign_blocks(sites, automatic_block_size(sites, FOLDS_FOR_BLOCK_SIZE))
     columns = {}
     for name, by_fold in results.items():
-        table = search.table_of(by_fold, block=blocks)
+        table = search.out_of_fold_table(by_fold, block=blocks)
         columns["block"] = table.block.to_numpy()
         columns[COLUMN_PREFIX + name] = table.predicted.to_numpy()
     return rows.assign(**columns)
@@ -60,7 +60,7 @@ def _train_rivals(search: SearchResult, config: str, workers: Workers[TrainingDa
 
 def _results_of_parts(search: SearchResult, config: str) -> dict[str, ResultsByFold]:
     """Return the configuration's results once for each of its parts, with that part's predictions."""
-    by_fold = search.by_fold(config)
+    by_fold = search.results_by_fold(config)
     names = search.grid[config].part_names or sorted(by_fold[0][0].parts)
     by_name = {}
     for name in names:

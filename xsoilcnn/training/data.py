@@ -12,7 +12,7 @@ from xsoilcnn._core.warnings import warn_user
 from xsoilcnn._core.workers import Caching
 from xsoilcnn.cube.encoding import Encoding, with_limits
 from xsoilcnn.cube.predictors import Predictor, find_complete
-from xsoilcnn.folds.base import Resampling, automatic_block_size, blocks_of, plan_for
+from xsoilcnn.folds.base import Resampling, assign_blocks, automatic_block_size, resolve_plan
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.inputs import Patches
 from xsoilcnn.learners.neural import STOPPING_PARTS
@@ -117,7 +117,7 @@ class TrainingData(Caching):
 
     @property
     def target_set(self) -> TargetSet:
-        return self.recipe.transform
+        return self.recipe.target_set
 
     @property
     def centres(self) -> np.ndarray:
@@ -172,7 +172,7 @@ def samples_and_plan(dataset: xr.Dataset, resampling: Resampling) -> tuple[Sampl
     """Return the samples in `dataset` and their folds. Too few samples are refused before a design trips over them."""
     samples = Samples(dataset)
     _require_enough_rows(len(samples), "are left after preparation")
-    return samples, plan_for(dataset, resampling)
+    return samples, resolve_plan(dataset, resampling)
 
 
 def _as_clamp(clamp: UserClamp) -> Clamp | None:
@@ -198,7 +198,7 @@ def _require_enough_rows(n_rows: int, which: str) -> None:
 def _check_targets(recipe: Recipe, observed: np.ndarray, plan: FoldPlan, clamp: Clamp | None) -> None:
     """Refuse a target that is too rare, is constant, or lies outside its transform's domain or the clamp."""
     for name, values in zip(recipe.targets, observed.T, strict=True):
-        recipe.transform[name].require_domain(name, values)
+        recipe.target_set[name].require_domain(name, values)
         training_values = values[plan.final]
         measured = training_values[~np.isnan(training_values)]
         _require_enough_rows(len(measured), f"outside the test set have a value of {name!r}")
@@ -233,11 +233,11 @@ def _drop_constant_predictors(
     encoding = Encoding.fit(predictors, source.centres[rows])
     if not encoding.channels:
         raise ValueError("Every predictor is constant at the training points, so there is nothing to learn from.")
-    if not encoding.constant:
+    if not encoding.constant_predictors:
         return source, predictors
-    names = join_names(predictor.name for predictor in encoding.constant)
+    names = join_names(predictor.name for predictor in encoding.constant_predictors)
     warn_user(f"Dropped as constant at the training points: {names}.")
-    kept = encoding.informative
+    kept = encoding.informative_indices
     return source.select_predictors(kept), tuple(predictors[position] for position in kept)
 
 
@@ -250,8 +250,8 @@ def _inner_groups(plan: FoldPlan) -> np.ndarray:
     fewest_groups = min(len(np.unique(plan.groups[train])) for train, _ in plan.folds)
     if fewest_groups >= 2 * STOPPING_PARTS:
         return plan.groups
-    sites = plan.sites.across_dates()
-    blocks = blocks_of(sites, automatic_block_size(sites, STOPPING_PARTS))
+    sites = plan.sites.merge_dates()
+    blocks = assign_blocks(sites, automatic_block_size(sites, STOPPING_PARTS))
     if len(np.unique(blocks)) >= STOPPING_PARTS:
         return blocks
     return plan.sites.site

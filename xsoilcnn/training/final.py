@@ -19,7 +19,7 @@ from xsoilcnn.training.choice import Choice, Select, SelectionStore
 from xsoilcnn.training.contributions import with_contributions
 from xsoilcnn.training.data import TrainingData
 from xsoilcnn.training.folder import run_resumably
-from xsoilcnn.training.report import lack_of_skill, report_files, shown
+from xsoilcnn.training.report import describe_lack_of_skill, format_hyperparameter, report_files
 from xsoilcnn.training.results import SearchResult
 from xsoilcnn.training.search import suits_cv_plus
 from xsoilcnn.training.tasks import (
@@ -60,7 +60,7 @@ def finalize(
     cv_plus_names = [name for name in searches if cv_plus and suits_cv_plus(searches[name].plan)]
     models = _fit_models(searches, choice, seeds, cv_plus_names, progress)
     for fitted in models.values():
-        finding = lack_of_skill(fitted)
+        finding = describe_lack_of_skill(fitted)
         if finding:
             logger.warning("%s Its map is not to be trusted.", finding)
     return models
@@ -306,7 +306,7 @@ def _selection_record(search: SearchResult, choice: Choice, config: str) -> dict
     family_parameters = [learner.parameters() for learner in search.grid.values() if learner.family == chosen.family]
     tried = {}
     for name in chosen.parameters():
-        values = [shown(parameters.get(name, "none")) for parameters in family_parameters]
+        values = [format_hyperparameter(parameters.get(name, "none")) for parameters in family_parameters]
         tried[name] = list(dict.fromkeys(values))
     return asdict(choice) | {
         "configs": list(choice.configs),

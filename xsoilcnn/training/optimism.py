@@ -10,7 +10,7 @@ from xsoilcnn._core.display import Summarised, Summary
 from xsoilcnn._core.workers import Workers
 from xsoilcnn.evaluation.bootstrap import Bootstrap
 from xsoilcnn.evaluation.metrics import METRICS, score
-from xsoilcnn.evaluation.ranking import direction
+from xsoilcnn.evaluation.ranking import metric_direction
 from xsoilcnn.training.choice import Choice
 from xsoilcnn.training.data import TrainingData
 from xsoilcnn.training.results import SearchResult
@@ -83,7 +83,7 @@ def score_test_grid(search: SearchResult, choice: Choice | None, progress: bool 
     model_scores = pd.concat({config: _score_models(observed, predictions[config]) for config in predictions})
     by_config = model_scores.groupby(level=0, sort=False)
     table = by_config.mean().rename_axis("config")
-    test_ranks = (direction(metric) * table[metric]).rank(ascending=False, method="min")
+    test_ranks = (metric_direction(metric) * table[metric]).rank(ascending=False, method="min")
     table.insert(0, "cv_rank", range(1, len(table) + 1))
     table.insert(1, "test_rank", test_ranks.astype("Int64"))
     table = table.sort_values("test_rank", kind="stable")
@@ -125,7 +125,7 @@ def _lead_of_best(
         scores: list[float] = []
         for predicted in by_model:
             scores += map(METRICS[metric], observed[rows].T, predicted[rows].T)
-        gains[config] = direction(metric) * np.mean(scores)
+        gains[config] = metric_direction(metric) * np.mean(scores)
     return float(max(gains.values()) - gains[chosen])
 
 

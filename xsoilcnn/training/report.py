@@ -15,7 +15,7 @@ from xsoilcnn.ensemble.calibration import available_interval_kinds, default_inte
 from xsoilcnn.ensemble.fitted_model import FittedModel
 from xsoilcnn.ensemble.verification import check_intervals, describe_checked_rows
 from xsoilcnn.evaluation.metrics import ccc, nse, rmse
-from xsoilcnn.evaluation.ranking import direction
+from xsoilcnn.evaluation.ranking import metric_direction
 from xsoilcnn.evaluation.tables import Breakdown, score_table
 from xsoilcnn.samples.screening import count_reasons
 from xsoilcnn.training.contributions import compared_models, contributions
@@ -25,9 +25,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 REPORT_FILE = "report.md"
-REPORT = REPORT_FILE  # RENAMED
 PICTURE_FILE = "observed_predicted.png"
-PICTURE = PICTURE_FILE  # RENAMED
 # The report lists this many dropped points for each reason.
 MAX_DROPPED_LISTED = 50
 MAX_PANELS_PER_ROW = 3
@@ -176,9 +174,6 @@ def describe_lack_of_skill(fitted: FittedModel) -> str:
     return f"In cross-validation, {join_names(unskilled)} is predicted no better than by its mean."
 
 
-lack_of_skill = describe_lack_of_skill  # RENAMED
-
-
 def metrics_table(fitted: FittedModel, by: Breakdown, training: bool) -> pd.DataFrame:
     """Return the scores of the held-out rows and, with `training`, also those of the training rows."""
     tables = [fitted.predictions]
@@ -204,13 +199,10 @@ def format_hyperparameter(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-shown = format_hyperparameter  # RENAMED
-
-
 def plot_ranking(search: SearchResult, chosen: str, ax: "Axes | None") -> "Axes":
     """Plot each configuration's score with its standard error, best first, and mark the `chosen` one."""
     ranking = search.ranking
-    sign = direction(search.metric)
+    sign = metric_direction(search.metric)
     scores = sign * ranking.gain
     labels = ranking.index + " (" + ranking.family + ")"
     ax = axes_or_new(ax, (6.4, 1.8 + 0.25 * len(ranking)))

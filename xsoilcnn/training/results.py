@@ -13,11 +13,11 @@ from xsoilcnn._core.workers import Workers
 from xsoilcnn.evaluation.metrics import METRICS, score
 from xsoilcnn.evaluation.ranking import (
     DIRECTIONS,
-    direction,
-    folds_are_scored_apart,
-    hopeless,
+    can_score_each_fold,
+    choose_by_one_se,
+    hopeless_configs,
+    metric_direction,
     noise_floor,
-    one_standard_error,
     paired_difference,
 )
 from xsoilcnn.evaluation.tables import Breakdown, score_table
@@ -113,7 +113,7 @@ class SearchResult:
         score apart count as one.
         """
         levels = ["config", "target", "fold"]
-        if folds_are_scored_apart([len(validation) for _, validation in self.plan.folds]):
+        if can_score_each_fold([len(validation) for _, validation in self.plan.folds]):
             scores = self.scores[self.scores.config.isin(self.finished)]
             return scores.groupby(levels, sort=False)[list(METRICS)].mean()
         pooled = {}
@@ -127,7 +127,7 @@ class SearchResult:
         """The finished configurations, best first. The column `gain` is the metric, signed so that higher is better."""
         mean_over_targets = self.fold_scores.groupby(["config", "fold"], sort=False).mean()
         by_config = mean_over_targets.groupby("config", sort=False)
-        table = pd.DataFrame({"gain": direction(self.metric) * by_config[self.metric].mean()})
+        table = pd.DataFrame({"gain": metric_direction(self.metric) * by_config[self.metric].mean()})
         table["se"] = by_config[self.metric].sem()
         table["mae"] = by_config["mae"].mean()
         table["complexity"] = self._model_sizes.complexity
@@ -164,7 +164,7 @@ class SearchResult:
     def select_by_rule(self, rule: str) -> str:
         """Return the configuration that the rule "one_se" or "rank1" takes."""
         if rule == "one_se":
-            return one_standard_error(self.ranking)
+            return choose_by_one_se(self.ranking)
         return str(self.ranking.index[0])
 
     def find_trailing(self, contenders: Sequence[str]) -> list[str]:
@@ -173,15 +173,13 @@ class SearchResult:
         others = [config for config in contenders if not self.n_failed[config]]
         scores = self.scores[self.scores.config.isin(others)]
         by_config_and_fold = scores.groupby(["config", "fold"])[self.metric].mean().unstack()
-        return [*hopeless(direction(self.metric) * by_config_and_fold), *failed]
+        return [*hopeless_configs(metric_direction(self.metric) * by_config_and_fold), *failed]
 
     def results_by_fold(self, config: str) -> list[list[FitResult]]:
         """Return the results of a finished configuration: for each fold, those of each seed."""
         self.require_finished(config)
         seeds = seeds_for(self.grid[config], self.seeds)
         return [[self.results[config, fold, seed] for seed in seeds] for fold in range(len(self.plan.folds))]
-
-    by_fold = results_by_fold  # RENAMED
 
     def out_of_fold(self, config: str, **columns: np.ndarray) -> pd.DataFrame:
         """Return each validated row's prediction by the median of the seeds that held it out, in the samples' order.
@@ -201,8 +199,6 @@ class SearchResult:
         rows = self.plan.validated[order]
         labels = {name: values[rows] for name, values in columns.items()}
         return self.data.prediction_table(rows, np.concatenate(medians)[order], role="cv", fold=folds[order], **labels)
-
-    table_of = out_of_fold_table  # RENAMED
 
     def out_of_fold_metrics(self, config: str, by: Breakdown) -> pd.DataFrame:
         """Return the metrics of the out-of-fold rows: pooled, by fold, or by quantile group."""

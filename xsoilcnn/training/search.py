@@ -13,7 +13,13 @@ from xsoilcnn._core.compute import Device, Hardware
 from xsoilcnn._core.storage import Location, StorageOptions
 from xsoilcnn._core.warnings import warn_user
 from xsoilcnn._core.workers import Workers
-from xsoilcnn.evaluation.ranking import FIRST_LOOK, MIN_RIVALS, direction, folds_are_scored_apart, heats
+from xsoilcnn.evaluation.ranking import (
+    FITS_IN_FIRST_ROUND,
+    MIN_RACE_CONFIGS,
+    can_score_each_fold,
+    metric_direction,
+    race_rounds,
+)
 from xsoilcnn.folds.base import Resampling
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.registry import ModelChoice, ParamGrid, configurations
@@ -51,7 +57,7 @@ def cross_validate(
     device = Hardware.from_arguments(device).device
     seeds = consecutive_seeds(random_state, n_seeds)
     samples, plan = samples_and_plan(dataset, resampling)
-    direction(metric, len(samples.recipe.targets))  # Refuses an unsuitable metric before anything is trained.
+    metric_direction(metric, len(samples.recipe.targets))  # Refuses an unsuitable metric before anything is trained.
     learners = configurations(
         model,
         samples.windows,
@@ -109,7 +115,7 @@ def _run_search(search: SearchResult, race: bool, workers: Workers[TrainingData]
         return _run_tasks(search, tasks, tasks.keys(), workers, "Cross-validating")
 
     running = set(search.grid)
-    schedule = heats(len(search.plan.folds), len(search.seeds))
+    schedule = race_rounds(len(search.plan.folds), len(search.seeds))
     for number, heat in enumerate(schedule, 1):
         due: set[TaskKey] = set()
         for config in running:
@@ -125,12 +131,12 @@ def _run_search(search: SearchResult, race: bool, workers: Workers[TrainingData]
 def _races(search: SearchResult) -> list[list[str]]:
     """Return the sets of configurations that race each other; none, if the folds are too few or too small."""
     fold_sizes = [len(validation) for _, validation in search.plan.folds]
-    if len(fold_sizes) <= FIRST_LOOK or not folds_are_scored_apart(fold_sizes):
+    if len(fold_sizes) <= FITS_IN_FIRST_ROUND or not can_score_each_fold(fold_sizes):
         return []
     families: defaultdict[tuple[str, bool], list[str]] = defaultdict(list)
     for config, learner in search.grid.items():
         families[learner.family, learner.is_random].append(config)
-    return [configs for configs in families.values() if len(configs) >= MIN_RIVALS]
+    return [configs for configs in families.values() if len(configs) >= MIN_RACE_CONFIGS]
 
 
 def _run_tasks(

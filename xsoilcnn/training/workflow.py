@@ -12,7 +12,7 @@ from xsoilcnn._core.warnings import warn_user
 from xsoilcnn.cube.derived import as_derived_layers
 from xsoilcnn.ensemble.fitted_model import FittedModel
 from xsoilcnn.folds.base import Design, Resampling
-from xsoilcnn.learners.registry import ModelChoice, windows_for
+from xsoilcnn.learners.registry import ModelChoice, windows_to_prepare
 from xsoilcnn.samples.declarations import Names
 from xsoilcnn.samples.prepare import prepare
 from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE
@@ -87,7 +87,7 @@ def _prepare_for_model(
         options["derived"] = as_derived_layers(options["derived"])
         n_predictors = len(cube.data_vars) + len(options["derived"])
         widest = _widest_default_window(len(points), n_predictors, options["edge"])
-        options["windows"] = windows_for(model, train_options["param_grid"], train_options["fixed"], widest)
+        options["windows"] = windows_to_prepare(model, train_options["param_grid"], train_options["fixed"], widest)
     return prepare(cube, points, target, **options)
 
 

@@ -6,8 +6,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from xsoilcnn._core.checks import join_names, require_known, require_unique
-from xsoilcnn.soilgrids.catalogue import PROPERTIES, depth_spelling
-from xsoilcnn.targets.transforms import TEXTURE
+from xsoilcnn.soilgrids.catalogue import PROPERTIES, normalise_depth
+from xsoilcnn.targets.compositions import TEXTURE
 
 NAME_WITH_DEPTH = re.compile(
     r"(?P<variable>.+?)\s*[|_ ]\s*"
@@ -38,7 +38,7 @@ class Column(NamedTuple):
         match = NAME_WITH_DEPTH.fullmatch(name)
         if match:
             statistic = match["statistic"] or ""
-            return cls(name, match["variable"], depth_spelling(match["depth"]), statistic.lower())
+            return cls(name, match["variable"], normalise_depth(match["depth"]), statistic.lower())
         variable, _, depth = name.partition("|")
         return cls(name, variable.strip(), depth.strip())
 
@@ -168,7 +168,7 @@ def _prefer_means(columns: list[Column]) -> list[Column]:
 
 def _select_depths(columns: list[Column], depths: Sequence[str], variables: Sequence[str]) -> list[Column]:
     """Keep the columns that lie at one of the `depths` or have no depth. Each of the `variables` must keep one."""
-    wanted = [depth_spelling(depth) for depth in depths]
+    wanted = [normalise_depth(depth) for depth in depths]
     present = dict.fromkeys(column.depth for column in columns if column.depth)
     if not present:
         raise ValueError("depths= was given, but no column is named with a depth, as 'clay|0_5cm' is.")

@@ -69,18 +69,18 @@ class SoilLayers:
         categorical = [name for name in names if is_categorical(self.layers.attrs(name))]
         if categorical:
             raise ValueError(f"{join_names(categorical)} holds classes, whose codes are no distances. Leave it out.")
-        n_steps = self.layers.steps(names)
+        n_steps = self.layers.count_steps(names)
         if n_steps > 1:
             raise ValueError(
                 f"The cube has {n_steps} steps along {self.layers.time!r}, and zones are made for one. "
                 "Select one, or average over them."
             )
-        selected = self.layers.only(names)
+        selected = self.layers.select(names)
         if selected.is_in_memory(names):
             tile_shape = choose_tile(selected.grid.shape, len(names), TILE_SHAPE)
         else:
-            tile_shape = selected.tile(len(names))
-        return selected.stack(names, selected.frame.chunks(tile_shape))
+            tile_shape = selected.tile_shape(len(names))
+        return selected.stack(names, selected.coords.chunks(tile_shape))
 
     def has_conventional_units(self, names: Sequence[str]) -> bool:
         """Return whether each of SoilGrids' layers among `names` says in its attributes that it is converted."""

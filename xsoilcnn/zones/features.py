@@ -21,7 +21,7 @@ from xsoilcnn._core.checks import join_names
 from xsoilcnn._core.warnings import warn_user
 from xsoilcnn._core.workers import Caching
 from xsoilcnn.mixtures.rounding import rounding_covariance
-from xsoilcnn.targets.transforms import to_log_ratios
+from xsoilcnn.targets.compositions import to_log_ratios
 from xsoilcnn.zones.columns import find_columns, find_textures
 from xsoilcnn.zones.settings import Settings
 

@@ -12,9 +12,9 @@ import numpy as np
 from xsoilcnn._core.checks import join_names
 from xsoilcnn._core.warnings import warn_user
 from xsoilcnn.cube.encoding import stray_values
-from xsoilcnn.cube.nodata import USUAL_CODES, spell, undeclared_codes, unreached
-from xsoilcnn.cube.predictors import ABSURD
-from xsoilcnn.targets.transforms import TEXTURE
+from xsoilcnn.cube.nodata import USUAL_CODES, distant_codes, format_code, undeclared_codes
+from xsoilcnn.cube.predictors import FILL_THRESHOLD
+from xsoilcnn.targets.compositions import TEXTURE
 from xsoilcnn.zones.columns import find_textures, parse_columns
 from xsoilcnn.zones.settings import MIN_ZONE_SITES, Nodata
 
@@ -70,7 +70,7 @@ class Gaps:
 
     def mask(self, values: np.ndarray) -> np.ndarray:
         """Return a copy of `values` with NaN for what is missing."""
-        is_missing = np.abs(values) >= ABSURD
+        is_missing = np.abs(values) >= FILL_THRESHOLD
         is_zero = values == 0
         if is_zero.any():
             for group in self.blanks:
@@ -95,12 +95,12 @@ class Gaps:
         n_rows = values.shape[1]
         masked = self.mask(values)
 
-        is_guessed = np.isnan(masked) & (np.abs(values) < ABSURD)
+        is_guessed = np.isnan(masked) & (np.abs(values) < FILL_THRESHOLD)
         if is_guessed.any():
             names = np.compress(is_guessed.any(axis=1), self.names).tolist()
             codes = np.unique(values[is_guessed])
-            short_codes = [int(code) if code % 1 == 0 else float(spell(code)) for code in codes]
-            remedy = f"Pass nodata={spell(codes[0])}" if len(codes) == 1 else "Make them NaN"
+            short_codes = [int(code) if code % 1 == 0 else float(format_code(code)) for code in codes]
+            remedy = f"Pass nodata={format_code(codes[0])}" if len(codes) == 1 else "Make them NaN"
             warn_user(
                 f"{is_guessed.any(axis=0).sum()} of {n_rows} {row_noun} hold {join_names(short_codes)} in "
                 f"{join_names(names)}, which looks like undeclared nodata or a wrong entry. They are left "
@@ -118,8 +118,8 @@ class Gaps:
 def _nodata_codes(column: np.ndarray) -> list[float]:
     """Return the usual codes that are nodata in this column, or that would be if they occurred."""
     # A cube's cells were rounded to float32.
-    values = column.clip(-ABSURD, ABSURD).astype(np.float32)
-    return list(dict.fromkeys([*unreached(values, USUAL_CODES), *undeclared_codes(values, USUAL_CODES)]))
+    values = column.clip(-FILL_THRESHOLD, FILL_THRESHOLD).astype(np.float32)
+    return list(dict.fromkeys([*distant_codes(values, USUAL_CODES), *undeclared_codes(values, USUAL_CODES)]))
 
 
 def _stray_codes(column: np.ndarray) -> list[float]:

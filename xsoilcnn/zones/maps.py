@@ -42,7 +42,7 @@ def _lazy_map(cube: xr.Dataset, classifier: Classifier, convert: bool | None) ->
     names = match_columns(classifier.columns, soil.names, "The cube")
     if convert is None and soil.has_conventional_units(names):
         convert = False
-    coords = soil.layers.frame
+    coords = soil.layers.coords
     halo = 0
     planes = map_tiles(
         _classify_tile,

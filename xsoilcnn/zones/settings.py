@@ -5,7 +5,7 @@ from numbers import Real
 from typing import Any, Literal
 
 from xsoilcnn._core.checks import as_float, as_integer, as_names, require_choice
-from xsoilcnn.cube.predictors import ABSURD
+from xsoilcnn.cube.predictors import FILL_THRESHOLD
 from xsoilcnn.mixtures.search import as_component_counts
 
 Nodata = float | Literal["auto"] | None
@@ -93,7 +93,7 @@ def _as_pca_share(pca: Any) -> float | None:
 def _as_nodata(nodata: Any) -> Nodata:
     if isinstance(nodata, Real):
         # NaN and absurdly large values are missing in any case.
-        return float(nodata) if abs(float(nodata)) < ABSURD else None
+        return float(nodata) if abs(float(nodata)) < FILL_THRESHOLD else None
     if nodata not in ("auto", None):
         raise ValueError(f"nodata must be a number, 'auto' or None, not {nodata!r}.")
     return nodata

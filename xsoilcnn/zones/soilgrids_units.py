@@ -17,7 +17,7 @@ import numpy as np
 
 from xsoilcnn._core.checks import join_names
 from xsoilcnn.soilgrids.catalogue import DEPTHS, STOCK_DEPTH
-from xsoilcnn.targets.transforms import TEXTURE
+from xsoilcnn.targets.compositions import TEXTURE
 from xsoilcnn.zones.columns import Column, find_textures, parse_columns
 
 # No soil has more in conventional units, and none has so little in stored ones.

@@ -98,6 +98,3 @@ def make_batch_loader(architecture: Architecture, patches: Patches) -> BatchLoad
         return batch, torch.from_numpy(means[rows]).to(patches.device)
 
     return load_batch
-
-
-inputs_from = make_batch_loader  # RENAMED

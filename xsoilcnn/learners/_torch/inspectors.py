@@ -240,9 +240,6 @@ class IncrementalConvolution(TorchFunctionMode):
         return is_same_memory and patches.shape[1] == weight.shape[1] == self._changed.shape[1]
 
 
-Incremental = IncrementalConvolution  # RENAMED
-
-
 def _copy_channels_last(values: Tensor) -> Tensor:
     """Copy a tensor so that its channels are last in memory.
 

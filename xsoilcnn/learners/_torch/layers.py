@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from xsoilcnn.cube.tiles import central
+from xsoilcnn.cube.tiles import central_slice
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -78,7 +78,7 @@ def window_means(patches: Tensor, windows: Sequence[int]) -> Tensor:
     """
     means = []
     for window in windows:
-        inner = central(patches.shape[-1], window)
+        inner = central_slice(patches.shape[-1], window)
         cells = patches[..., inner, inner]
         total = cells.sum((2, 3))
         n_present = cells.detach().sign().abs_().sum((2, 3))
@@ -94,9 +94,6 @@ def count_linear_work(network: nn.Module) -> tuple[int, int]:
     return n_multiply_adds, n_outputs
 
 
-linear_work = count_linear_work  # RENAMED
-
-
 def to_arrays(network: nn.Module) -> dict[str, np.ndarray]:
     """Copy a network's weights and buffers to NumPy, under the names that its ``state_dict`` gives them."""
     return {name: np.array(values.cpu().numpy(), order="C") for name, values in network.state_dict().items()}
@@ -106,6 +103,3 @@ def load_weights(network: ModuleT, arrays: Mapping[str, np.ndarray]) -> ModuleT:
     """Load the result of `to_arrays` into `network`, and return it ready to predict."""
     network.load_state_dict({name: torch.tensor(values) for name, values in arrays.items()})
     return network.eval()
-
-
-restored = load_weights  # RENAMED

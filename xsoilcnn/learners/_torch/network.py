@@ -90,8 +90,6 @@ class Network(nn.Module):
         n_continuous = arrays["context.continuous"].shape[1] if architecture.context_windows else None
         return load_weights(cls(architecture, n_channels, n_targets, n_continuous), arrays)
 
-    trained = from_arrays  # RENAMED
-
     def each_branch(self) -> list["Branch"]:
         """Return the branches, smallest window first, with the type that ``ModuleList`` loses."""
         return [branch for branch in self.branches if isinstance(branch, Branch)]
@@ -321,8 +319,6 @@ class DirectPath(nn.Module):
         }
         for name, values in buffers.items():
             self.get_buffer(name).copy_(torch.tensor(values))
-
-    adapt = fit_ramps  # RENAMED
 
     def inputs(self, table: Tensor) -> Tensor:
         """Return the linear layer's inputs: the ramps, then the contrasts, then the shares of classes."""
