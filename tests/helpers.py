@@ -16,6 +16,7 @@ import xsoilcnn as xs
 
 UTM = "EPSG:32633"
 WEST, NORTH, CELL = 500_000.0, 5_000_000.0, 100.0
+STATISTICS = [f"ensemble_{name}" for name in ("median", "mean", "sd", "mad", "min", "max")]
 TINY = xs.CNN(windows=(3, 7), conv_channels=(6,), embedding_dim=8, max_epochs=3)
 
 

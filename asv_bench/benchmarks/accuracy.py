@@ -12,7 +12,6 @@ import pandas as pd
 from sklearn.ensemble import RandomForestRegressor
 
 import xsoilcnn as xs
-from xsoilcnn.learners.cnn import CONTEXT_CNN
 
 from .common import survey
 
@@ -98,6 +97,6 @@ if __name__ == "__main__":
             print(name.split()[0], target, unseen(name, target), flush=True)
     if "ablations" in sys.argv:
         for label, changes in ABLATIONS.items():
-            config = CONTEXT_CNN.changed({"windows": (7,)} | changes)
+            config = xs.CNN.with_context().changed({"windows": (7,)} | changes)
             ratios = [cross_validated(s, config, n_seeds=2) / s.forest_rmse for s in map(survey, SURVEYS)]
             print(label, np.round(ratios, 3), f"{np.exp(np.log(ratios).mean()):.3f}", flush=True)

@@ -62,7 +62,7 @@ def network(name, side, bands=("ensemble_median",), n_profiles=60, precision="fl
     baseline = yardstick("network")
     cube, model = continent_model(baseline.SHAPES[name][0], side, n_profiles)
     ours = side**2 / cpu_seconds(lambda: cube.dsm.predict(model, bands=bands, precision=precision).compute())
-    work = 10 * work_per_cell(Network(model.config, 181, 1))[0]
+    work = 10 * work_per_cell(Network(model.config.architecture, 181, 1))[0]
     return Rates(ours, baseline.pixels_per_core_second(name), peak_multiply_adds(precision) / work, expected(model))
 
 

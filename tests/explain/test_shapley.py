@@ -96,7 +96,8 @@ def test_what_a_model_takes_from_the_place_is_in_the_reference():
 def plain_networks(model):
     final = fitted_model(model).final
     return [
-        load_weights(Network(final.learner, len(final.encoding.channels), 1), member.arrays) for member in final.members
+        load_weights(Network(final.learner.architecture, len(final.encoding.channels), 1), member.arrays)
+        for member in final.members
     ]
 
 

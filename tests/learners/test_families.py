@@ -23,6 +23,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 import xsoilcnn as xs
 from tests.helpers import (
+    STATISTICS,
     TINY,
     assert_map_equals_patches,
     fitted_model,
@@ -33,7 +34,6 @@ from tests.helpers import (
 )
 from xsoilcnn.applicability.assessment import MEASURES
 from xsoilcnn.bands.band_set import BandSet
-from xsoilcnn.bands.catalogue import STATISTICS
 from xsoilcnn.learners.registry import configurations
 from xsoilcnn.learners.trees import grow_trees
 from xsoilcnn.targets.kinds import DEFAULT_BANDS

@@ -12,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
 from sklearn.linear_model import Ridge
-from xsoilcnn.uncertainty.statistics import target_statistics
 
 import xsoilcnn as xs
 from tests.helpers import TINY, UTM, assert_same_map, make_cube, make_points, on_grid, quick_fit
@@ -167,7 +166,7 @@ def test_scales_lead_back_and_members_parts_sum_to_100(depths, members, seed):
     native = np.where(np.equal(scales, "log"), np.exp(modelled), modelled).astype(float)
     for parts in transform.compositions:
         native[..., parts] = from_centred(modelled[..., parts])
-    statistics = target_statistics(modelled, transform, [(-np.inf, np.inf)] * len(scales))
+    statistics = transform.decode(modelled, [(-np.inf, np.inf)] * len(scales))
     np.testing.assert_allclose(
         np.transpose([by_name["mean"] for by_name in statistics]), native.mean(axis=0), 1e-5, 1e-6
     )

@@ -190,6 +190,16 @@ def test_every_way_of_mapping_starts_from_the_raw_cube(model, whole_map, tmp_pat
     assert "differ" not in caplog.text
 
 
+def test_a_models_applicability_and_geodist_compute_the_derived_layers(model, whole_map):
+    np.testing.assert_allclose(CUBE.dsm.aoa(model.applicability()).di, whole_map.di, rtol=1e-6)
+    samples = CUBE.dsm.prepare(POINTS, "soc", windows=1, derived=DERIVED)
+    with_layers = CUBE.assign({layer.name: (("y", "x"), derive(CUBE, layer)) for layer in DERIVED})
+    plain_samples = with_layers.dsm.prepare(POINTS, "soc", windows=1)
+    assert repr(xs.geodist(samples, CUBE, space="feature")) == repr(
+        xs.geodist(plain_samples, with_layers, space="feature")
+    )
+
+
 def test_a_store_resumes_unless_a_cell_in_reach_changed(model, tmp_path):
     request = {"bands": "di", "extent": (WEST, NORTH - 30 * CELL, WEST + 20 * CELL, NORTH), "tile_size": 8}
     CUBE.dsm.predict(model, store=tmp_path, **request)

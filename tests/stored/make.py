@@ -21,10 +21,10 @@ from zarr.storage import LocalStore
 
 import xsoilcnn as xs
 from xsoilcnn._core.formats import VERSIONS
-from xsoilcnn.bands.catalogue import STATISTICS
 
 SMALL = {"conv_channels": (3, 3), "embedding_dim": 4, "max_epochs": 3}
 PLACE = {"x": "x", "y": "y", "crs": "EPSG:4326"}
+STATISTICS = [f"ensemble_{name}" for name in ("median", "mean", "sd", "mad", "min", "max")]
 BANDS = [*STATISTICS, "pi90_lower", "pi90_upper", "pi80_cv_level_di_upper", "pi80_cv_plus_constant_lower", "di", "aoa"]
 
 

@@ -1,8 +1,8 @@
 """The package's warnings.
 
-One rule tells a warning from a log record. A *warning* says that the call did something that the caller may not
-have meant, and names what they can change. A *log record* tells what was done, or what a worker met in its chunk,
-where a warning would repeat or never reach the caller.
+One rule tells a warning from a log record. A *warning* is a doubt that the caller can settle: the call went on, but
+an input or a result may not be what they meant. A *log record* is an account of what was done, such as the rows or
+files that were left out. Whatever is found on a worker is logged too, since a warning would not reach the caller.
 """
 
 import inspect

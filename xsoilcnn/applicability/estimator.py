@@ -18,6 +18,7 @@ from xsoilcnn.cube.predictors import Predictor, find_complete
 from xsoilcnn.folds.plan import Fold
 from xsoilcnn.samples.dataset import require_predictors
 from xsoilcnn.samples.declarations import settle_types
+from xsoilcnn.samples.recipe import Recipe
 from xsoilcnn.samples.table import read_predictors
 
 Weights: TypeAlias = Mapping[str, float] | pd.Series | Sequence[float] | None
@@ -41,6 +42,8 @@ class Applicability(Summarised):
     ----------
     core_ : Dissimilarity
         The encoded training rows and their folds, from which the other fitted attributes come.
+    recipe_ : Recipe or None
+        For the estimator of a model, that model's recipe, which lists any derived layers.
 
     Examples
     --------
@@ -54,6 +57,8 @@ class Applicability(Summarised):
     0  0.3  1.0
     1  1.2  0.0
     """
+
+    recipe_: Recipe | None = None
 
     def __init__(self, weights: Weights = None, categorical: str | Iterable[str] = ()) -> None:
         self.weights = weights

@@ -18,11 +18,8 @@ from xsoilcnn.bands.band_kinds import BY_TARGET_ATTRIBUTE, BandRequest, Predicto
 from xsoilcnn.bands.band_set import Band, BandSet, Needs, any_needs
 from xsoilcnn.ensemble.fitted_model import FittedModel
 from xsoilcnn.ensemble.storage import fingerprint
-from xsoilcnn.targets.kinds import DEFAULT_BANDS as DEFAULT_BANDS
-from xsoilcnn.targets.seed_statistics import STATISTIC_NAMES
 from xsoilcnn.uncertainty.conformal import Weighting
 
-STATISTICS = tuple(f"ensemble_{name}" for name in STATISTIC_NAMES)
 # The attributes that say what a band is. All others say how it was calibrated.
 DESCRIPTIVE_ATTRIBUTES = ("long_name", "units", "comment", "summable", "flag_values", "flag_meanings")
 

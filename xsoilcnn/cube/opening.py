@@ -12,6 +12,7 @@ import xarray as xr
 
 from xsoilcnn._core.checks import as_integer, as_names, join_names, require_known, require_unique
 from xsoilcnn._core.storage import StorageOptions
+from xsoilcnn._core.warnings import warn_user
 from xsoilcnn.cube.band_names import predictor_names
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.nodata import CODES_AMONG_CLASSES, UNDECLARED_ATTRIBUTE, USUAL_CODES
@@ -289,8 +290,8 @@ def _layer_attrs(stored_attrs: Mapping[Hashable, Any], settings: LayerSettings) 
         attrs[TYPE_ATTRIBUTE] = "categorical"
     elif attrs.get(TYPE_ATTRIBUTE) == LEGEND_TYPE:
         attrs[TYPE_ATTRIBUTE] = "categorical"
-        logger.warning(
-            "%r has a legend, so it is taken as classes. If it is a measurement, pass continuous=.", settings.name
+        warn_user(
+            f"{settings.name!r} has a legend, so it is taken as classes. If it is a measurement, pass continuous=."
         )
     if settings.nodata is False:
         attrs[UNDECLARED_ATTRIBUTE] = "none"

@@ -18,6 +18,7 @@ from rasterio.errors import NotGeoreferencedWarning, RasterioIOError
 from rasterio.windows import Window
 
 from xsoilcnn._core.storage import StorageOptions
+from xsoilcnn._core.warnings import warn_user
 from xsoilcnn.cube.raster_metadata import (
     band_attributes,
     band_names,
@@ -263,9 +264,7 @@ class RasterFile:
         n_covered = sum(cells.rows * cells.columns for cells in tiles.values())
         coverage = n_covered / (image.rows * image.columns)
         if coverage < 1:
-            logger.warning(
-                "The tiles of %r cover %.0f%% of their extent. Check that none is lost.", stem, 100 * coverage
-            )
+            warn_user(f"The tiles of {stem!r} cover {100 * coverage:.0f}% of their extent. Check that none is lost.")
 
     def _offset_of(self, other: "RasterFile") -> tuple[int, int]:
         """Return the row and the column of this raster at which `other` starts, to the nearest cell."""

@@ -16,7 +16,6 @@ from xsoilcnn.cube.axes import with_regular_axes
 from xsoilcnn.cube.band_names import as_dataset, distinct_band_names, split_bands
 from xsoilcnn.cube.discovery import (
     NETCDF_SUFFIXES,
-    RASTER_SUFFIXES,  # noqa: F401
     ZARR_MARKERS,
     is_raster_name,
     is_zarr,

@@ -27,7 +27,6 @@ from xsoilcnn._core.formats import (
 )
 from xsoilcnn._core.storage import Location, with_original_names
 from xsoilcnn.cube.tile_store import PROGRESS_GROUP, TileStore, has_mark
-from xsoilcnn.cube.tile_store import TileIndex as TileIndex
 from xsoilcnn.geo.coordinates import GridCoords
 
 RECORD_ATTRIBUTE = "xsoilcnn_store"

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from affine import Affine
 
+from xsoilcnn._core.warnings import warn_user
 from xsoilcnn._core.workers import Workers, capacity
 from xsoilcnn.cube.blocks import read_block
 from xsoilcnn.cube.layers import Layers
@@ -188,10 +189,9 @@ def _region_shape(job: TileJob, is_selected: np.ndarray) -> tuple[int, int]:
         # Strips are decompressed whole, so a region takes as much of each as it can.
         n_across = is_selected.shape[2]
         if n_fitting < n_across and job.halo:
-            logger.warning(
-                "The layers are stored in strips too wide to hold, so each is read %d times. Convert them once with "
-                "cube.dsm.convert(store), and map that.",
-                math.ceil(n_across / n_fitting),
+            warn_user(
+                f"The layers are stored in strips too wide to hold, so each is read {math.ceil(n_across / n_fitting)} "
+                "times. Convert them once with cube.dsm.convert(store), and map that."
             )
         return 1, min(n_fitting, n_across)
     n_tiles = max(1, min(n_fitting, MAX_REGION_TILES, is_selected.sum() // (2 * n_threads)))

@@ -12,7 +12,6 @@ from xsoilcnn._core.workers import Caching
 from xsoilcnn.applicability.dissimilarity import Dissimilarity
 from xsoilcnn.cube.encoding import Encoding
 from xsoilcnn.geo.geodesy import Space
-from xsoilcnn.geo.grid import Resolution
 from xsoilcnn.learners.protocol import Engine, Learner, Member
 from xsoilcnn.samples.recipe import Recipe
 from xsoilcnn.targets.kinds import TargetSet
@@ -162,14 +161,3 @@ class FittedModel:
     def memo(self) -> dict[Any, Any]:
         """A cache for calibrations and digests that were worked out from the model's rows."""
         return {}
-
-    def require_resolution(self, resolution: Resolution | None, subject: str) -> None:
-        """Refuse cells of another size than in training. `subject` opens the message, as in "The cube has"."""
-        trained_at = self.recipe.resolution
-        if trained_at is None or resolution is None or trained_at.matches(resolution):
-            return
-        raise ValueError(
-            f"{subject} a resolution of {resolution}, but the model was trained at {trained_at}, so its windows would "
-            "cover other ground. Resample with xs.open_predictors(..., like=a_grid_at_that_resolution), "
-            "or train at this one."
-        )

@@ -23,4 +23,6 @@ def model_smearing(fitted: FittedModel, method: SmearingMethod, target: str, sou
 
 def model_applicability(fitted: FittedModel, weights: Weights, source: str | None) -> Applicability:
     """Return an `Applicability` that is fitted to the training rows, with the folds of `source`."""
-    return Applicability.of(cv_named(fitted, source).dissimilarity, weights)
+    estimator = Applicability.of(cv_named(fitted, source).dissimilarity, weights)
+    estimator.recipe_ = fitted.recipe
+    return estimator

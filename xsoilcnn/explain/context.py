@@ -204,7 +204,9 @@ class Context(Permutation):
         table, _ = self._score_variants(runner, names, changed, runner.native)
         scores = _score_all_metrics(runner, names, changed)
 
-        internals = pd.concat(runner.map_batches(_mean_internals, "Reading the gate")).set_axis(runner.predictions.index)
+        internals = pd.concat(runner.map_batches(_mean_internals, "Reading the gate")).set_axis(
+            runner.predictions.index
+        )
         facts = {"Hidden": "one window's input, while the others keep theirs"}
         if "gate" in internals:
             facts["Gate"] = f"{internals.gate.mean():.2f} on average, where 1 is {names[0]} and 0 is {names[-1]}"

@@ -52,7 +52,7 @@ class ExplainData(Caching):
         The measured values in native units, of shape (n_loaded_rows, n_targets).
     groups
         Each row's group. A group stayed together when a learner split its training rows.
-    parts
+    folds
         The ensemble of each fold, or the final ensemble as the only fold. A map has one for each seed.
     target
         The position of the explained target.
@@ -62,7 +62,7 @@ class ExplainData(Caching):
     coordinates: np.ndarray
     observed: np.ndarray
     groups: np.ndarray
-    parts: tuple[FoldData, ...]
+    folds: tuple[FoldData, ...]
     variables: Variables
     target_set: TargetSet
     target: int
@@ -181,7 +181,7 @@ class Batch:
         return self.data.folds[self.fold].train
 
     @cached_property
-    def owner(self) -> np.ndarray:
+    def channel_variables(self) -> np.ndarray:
         """The position of each channel's variable."""
         return self.data.variables.channel_variables_in(self.inspector.encoding)
 

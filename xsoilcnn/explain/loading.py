@@ -112,7 +112,7 @@ def load_explain_data(
             f"xs.from_table(...) as for training, with windows={recipe.windows}."
         )
     all_samples = Samples(dataset)
-    fitted.require_resolution(all_samples.recipe.resolution, "The samples have")
+    fitted.recipe.require_resolution(all_samples.recipe.resolution, "The samples have")
 
     explained = pd.concat(assignment.predictions for assignment in assignments)
     train_positions = np.unique(np.concatenate([assignment.train for assignment in assignments]))

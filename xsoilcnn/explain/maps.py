@@ -75,7 +75,6 @@ class Explanation:
         return cls(fitted, replace(method, tolerance=0, max_draws=draws_per_seed), variables, samples, target)
 
 
-
 def map_shap(request: MapRequest, explanation: Explanation, stride: int, probe: bool) -> xr.Dataset:
     """Return lazy SHAP layers at every `stride`-th cell of the request, along both axes."""
     coarse_coords, indexers = _strided_coords(request, stride)

@@ -120,7 +120,7 @@ class ImportanceRunner:
     ----------
     data
         The data that all tasks share.
-    lines
+    predictions
         The model's stored predictions of the explained rows, in the order of the shared data.
     modelled
         The predictions of the unchanged rows on the modelled scale, of shape (n_seeds, n_rows).
@@ -142,8 +142,10 @@ class ImportanceRunner:
         self.method = method
         self.target = target
         self.rows = choose_rows(fitted, rows, target, method.needs_held_out)
-        assignments = assign_rows(fitted, self.rows, target, method.max_rows, method.max_training_rows, method.random_state)
-        self.lines = pd.concat(assignment.predictions for assignment in assignments)
+        assignments = assign_rows(
+            fitted, self.rows, target, method.max_rows, method.max_training_rows, method.random_state
+        )
+        self.predictions = pd.concat(assignment.predictions for assignment in assignments)
         self.data, positions = load_explain_data(fitted, dataset, assignments, variables, target)
         assert dataset is not None  # loading refuses None
         self._dataset = dataset
@@ -221,7 +223,7 @@ class ImportanceRunner:
         """Return the number of each explained row's block for the bootstrap."""
         if blocks is None:
             explained = Samples(self._dataset.isel(sample=self._positions))
-            return automatic_blocks(explained, self.lines.group.to_numpy())
+            return automatic_blocks(explained, self.predictions.group.to_numpy())
         numbers = self.number_strata(blocks, "blocks")
         if numbers.min() < 0:
             raise ValueError(f"{np.sum(numbers < 0)} rows have no label in blocks. Label them, or give a block size.")
@@ -233,7 +235,7 @@ class ImportanceRunner:
         """Predict the unchanged rows on the modelled scale, and refuse them if the model stored other predictions."""
         by_batch = self.map_batches(_predict_unchanged, "Checking the model")
         medians = np.hstack([median for _, median in by_batch])
-        deviation = largest_deviation(self.data, medians, self.lines.predicted.to_numpy())
+        deviation = largest_deviation(self.data, medians, self.predictions.predicted.to_numpy())
         if not deviation <= TOLERANCE:  # NaN fails too
             refuse_samples(f"its stored predictions come back changed, by up to {deviation:.2g} of their size")
         return np.hstack([modelled for modelled, _ in by_batch])

@@ -44,14 +44,14 @@ class Variables:
             raise TypeError(
                 f"groups must be 'channel', or themes such as {{'relief': ['elevation', 'slope']}}, not {groups!r}."
             )
-        owner, names = pd.factorize(pd.Series(labels))
-        return cls(encoding, tuple(names), owner)
+        channel_variables, names = pd.factorize(pd.Series(labels))
+        return cls(encoding, tuple(names), channel_variables)
 
     def __len__(self) -> int:
         return len(self.names)
 
     def channel_variables_in(self, encoding: Encoding) -> np.ndarray:
-        """Return `owner` for a fold's encoding, which lacks the classes and predictors that its rows did not show."""
+        """Return `channel_variables` for a fold's encoding, which lacks the classes and predictors that it never met."""
         variable_of = {}
         for channel, variable in zip(self.encoding.channels, self.channel_variables, strict=True):
             variable_of[channel.predictor, channel.code] = variable

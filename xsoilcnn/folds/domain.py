@@ -165,6 +165,9 @@ def _points_in_polygons(polygons: "gpd.GeoDataFrame", crs: CRS, n_points: int) -
 def _points_in_cube(samples: Samples, cube: xr.Dataset, n_points: int) -> Points:
     """Spread about `n_points` points over the cube's complete cells, and read its values there."""
     layers = Layers(cube)
+    recipe = samples.recipe
+    derived = [layer for layer in recipe.derived if set(layer.inputs) <= set(layers.available)]
+    layers = layers.with_derived(derived, recipe.derived_inputs)
     names = [predictor.name for predictor in samples.predictors if predictor.name in layers.available]
     if not set(names) & set(layers.names):
         # The cube holds none of the predictors, so it is a mask.

@@ -352,6 +352,3 @@ def _as_dropout(dropout: float | Mapping[str, float]) -> float | dict[str, float
         return as_float("dropout", dropout, below=1)
     require_known(dropout, DROPOUT_SITES, "dropout site")
     return {site: as_float(site, dropout.get(site, 0), below=1) for site in DROPOUT_SITES}
-
-
-CONTEXT_CNN = CNN.with_context()

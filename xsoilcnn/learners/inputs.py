@@ -10,6 +10,7 @@ from pyproj import Transformer
 
 from xsoilcnn._core.compute import CPU, Hardware, kernel
 from xsoilcnn.cube.encoding import Channel, Encoding
+from xsoilcnn.geo.grid import cell_centres
 from xsoilcnn.samples.patch_source import InMemoryPatches, PatchSource
 
 # The sides, in cells, of a near, a middling and a wide window.
@@ -248,8 +249,7 @@ class Tile:
     def coordinates(self) -> np.ndarray:
         """The centres of the valid cells in the model's CRS, of shape ``(n_valid, 2)``."""
         rows, columns = np.nonzero(self.valid)
-        x = self.transform.c + (columns + 0.5) * self.transform.a
-        y = self.transform.f + (rows + 0.5) * self.transform.e
+        x, y = cell_centres(self.transform, rows, columns)
         if self.to_model is not None:
             x, y = self.to_model.transform(x, y)
         return np.column_stack([x, y])

@@ -37,9 +37,11 @@ def map_applicability(
     """
     if isinstance(model, Applicability):
         fitted = None
+        recipe = model.recipe_
         dissimilarity = model.core_
     else:
         fitted = model
+        recipe = model.recipe
         dissimilarity = model.primary_cv.dissimilarity
     if errors is not None:
         _require_matching_profile(errors, dissimilarity, fitted)
@@ -47,10 +49,10 @@ def map_applicability(
 
     bands = tuple(predictor_band(dissimilarity, measure) for measure in dict.fromkeys(measures))
     band_set = BandSet(bands, dissimilarity.encoding, dissimilarity, hardware=hardware)
-    request = MapRequest.from_cube(cube, band_set, extent, tile_size, recipe=fitted.recipe if fitted else None)
-    if fitted and fitted.recipe.derived:
+    request = MapRequest.from_cube(cube, band_set, extent, tile_size, recipe=recipe)
+    if recipe and recipe.derived:
         # Unlike the cells' own values, derived layers depend on the cells' size.
-        fitted.require_resolution(request.layers.grid.resolution, "The cube has")
+        recipe.require_resolution(request.layers.grid.resolution, "The cube has")
 
     if location is None:
         maps = map_lazily(request)

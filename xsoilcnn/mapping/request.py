@@ -117,7 +117,7 @@ def _predictor_layers(cube: xr.Dataset, bands: BandSet, fitted: FittedModel | No
     require_predictors(predictors, layers.available, "The cube lacks")
     require_whole_codes(predictors, {predictor.name: layers.attrs(predictor.name) for predictor in predictors})
     if fitted:
-        fitted.require_resolution(layers.grid.resolution, "The cube has")
+        fitted.recipe.require_resolution(layers.grid.resolution, "The cube has")
     learned_as_text = [predictor.name for predictor in predictors if predictor.labels]
     if learned_as_text:
         raise ValueError(

@@ -62,7 +62,7 @@ def predict_samples(dataset: xr.Dataset, fitted: FittedModel, bands: BandSet) ->
     """Compute `bands` for each sample of a prepared `dataset`."""
     samples = Samples(dataset)
     predictors = fitted.recipe.predictors
-    fitted.require_resolution(samples.recipe.resolution, "The samples have")
+    fitted.recipe.require_resolution(samples.recipe.resolution, "The samples have")
     raw_patches = samples.patches(predictors, fitted.final.window)
     required_cells = raw_patches if fitted.recipe.edge == "strict" else centre_cells(raw_patches)[..., None, None]
     is_valid = np.asarray(find_complete(required_cells, predictors).all(axis=(1, 2)))

@@ -1,17 +1,15 @@
 """Warnings about inputs that are valid tables and rasters, but seldom what the user means."""
 
-import logging
 from collections.abc import Sequence
 
 import numpy as np
 
 from xsoilcnn._core.checks import join_names
 from xsoilcnn._core.groups import number_groups
+from xsoilcnn._core.warnings import warn_user
 from xsoilcnn.cube.predictors import Predictor
 from xsoilcnn.samples.points import Points
 from xsoilcnn.tables.names import normalise_name
-
-logger = logging.getLogger(__name__)
 
 # A layer looks like classes if it holds only a few of these codes, with this many points for each on average.
 USUAL_CLASS_CODES = np.arange(31)
@@ -33,9 +31,9 @@ def warn_of_undeclared_classes(predictors: Sequence[Predictor], centres: np.ndar
         if predictor.type == "continuous" and looks_like_classes:
             suspects.append(predictor.name)
     if suspects:
-        logger.warning(
-            "Used as measurements, though they hold a few whole numbers: %s. If those are classes, pass categorical=.",
-            join_names(suspects),
+        warn_user(
+            f"Used as measurements, though they hold a few whole numbers: {join_names(suspects)}. If those are "
+            "classes, pass categorical=."
         )
 
 
@@ -44,12 +42,10 @@ def warn_of_pooled_rows(points: Points, steps: np.ndarray, is_kept: np.ndarray) 
     n_rows = is_kept.sum()
     n_places = number_groups(points.x[is_kept], points.y[is_kept], steps[is_kept]).max() + 1
     if n_rows >= 2 * n_places:
-        logger.warning(
-            "%d rows lie at %d places, and the rasters cannot tell a place's rows apart, so the model learns their "
-            "mean. If they are layers, name their top and bottom with depth=. Dates need layers with time steps. %s",
-            n_rows,
-            n_places,
-            FROM_TABLE,
+        warn_user(
+            f"{n_rows} rows lie at {n_places} places, and the rasters cannot tell a place's rows apart, so the model "
+            "learns their mean. If they are layers, name their top and bottom with depth=. Dates need layers with "
+            f"time steps. {FROM_TABLE}"
         )
 
 
@@ -58,4 +54,4 @@ def warn_of_rows_that_need_no_raster(points: Points, layer_names: Sequence[str],
     columns = set(map(normalise_name, points.table.columns))
     has_every_layer = all(normalise_name(name) in columns for name in layer_names)
     if has_every_layer and is_inside.mean() < MIN_SHARE_INSIDE:
-        logger.warning("The table has a column for every layer, so xs.from_table could use the points off the grid.")
+        warn_user("The table has a column for every layer, so xs.from_table could use the points off the grid.")

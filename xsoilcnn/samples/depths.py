@@ -1,6 +1,5 @@
 """Depth layers. A long table of them becomes one row per profile, in which each property at each depth is a target."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
@@ -11,12 +10,11 @@ import pandas as pd
 
 from xsoilcnn._core.checks import join_names, require_unique
 from xsoilcnn._core.groups import number_groups
+from xsoilcnn._core.warnings import warn_user
 from xsoilcnn.samples.depth_columns import DepthUnits, centimetres_per_unit, read_depths
 from xsoilcnn.samples.points import Points
 from xsoilcnn.samples.pooled_layers import MAX_POOLED_SHARE, share_at_one_depth
 from xsoilcnn.tables.cells import row_name
-
-logger = logging.getLogger(__name__)
 
 # The top and bottom, in cm.
 DepthLayer = tuple[float, float]
@@ -87,7 +85,7 @@ def find_layers(
     finding = f"The columns {join_names(names)} hold horizons that overlap or lack a depth, not standard layers"
     if not is_automatic or share_at_one_depth(upper, lower) < 1 - MAX_POOLED_SHARE:
         raise ValueError(f"{finding}. Put the table through xs.harmonize_depths first. depth=None pools all depths.")
-    logger.warning("%s. Most share a depth, so they are pooled. depth=None confirms that.", finding)
+    warn_user(f"{finding}. Most share a depth, so they are pooled. depth=None confirms that.")
     return None
 
 

@@ -1,16 +1,14 @@
 """Signs that points are not where they were meant to be, above all that x and y are swapped."""
 
-import logging
 from collections.abc import Callable
 
 import numpy as np
 from pyproj import CRS
 
+from xsoilcnn._core.warnings import warn_user
 from xsoilcnn.geo.grid import Grid
 from xsoilcnn.samples.points import Points
 from xsoilcnn.tables.cells import row_name
-
-logger = logging.getLogger(__name__)
 
 # Points look swapped if at least this share of them is lost,
 MIN_LOST_SHARE = 0.1
@@ -40,13 +38,9 @@ def warn_if_swapped(points: Points, bounds: tuple[float, ...], crs: CRS, place: 
         return
     n_inside_swapped = _count_inside(points.swapped, bounds, crs)
     if n_inside_swapped > max(n_points / 2, 2 * n_inside):
-        logger.warning(
-            "%d of %d points lie in %s, and %d would with x and y exchanged. %s",
-            n_inside,
-            n_points,
-            place,
-            n_inside_swapped,
-            _swap_advice(points),
+        warn_user(
+            f"{n_inside} of {n_points} points lie in {place}, and {n_inside_swapped} would with x and y exchanged. "
+            f"{_swap_advice(points)}"
         )
 
 
@@ -63,10 +57,10 @@ def require_unswapped_on_grid(points: Points, grid: Grid, is_inside: np.ndarray)
 
     is_rescued = is_lost & is_inside_swapped
     if is_rescued.sum() >= is_lost.sum() / 2 or is_inside_swapped.sum() > is_inside.sum():
-        logger.warning(
-            "%d points off the grid, such as %s, would be on it with x and y exchanged, so they look swapped.",
-            is_rescued.sum(),
-            row_name(points.table, points.table.index[is_rescued.argmax()]),
+        warn_user(
+            f"{is_rescued.sum()} points off the grid, such as "
+            f"{row_name(points.table, points.table.index[is_rescued.argmax()])}, would be on it with x and y "
+            "exchanged, so they look swapped."
         )
 
 

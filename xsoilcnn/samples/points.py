@@ -1,6 +1,5 @@
 """Soil observations and their coordinates."""
 
-import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,14 +10,13 @@ from pyproj import CRS
 from pyproj.exceptions import CRSError
 
 from xsoilcnn._core.checks import join_names
+from xsoilcnn._core.warnings import warn_user
 from xsoilcnn.geo.grid import transformer
 from xsoilcnn.tables.cells import numeric_column
 from xsoilcnn.tables.coordinates import find_text_geometry, read_angles
 from xsoilcnn.tables.files import TableSource, read_table
 from xsoilcnn.tables.names import coordinate_pairs, require_column, tidy_column_names
 from xsoilcnn.tables.summaries import refuse_computed_summary
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -99,7 +97,7 @@ def as_crs(crs: Any) -> CRS:
 def _from_columns(table: pd.DataFrame, columns: tuple[str, str], crs: Any) -> Points:
     x_name, y_name = columns
     if coordinate_pairs(columns) == [(y_name, x_name)]:
-        logger.warning("x=%r and y=%r look swapped, unless the columns are mislabelled: x runs east.", x_name, y_name)
+        warn_user(f"x={x_name!r} and y={y_name!r} look swapped, unless the columns are mislabelled: x runs east.")
     for name in columns:
         require_column(table, name, "coordinate column")
     crs = _required_crs(crs)

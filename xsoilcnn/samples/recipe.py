@@ -135,6 +135,25 @@ class Recipe:
             fields["derived_inputs"] = tuple(map(Predictor.from_dict, fields.get("derived_inputs", ())))
             return cls(**fields)
 
+    def require_resolution(self, resolution: Resolution | None, subject: str) -> None:
+        """Refuse cells of another size than in training.
+
+        Parameters
+        ----------
+        resolution : Resolution or None
+            The size of the cells that are to be predicted, if they have one.
+        subject : str
+            The opening of the message, such as "The cube has".
+        """
+        trained_at = self.resolution
+        if trained_at is None or resolution is None or trained_at.matches(resolution):
+            return
+        raise ValueError(
+            f"{subject} a resolution of {resolution}, but the model was trained at {trained_at}, so its windows would "
+            "cover other ground. Resample with xs.open_predictors(..., like=a_grid_at_that_resolution), "
+            "or train at this one."
+        )
+
     def to_json(self) -> str:
         """Write the recipe as it is stored.
 

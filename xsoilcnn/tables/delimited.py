@@ -2,7 +2,6 @@
 
 import csv
 import io
-import logging
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -11,10 +10,9 @@ from statistics import median_high, mode
 
 import pandas as pd
 
+from xsoilcnn._core.warnings import warn_user
 from xsoilcnn.tables.cells import TEXT
 from xsoilcnn.tables.sheets import TOP_ROWS, find_header, is_number, to_table
-
-logger = logging.getLogger(__name__)
 
 # In a tie the earlier wins, since decimal commas split into numbers too.
 SEPARATORS = "\t;|,"
@@ -90,7 +88,7 @@ def _decode(content: bytes) -> str:
     if reading is None or "\0" in text:
         raise ValueError(f"it holds zero bytes, so it is not text. {SAVE_AS_UTF8}")
     if not reading.encoding.startswith("utf"):
-        logger.warning("Read as %s text. If letters come out wrong: %s", reading.encoding, SAVE_AS_UTF8)
+        warn_user(f"Read as {reading.encoding} text. If letters come out wrong: {SAVE_AS_UTF8}")
     return text
 
 

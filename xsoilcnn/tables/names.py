@@ -1,6 +1,5 @@
 """Column names: tidying them, and finding the one that the user means."""
 
-import logging
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
@@ -9,8 +8,7 @@ from itertools import product
 import pandas as pd
 
 from xsoilcnn._core.checks import join_names, require_known, require_unique
-
-logger = logging.getLogger(__name__)
+from xsoilcnn._core.warnings import warn_user
 
 SHAPEFILE_NAME_LENGTH = 10
 LONGITUDES = ("lon", "long", "lng", "longitude", "longitud")
@@ -55,7 +53,7 @@ def find_column(name: str, columns: Collection[str]) -> str:
     if alike:
         if name not in alike:
             raise ValueError(f"{name!r} could mean any of the columns {join_names(alike)}. Spell it as one of them.")
-        logger.warning("The columns %s are named alike. Taking %r, as it was spelled.", join_names(alike), name)
+        warn_user(f"The columns {join_names(alike)} are named alike. Taking {name!r}, as it was spelled.")
     return name
 
 

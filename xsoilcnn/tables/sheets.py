@@ -1,6 +1,5 @@
 """Turning the cells of a CSV or a workbook into a table: finding its header, and the type of each column."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -8,6 +7,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pandas as pd
 
+from xsoilcnn._core.warnings import warn_user
 from xsoilcnn.tables.cells import (
     BLANKS,
     DECIMAL_OR_THOUSANDS,
@@ -24,8 +24,6 @@ from xsoilcnn.tables.cells import (
 )
 from xsoilcnn.tables.names import normalise_name
 from xsoilcnn.tables.summaries import refuse_computed_summary, refuse_labelled_summary
-
-logger = logging.getLogger(__name__)
 
 # The header, and the separator of a CSV, are sought in so many rows.
 TOP_ROWS = 200
@@ -217,10 +215,9 @@ def _as_labels(text: pd.Series, name: str, missing_words: Collection[str]) -> pd
     doubtful = text[is_blank(text) & ~is_missing]
     if len(doubtful):
         word = doubtful.iloc[0]
-        logger.warning(
-            "The column %r holds %r in %d rows, from row %d of the file, and it counts as a label like any other. "
-            "If it means 'missing', leave those cells empty.",
-            *(name, word, (doubtful == word).sum(), doubtful.index[0]),
+        warn_user(
+            f"The column {name!r} holds {word!r} in {(doubtful == word).sum()} rows, from row {doubtful.index[0]} of "
+            "the file, and it counts as a label like any other. If it means 'missing', leave those cells empty."
         )
     return text.astype(str).where(~is_missing)
 

@@ -1,6 +1,5 @@
 """From a search to fitted models: the final fit of each chosen configuration, and what calibrates it."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
@@ -8,6 +7,7 @@ from dataclasses import asdict, replace
 import numpy as np
 import pandas as pd
 
+from xsoilcnn._core.warnings import warn_user
 from xsoilcnn._core.workers import Workers
 from xsoilcnn.applicability.assessment import Assessment
 from xsoilcnn.applicability.dissimilarity import Dissimilarity
@@ -31,8 +31,6 @@ from xsoilcnn.training.tasks import (
     raise_first_failure,
     seeds_for,
 )
-
-logger = logging.getLogger(__name__)
 
 # A source's name becomes part of the names of bands, where "split", "level" and "total" have a meaning.
 SOURCE_NAME = re.compile(r"(?!(split|level|total)(_|$))[a-z][a-z0-9_]*")
@@ -62,7 +60,7 @@ def finalize(
     for fitted in models.values():
         finding = describe_lack_of_skill(fitted)
         if finding:
-            logger.warning("%s Its map is not to be trusted.", finding)
+            warn_user(f"{finding} Its map is not to be trusted.")
     return models
 
 
