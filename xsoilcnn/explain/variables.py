@@ -51,7 +51,7 @@ class Variables:
         return len(self.names)
 
     def channel_variables_in(self, encoding: Encoding) -> np.ndarray:
-        """Return `channel_variables` for a fold's encoding, which lacks the classes and predictors that it never met."""
+        """Return `channel_variables` for a fold's encoding, which may lack some classes and predictors."""
         variable_of = {}
         for channel, variable in zip(self.encoding.channels, self.channel_variables, strict=True):
             variable_of[channel.predictor, channel.code] = variable
