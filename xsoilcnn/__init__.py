@@ -43,6 +43,7 @@ from xsoilcnn.learners.cnn import CNN
 from xsoilcnn.learners.forest import ContextForest, RandomForest
 from xsoilcnn.learners.inputs import Patches, Tile
 from xsoilcnn.learners.inspector import Inspector
+from xsoilcnn.learners.kernel_ridge import KernelRidge
 from xsoilcnn.learners.mlp import MLP
 from xsoilcnn.learners.neural import NeuralLearner
 from xsoilcnn.learners.protocol import Engine, Learner, Member
@@ -104,6 +105,7 @@ __all__ = [
     "Inspector",
     "Interval",
     "IntervalCheck",
+    "KernelRidge",
     "Learner",
     "Member",
     "Method",

@@ -7,11 +7,8 @@ so the larger its sampling error over whole groups is.
 import numpy as np
 
 # How far the weights are expected to lie from even, as the variance of a Gaussian prior on each before their sum is
-# fixed. With two models it gives each weight a standard deviation of 0.2.
-BLEND_PRIOR_VARIANCE = 0.08
-# The prior of the kriging weight is centred on 0. The weight may exceed 1, since training residuals are too small.
-KRIGING_PRIOR_SD = 2.0
-MAX_KRIGING_WEIGHT = 2.0
+# fixed. With two models it gives each weight a standard deviation of 0.5.
+BLEND_PRIOR_VARIANCE = 0.5
 
 
 def blend(predictions: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -53,23 +50,6 @@ def blend_weights(predictions: np.ndarray, observed: np.ndarray, groups: np.ndar
     errors = predictions - observed
     centring = np.eye(n_models) - 1 / n_models
     return _minimise_on_simplex(_cross_products(errors, errors) + penalty * centring)
-
-
-def kriging_weight(residuals: np.ndarray, kriged: np.ndarray, groups: np.ndarray) -> float:
-    """Return the factor by which to multiply a kriged surface.
-
-    It is 0 unless the least-squares slope of the held-out `residuals` on the `kriged` values exceeds its standard
-    error over groups.
-    """
-    sum_of_squares = np.square(kriged).sum()
-    if len(np.unique(groups)) < 2 or not sum_of_squares > 0:
-        return 0.0
-    slope = (kriged * residuals).sum() / sum_of_squares
-    standard_error = np.sqrt(_variance_of_sum(kriged * (residuals - slope * kriged), groups)) / sum_of_squares
-    if not slope > standard_error:
-        return 0.0
-    shrunk = slope * KRIGING_PRIOR_SD**2 / (KRIGING_PRIOR_SD**2 + standard_error**2)
-    return float(min(shrunk, MAX_KRIGING_WEIGHT))
 
 
 def _noise_variance(predictions: np.ndarray, observed: np.ndarray, groups: np.ndarray) -> float:

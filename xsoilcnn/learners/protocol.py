@@ -304,6 +304,11 @@ class Learner(ABC):
         return True
 
     @property
+    def default_seeds(self) -> tuple[int, int]:
+        """How many seeds ``fit`` trains in each fold and for the final model, unless the user says."""
+        return 3, 10
+
+    @property
     def reads_coordinates(self) -> bool:
         """Whether predictions depend on the place. If so, a map's cells are located in the model's CRS."""
         return False

@@ -1,54 +1,60 @@
 """The stack: a weighted mean of several models, with its residuals kriged.
 
 Users call those models the stack's members. Here they are `learners`, and a `Member` is what one seed of the whole
-stack learned: a part for each learner, a kriged surface for each target, and the weights in its `info`.
+stack learned: a part for each learner and inner fold, each target's held-out residuals, and the weights in its `info`.
+`stack_engine` predicts with it.
 """
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from xsoilcnn._core.checks import as_integer, join_names, require_choice, require_known
 from xsoilcnn._core.formats import digest
-from xsoilcnn._core.groups import split_groups_evenly
-from xsoilcnn.geo.geodesy import Space
-from xsoilcnn.learners.blending import blend, blend_weights, kriging_weight
+from xsoilcnn._core.groups import number_groups, split_groups_evenly
+from xsoilcnn.learners.blending import blend, blend_weights
 from xsoilcnn.learners.cnn import CNN
 from xsoilcnn.learners.forest import ContextForest, RandomForest
-from xsoilcnn.learners.inputs import Patches, Tile
+from xsoilcnn.learners.inputs import Patches
 from xsoilcnn.learners.inspector import Inspector
-from xsoilcnn.learners.kriging import Surface
-from xsoilcnn.learners.protocol import WHOLE_MODEL, Engine, Learner, Member, RmseChange, map_cost
+from xsoilcnn.learners.kernel_ridge import KernelRidge
+from xsoilcnn.learners.kriging import KrigedResiduals, Survey, as_places
+from xsoilcnn.learners.protocol import WHOLE_MODEL, Engine, Learner, Member, RmseChange
 from xsoilcnn.learners.registry import as_learner, family_class
+from xsoilcnn.learners.stack_engine import StackEngine, kriging_part, learner_part, stored_weights, with_shared_means
 
-DEFAULT_FOREST = ContextForest(n_estimators=50)
-# A stack of these names and families, in this order, is the default pair. Its parameters do not list them.
-DEFAULT_FAMILIES = {"cnn": CNN.family, "forest": ContextForest.family}
-DEFAULT_PART_NAMES = ("cnn", "context_forest", "forest_and_cnn")
+DEFAULT_FOREST = ContextForest(n_estimators=150)
+# A stack of these names and families, in this order, does not list them among its parameters. Stored runs and models
+# of formats 1 and 2 hold no other, and their digests must not change.
+UNLISTED_FAMILIES = {"cnn": CNN.family, "forest": ContextForest.family}
 BLEND = "blend"
 PLAIN_FOREST = "plain_forest"
 # Rows of the comparison, and prefixes of stored arrays.
 RESERVED_NAME = re.compile(rf"{WHOLE_MODEL}|{BLEND}|{PLAIN_FOREST}|kriging\d*")
 
-# A few weights need no more rows than this.
-MAX_INNER_ROWS = 6000
 # An inner fold with fewer training rows would tell nothing.
 MIN_INNER_ROWS = 8
 # Many targets share the trees of two, or a model of every depth and property would take a gigabyte.
-MIN_TREES_PER_TARGET = 10
+MIN_TREES_PER_TARGET = 30
+# Core seconds for a million cells.
+KRIGING_MAP_COST = 3.0
 
 
 @dataclass(frozen=True, init=False)
 class Stack(Learner):
-    """A weighted mean of several models, plus smooth kriging of its residuals.
+    """A weighted mean of several models, plus kriging of its residuals.
 
-    By default the models are a CNN and a context forest, which is ``model="auto"``. The weights are non-negative and
-    sum to 1 for each target. To learn them, and how much kriging to add, each seed cross-validates within its own
-    training rows, in the design's groups. Rows that score the stack therefore never choose its weights. The weaker the
-    evidence, the nearer to even the weights stay.
+    By default the models are a CNN, a context forest and a kernel ridge, which is ``model="auto"``. Each seed splits
+    its training places into inner folds, and trains every model without each fold in turn. The mean of those is the
+    model's prediction, so a seed of a stack holds several networks.
+
+    The held-out predictions give the weights, which are non-negative and sum to 1 for each target. The weaker the
+    evidence, the nearer to even they stay. The held-out residuals are kriged from the nearest profiles, with a
+    covariance that is fitted to them by likelihood. Rows that score the stack choose none of this.
 
     In a search, a member's hyperparameters are named like ``cnn__dropout`` and ``forest__n_estimators``.
 
@@ -57,15 +63,15 @@ class Stack(Learner):
     cnn : CNN, optional
         Replaces the member called "cnn", which is ``CNN.with_context()`` by default.
     forest : ContextForest, optional
-        Replaces the member called "forest", which is ``ContextForest(n_estimators=50)`` by default.
+        Replaces the member called "forest", which is ``ContextForest(n_estimators=150)`` by default.
     kriging : bool, default True
         Whether residuals may be kriged. Without it, a prediction depends on the predictors alone.
     inner_folds : int, default 3
-        The number of folds that choose the weights.
+        The number of inner folds.
     max_channels : int, default 64
         Of more encoded predictors than this, the members get those that a first context forest finds most useful.
     members : mapping of str to Learner, str or scikit-learn regressor, optional
-        One or more models by name, in place of the default two. Each is a configuration, a registered name, or a
+        One or more models by name, in place of the default three. Each is a configuration, a registered name, or a
         regressor. A name must be a Python identifier with no double underscore, and none at its end.
 
     Examples
@@ -102,7 +108,7 @@ class Stack(Learner):
         members: Mapping[str, Any] | None = None,
     ) -> None:
         if members is None:
-            members = {"cnn": CNN.with_context(), "forest": DEFAULT_FOREST}
+            members = {"cnn": CNN.with_context(), "forest": DEFAULT_FOREST, "kernel_ridge": KernelRidge()}
         learners = _as_learners(members)
         if cnn is not None:
             _replace_member(learners, "cnn", cnn, CNN)
@@ -139,8 +145,8 @@ class Stack(Learner):
         return {name: learner.family for name, learner in self.members.items()}
 
     @property
-    def _is_default_pair(self) -> bool:
-        return list(self._families.items()) == list(DEFAULT_FAMILIES.items())
+    def _lists_members(self) -> bool:
+        return list(self._families.items()) != list(UNLISTED_FAMILIES.items())
 
     # What it reads.
 
@@ -170,6 +176,11 @@ class Stack(Learner):
         ]
         return max(sides)
 
+    @property
+    def default_seeds(self) -> tuple[int, int]:
+        # Each seed holds a model for every inner fold.
+        return 1, 3
+
     def wanted_windows(self, widest: int) -> tuple[int, ...]:
         return tuple(window for learner in self.members.values() for window in learner.wanted_windows(widest))
 
@@ -186,7 +197,7 @@ class Stack(Learner):
 
     def _flatten(self, by_learner: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         """Return the stack's hyperparameters, followed by those of its learners as ``name__parameter``."""
-        flat: dict[str, Any] = {} if self._is_default_pair else {"members": self._families}
+        flat: dict[str, Any] = {"members": self._families} if self._lists_members else {}
         flat.update(kriging=self.kriging, inner_folds=self.inner_folds, max_channels=self.max_channels)
         for name, parameters in by_learner.items():
             flat.update({f"{name}__{key}": value for key, value in parameters.items()})
@@ -207,7 +218,7 @@ class Stack(Learner):
         estimators = estimators or {}
         learners = {
             name: family_class(family).from_stored(_learner_parameters(parameters, name), estimators.get(name))
-            for name, family in parameters.get("members", DEFAULT_FAMILIES).items()
+            for name, family in parameters.get("members", UNLISTED_FAMILIES).items()
         }
         return cls(members=learners, **_stack_parameters(parameters))
 
@@ -220,7 +231,7 @@ class Stack(Learner):
 
     @property
     def digest(self) -> str:
-        if self._is_default_pair:
+        if not self._lists_members:
             return super().digest
         # The parameters of a scikit-learn estimator need not be JSON, and do not tell all of it.
         learner_digests = [(name, learner.digest) for name, learner in self.members.items()]
@@ -229,37 +240,46 @@ class Stack(Learner):
     # Training.
 
     def fit(self, patches: Patches, targets: np.ndarray, groups: np.ndarray, seed: int) -> Member:
-        patches = _with_shared_means(patches, self.mean_windows)
+        patches = with_shared_means(patches, self.mean_windows)
         arrays = {}
         if patches.n_channels > self.max_channels:
             arrays["kept"] = self._most_useful_channels(patches, targets)
             patches = patches.select_channels(arrays["kept"])
-        places = _as_places(patches.coordinates, patches.on_sphere)
+        places = as_places(patches.coordinates, patches.on_sphere)
 
-        folds = self._cross_validate(patches, targets, groups, seed)
-        parts = self._fit_learners(patches, targets, groups, seed)
-        in_sample = self._predict_learners(parts, patches, targets.shape[1])
+        folds = self._inner_folds(places, targets, seed)
+        parts = {}
+        held_out = np.full((len(self.members), *targets.shape), np.nan)
+        for fold, (train, validation) in enumerate(folds):
+            # No two folds of any seeds share a seed, so that their networks start apart.
+            fold_seed = seed * self.inner_folds + fold
+            for position, (name, learner) in enumerate(self.members.items()):
+                learner = _with_shared_trees(learner, targets.shape[1], len(folds))
+                part = learner.fit(patches.subset(train), targets[train], groups[train], fold_seed)
+                parts[learner_part(name, fold)] = part
+                if len(validation):
+                    engine = learner.engine([part], patches.n_channels, targets.shape[1])
+                    held_out[position, validation] = engine.predict_patches(patches.subset(validation))[0]
+        sizes = _total_sizes(list(parts.values()))
 
         weights_by_target = []
-        kriging_weights = []
-        n_knots = 0
         for target, observed in enumerate(targets.T):
-            weights, amount = self._learn_weights(folds, target, observed, groups, places)
+            rows = np.flatnonzero(np.isfinite(observed) & np.isfinite(held_out[:, :, target]).all(axis=0))
+            weights, kriged = self._combine(held_out[:, rows, target], observed[rows], places[rows], groups[rows])
             weights_by_target.append(weights)
-            kriging_weights.append(amount)
-            if amount > 0:
-                residuals = observed - blend(in_sample[:, :, target], weights)
-                surface = _krige(residuals, places).scaled(amount)
-                arrays.update({f"kriging{target}.{name}": values for name, values in surface._asdict().items()})
-                n_knots += len(surface.weights)
+            if kriged is not None:
+                parts[kriging_part(target)] = Member(seed, kriged._asdict())
 
+        is_kriged = [kriging_part(target) in parts for target in range(targets.shape[1])]
+        if "map_cost" in sizes:
+            sizes["map_cost"] = round(sizes["map_cost"] + KRIGING_MAP_COST * sum(is_kriged), 3)
         info: dict[str, Any] = {
             "weights": dict(zip(self.members, np.transpose(weights_by_target).tolist(), strict=True)),
-            "kriging_weight": kriging_weights,
-            **_total_sizes(list(parts.values()), n_knots),
+            "kriging_weight": list(map(float, is_kriged)),
+            **sizes,
             "on_sphere": patches.on_sphere,
         }
-        if self._is_default_pair:
+        if "cnn" in self.members:
             info["cnn_weight"] = info["weights"]["cnn"]
         packed = Member.from_parts(seed, parts)
         return replace(packed, arrays=packed.arrays | arrays, info=info | packed.info)
@@ -273,64 +293,47 @@ class Stack(Learner):
         ranking = np.argsort(-usefulness, kind="stable")
         return np.sort(ranking[: self.max_channels])
 
-    def _cross_validate(
-        self, patches: Patches, targets: np.ndarray, groups: np.ndarray, seed: int
-    ) -> list["_InnerFold"]:
-        """Train the learners on each inner fold that has enough rows of every target."""
-        rng = np.random.default_rng(seed)
-        rows = np.sort(rng.permutation(len(targets))[:MAX_INNER_ROWS])
-        fold_of_row = split_groups_evenly(groups[rows], self.inner_folds, rng)
+    def _inner_folds(self, places: np.ndarray, targets: np.ndarray, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Return the training and held-out rows of each inner fold; or all rows and none, if they are too few.
+
+        The folds are random places and not the design's groups. Kriging must add only what the models have not
+        already learned from a place's neighbours, so their residuals must come from models that saw those.
+        """
+        place_of_row = number_groups(*places.T)
+        fold_of_row = split_groups_evenly(place_of_row, self.inner_folds, np.random.default_rng(seed))
         folds = []
         for fold in np.unique(fold_of_row):
-            train = rows[fold_of_row != fold]
-            held_out = rows[fold_of_row == fold]
+            train = np.flatnonzero(fold_of_row != fold)
             if np.isfinite(targets[train]).sum(axis=0).min() < MIN_INNER_ROWS:
-                continue
-            parts = self._fit_learners(patches.subset(train), targets[train], groups[train], seed)
-            scored = np.concatenate([train, held_out])
-            predictions = np.full((len(parts), *targets.shape), np.nan)
-            predictions[:, scored] = self._predict_learners(parts, patches.subset(scored), targets.shape[1])
-            folds.append(_InnerFold(train, held_out, predictions))
+                return [(np.arange(len(targets)), train[:0])]
+            folds.append((train, np.flatnonzero(fold_of_row == fold)))
         return folds
 
-    def _fit_learners(self, patches: Patches, targets: np.ndarray, groups: np.ndarray, seed: int) -> dict[str, Member]:
-        """Train each learner on the same rows."""
-        return {
-            name: _with_shared_trees(learner, targets.shape[1]).fit(patches, targets, groups, seed)
-            for name, learner in self.members.items()
-        }
-
-    def _predict_learners(self, parts: Mapping[str, Member], patches: Patches, n_targets: int) -> np.ndarray:
-        """Return the predictions of one seed's learners, with shape (n_learners, n_samples, n_targets)."""
-        predictions = []
-        for name, learner in self.members.items():
-            engine = learner.engine([parts[name]], patches.n_channels, n_targets)
-            predictions.append(engine.predict_patches(patches)[0])
-        return np.array(predictions, np.float64)
-
-    def _learn_weights(
-        self, folds: Sequence["_InnerFold"], target: int, observed: np.ndarray, groups: np.ndarray, places: np.ndarray
-    ) -> tuple[np.ndarray, float]:
-        """Return the learners' weights and the weight of kriging, for one target."""
-        out_of_fold = np.full((len(self.members), len(observed)), np.nan)
-        for fold in folds:
-            out_of_fold[:, fold.held_out] = fold.predictions[:, fold.held_out, target]
-        is_known = np.isfinite(observed) & np.isfinite(out_of_fold).all(axis=0)
-        weights = blend_weights(out_of_fold[:, is_known], observed[is_known], groups[is_known])
-        if not self.kriging:
-            return weights, 0.0
-
-        kriged = np.full(len(observed), np.nan)
-        for fold in folds:
-            train_residuals = observed[fold.train] - blend(fold.predictions[:, fold.train, target], weights)
-            kriged[fold.held_out] = _krige(train_residuals, places[fold.train]).at(places[fold.held_out])
-        residuals = observed - blend(out_of_fold, weights)
-        return weights, kriging_weight(residuals[is_known], kriged[is_known], groups[is_known])
+    def _combine(
+        self, predictions: np.ndarray, observed: np.ndarray, places: np.ndarray, groups: np.ndarray
+    ) -> tuple[np.ndarray, KrigedResiduals | None]:
+        """Learn one target's weights and kriging from held-out `predictions` of shape (n_learners, n_samples)."""
+        weights = blend_weights(predictions, observed, groups)
+        if not self.kriging or not len(observed):
+            return weights, None
+        survey = Survey(places)
+        fit = survey.fit_covariance(observed - blend(predictions, weights))
+        if fit is None:
+            return weights, None
+        # A learner is judged by the error that kriging leaves, so it gains nothing by learning what kriging would add.
+        residuals = (observed - predictions).T
+        residuals -= residuals.mean(axis=0)
+        kriged, variance = survey.predict_from_earlier(residuals, fit.covariance)
+        errors = (residuals - kriged).T / np.sqrt(variance)
+        weights = blend_weights(errors, np.zeros(len(observed)), survey.place_of_row)
+        blend_residuals = observed - blend(predictions, weights)
+        fit = survey.fit_covariance(blend_residuals)
+        return weights, None if fit is None else KrigedResiduals.from_fit(survey, blend_residuals, fit)
 
     # Prediction, reports and explanations.
 
     def engine(self, members: Sequence[Member], n_channels: int, n_targets: int) -> Engine:
-        return StackEngine(self, members, n_channels, n_targets)
+        return StackEngine(self.members, self.mean_windows, self.part_names, members, n_channels, n_targets)
 
     def inspector(self) -> type:
         return StackInspector
@@ -340,83 +343,27 @@ class Stack(Learner):
 
     @property
     def part_names(self) -> tuple[str, ...]:
-        return DEFAULT_PART_NAMES if self._is_default_pair else (*self.members, BLEND)
+        if not self._lists_members:
+            return "cnn", "context_forest", "forest_and_cnn"
+        names = list(self.members)
+        # The default forest is told from the plain one that it is compared with.
+        if list(self._families.values()) == [CNN.family, ContextForest.family, KernelRidge.family]:
+            names[1] = ContextForest.family
+        return *names, BLEND
 
     def describe(self, members: Sequence[Member], targets: Sequence[str], rmse_change: RmseChange) -> dict[str, str]:
-        labels = ["CNN", "context forest"] if self._is_default_pair else list(self.members)
-        weights = _stored_weights(members, list(self.members)).mean(axis=1)
-        kriging_weights = np.mean([member.info["kriging_weight"] for member in members], axis=0)
+        *names, blend_name = self.part_names
+        weights = stored_weights(members, list(self.members)).mean(axis=1)
+        is_kriged = np.any([member.info["kriging_weight"] for member in members], axis=0)
         facts = {}
         for position, target in enumerate(targets):
-            shares = [f"{label} {weight:.2f}" for label, weight in zip(labels, weights[:, position], strict=True)]
-            sentence = (
-                f"{', '.join(shares)}, kriging {kriging_weights[position]:.2f}. "
-                f"RMSE {rmse_change(target, WHOLE_MODEL, PLAIN_FOREST)} against a plain forest"
-            )
-            if self._is_default_pair:
-                sentence += f", and {rmse_change(target, 'forest_and_cnn', 'context_forest')} from adding the CNN"
+            shares = [f"{name} {weight:.2f}" for name, weight in zip(names, weights[:, position], strict=True)]
+            change = rmse_change(target, WHOLE_MODEL, PLAIN_FOREST)
+            sentence = f"{', '.join(shares)}. RMSE {change} against a plain forest"
+            if is_kriged[position]:
+                sentence += f", and {rmse_change(target, WHOLE_MODEL, blend_name)} from kriging"
             facts[f"Stack for {target}"] = sentence
         return facts
-
-
-class _InnerFold(NamedTuple):
-    """One inner fold. `predictions` has shape (n_learners, n_samples, n_targets), with NaN for rows outside it."""
-
-    train: np.ndarray
-    held_out: np.ndarray
-    predictions: np.ndarray
-
-
-class StackEngine(Engine):
-    """The engines of a stack's learners, with each seed's weights and kriged surfaces."""
-
-    def __init__(self, stack: Stack, members: Sequence[Member], n_channels: int, n_targets: int) -> None:
-        self._mean_windows = stack.mean_windows
-        self._part_names = stack.part_names
-        self._on_sphere = members[0].info["on_sphere"]
-        self._kept_channels = members[0].arrays.get("kept")
-        if self._kept_channels is not None:
-            n_channels = len(self._kept_channels)
-        self._engines = [
-            learner.engine([member.part(name) for member in members], n_channels, n_targets)
-            for name, learner in stack.members.items()
-        ]
-        # The new axis stands for the rows.
-        self._weights = _stored_weights(members, list(stack.members)).astype(np.float32)[:, :, None]
-        self._surfaces: dict[tuple[int, int], Surface] = {}
-        for position, member in enumerate(members):
-            for target in range(n_targets):
-                arrays = member.part(f"kriging{target}").arrays
-                if arrays:
-                    surface = Surface(**arrays)
-                    surface.check()
-                    self._surfaces[position, target] = surface
-
-    def predict_patches(self, patches: Patches) -> np.ndarray:
-        predictions, _ = self.predict_with_parts(patches)
-        return predictions
-
-    def predict_with_parts(self, patches: Patches) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        if self._kept_channels is not None:
-            patches = patches.select_channels(self._kept_channels)
-        patches = _with_shared_means(patches, self._mean_windows)
-        by_learner = np.stack([engine.predict_patches(patches) for engine in self._engines])
-        blended = blend(by_learner, self._weights)
-        parts = dict(zip(self._part_names, [*by_learner, blended], strict=True))
-        return self._add_kriging(blended.copy(), patches.coordinates), parts
-
-    def predict_tile(self, tile: Tile) -> np.ndarray:
-        if self._kept_channels is not None:
-            tile = replace(tile, channels=tile.channels.take(self._kept_channels, axis=-1))
-        by_learner = np.stack([engine.predict_tile(tile) for engine in self._engines])
-        return self._add_kriging(blend(by_learner, self._weights), tile.coordinates)
-
-    def _add_kriging(self, predictions: np.ndarray, coordinates: np.ndarray) -> np.ndarray:
-        """Add the kriged residuals to `predictions` in place, and return them."""
-        places = _as_places(coordinates, self._on_sphere)
-        for (position, target), surface in self._surfaces.items():
-            predictions[position, :, target] += surface.at(places)
-        return predictions
 
 
 class StackInspector(Inspector):
@@ -473,51 +420,18 @@ def _learner_parameters(parameters: Mapping[str, Any], name: str) -> dict[str, A
     return {key.removeprefix(prefix): value for key, value in parameters.items() if key.startswith(prefix)}
 
 
-def _with_shared_means(patches: Patches, windows: tuple[int, ...]) -> Patches:
-    """Compute the means over `windows`, if there are any, once for all learners."""
-    return patches.with_means(windows) if windows else patches
-
-
-def _with_shared_trees(learner: Learner, n_targets: int) -> Learner:
-    """Give a forest fewer trees for each target, if there are more than two targets."""
+def _with_shared_trees(learner: Learner, n_targets: int, n_folds: int) -> Learner:
+    """Divide a forest's trees among the inner folds, and among the targets if there are more than two."""
     if not isinstance(learner, RandomForest):
         return learner
-    n_trees = max(MIN_TREES_PER_TARGET, 2 * learner.n_estimators // n_targets)
-    return replace(learner, n_estimators=min(n_trees, learner.n_estimators))
+    per_target = min(learner.n_estimators, max(MIN_TREES_PER_TARGET, 2 * learner.n_estimators // n_targets))
+    return replace(learner, n_estimators=math.ceil(per_target / n_folds))
 
 
-def _total_sizes(parts: Sequence[Member], n_knots: int) -> dict[str, float]:
+def _total_sizes(parts: Sequence[Member]) -> dict[str, float]:
     """Add up the parts' "complexity" and "map_cost". Each is left out if some part does not state it."""
     sizes = {}
     for key in ["complexity", "map_cost"]:
         if all(key in part.info for part in parts):
             sizes[key] = sum(part.info[key] for part in parts)
-    if "map_cost" in sizes:
-        sizes["map_cost"] = round(sizes["map_cost"] + map_cost(activations=n_knots / 2), 3)
     return sizes
-
-
-def _stored_weights(members: Sequence[Member], names: Sequence[str]) -> np.ndarray:
-    """Return the weights of the learners called `names`, with shape (n_learners, n_members, n_targets)."""
-    by_member = []
-    for member in members:
-        if "weights" in member.info:
-            by_member.append([member.info["weights"][name] for name in names])
-        else:
-            # Formats 1 and 2 hold only the default pair, and only its network's weight.
-            cnn_weight = np.array(member.info["cnn_weight"])
-            by_member.append([cnn_weight, 1 - cnn_weight])
-    return np.swapaxes(by_member, 0, 1)
-
-
-def _as_places(coordinates: np.ndarray, on_sphere: bool) -> np.ndarray:
-    """Convert x and y to points of shape (n_samples, 3), between which straight lines are distances."""
-    if on_sphere:
-        return Space.on_sphere(*coordinates.T)
-    return np.pad(coordinates, [(0, 0), (0, 1)])
-
-
-def _krige(residuals: np.ndarray, places: np.ndarray) -> Surface:
-    """Fit a surface to the residuals that are not NaN."""
-    is_measured = np.isfinite(residuals)
-    return Surface.from_residuals(places[is_measured], residuals[is_measured])
