@@ -93,7 +93,7 @@ class Survey:
             return None
         likelihood = _Likelihood(self.places, self._earlier_neighbours, values)
         bounds = [(-MAX_LOG_DEPARTURE, MAX_LOG_DEPARTURE)] * len(PRIOR_MEAN)
-        options = {"maxiter": 20, "eps": 1e-5, "ftol": 1e-5}
+        options = {"maxiter": 20, "eps": 1e-5, "ftol": 1e-4}
         best = minimize(likelihood.loss, np.zeros(len(PRIOR_MEAN)), method="L-BFGS-B", bounds=bounds, options=options)
         fit = likelihood.fit_at(best.x)
         return fit if fit.likelihood_gain > MIN_LIKELIHOOD_GAIN else None

@@ -18,6 +18,7 @@ from xsoilcnn.learners.protocol import Learner, Member
 from xsoilcnn.training.choice import Choice, Select, SelectionStore
 from xsoilcnn.training.contributions import with_contributions
 from xsoilcnn.training.data import TrainingData
+from xsoilcnn.training.dissimilarity import fit_dissimilarity, folds_within
 from xsoilcnn.training.folder import run_resumably
 from xsoilcnn.training.report import describe_lack_of_skill, format_hyperparameter, report_files
 from xsoilcnn.training.results import SearchResult
@@ -140,7 +141,7 @@ def _fit_models(
 
     workers = {name: Workers(source.data, progress) for name, source in searches.items()}
     results = _train_final_members(search, choice.configs, seeds, workers[plan.name])
-    dissimilarity = _fit_dissimilarity(search)
+    dissimilarity = fit_dissimilarity(search)
     reserved = _reserved_rows(plan)
     reserved_labels = _reserved_labels(search, dissimilarity)
 
@@ -197,15 +198,6 @@ def _train_final_members(
     return by_config
 
 
-def _fit_dissimilarity(search: SearchResult) -> Dissimilarity:
-    """Fit the dissimilarity index on the final training rows, with equal weights for the predictors."""
-    rows = search.plan.final
-    encoding = search.data.fit_encoding(rows)
-    reference = encoding.encode_table(search.data.centres[rows])
-    weights = np.ones(len(encoding.predictors))
-    return Dissimilarity.fit(encoding.unclipped(), reference, weights, _folds_within(search.plan, rows))
-
-
 def _reserved_labels(search: SearchResult, dissimilarity: Dissimilarity) -> dict[str, object]:
     """Return the columns that describe the reserved rows in a table of predictions."""
     plan = search.plan
@@ -218,14 +210,6 @@ def _reserved_labels(search: SearchResult, dissimilarity: Dissimilarity) -> dict
         "di": assessment.di,
         "aoa": assessment.aoa,
     }
-
-
-def _folds_within(plan: FoldPlan, rows: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Return the folds of `plan` as positions in `rows`."""
-    return [
-        (np.flatnonzero(np.isin(rows, train)), np.flatnonzero(np.isin(rows, validation)))
-        for train, validation in plan.folds
-    ]
 
 
 def _members(results: Sequence[FitResult]) -> tuple[Member, ...]:
@@ -250,7 +234,7 @@ def _cv_result(
     """Return what the folds of `source` offer to calibrate a model, whose own plan may have other folds."""
     data = source.data
     training_rows = model_plan.final
-    dissimilarity = model_dissimilarity.with_folds(_folds_within(source.plan, training_rows))
+    dissimilarity = model_dissimilarity.with_folds(folds_within(source.plan, training_rows))
 
     di = np.full(len(data.ids), np.nan)
     di[training_rows] = dissimilarity.train_di
