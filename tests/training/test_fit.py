@@ -16,6 +16,8 @@ from xsoilcnn.training import workflow
 
 # `fit` aims at one good map, also from samples that are prepared already.
 DIFFERENT_DEFAULTS = {"points": None, "target": None, "windows": None, "model": "auto", "tune_length": 1}
+# It chooses these by the cube and the model.
+DIFFERENT_DEFAULTS |= {"resampling": None, "n_seeds": None, "seeds": None}
 
 
 def parameters_of(function):
@@ -44,7 +46,8 @@ def test_fit_passes_each_keyword_to_its_step(monkeypatch):
     replace_step("prepare", xr.Dataset())
     replace_step("cross_validate", SimpleNamespace(grid={"cfg_001": None, "cfg_002": None}))
     replace_step("finalize", {"cfg_001": None})
-    options = {name: f"the {name}" for name in parameters_of(fit)} | {"seeds": [5], "tune_length": 2}
+    options = {name: f"the {name}" for name in parameters_of(fit)}
+    options |= {"model": "rf", "seeds": [5], "tune_length": 2, "output_dir": None}
     xr.Dataset().dsm.fit(**options)
 
     def keywords_for(function):
@@ -53,7 +56,7 @@ def test_fit_passes_each_keyword_to_its_step(monkeypatch):
         return {name: options.get(name, {}) for name in names}
 
     assert received["prepare"] == (("the points", "the target"), keywords_for(prepare))
-    assert received["cross_validate"] == (("the model",), keywords_for(train))
+    assert received["cross_validate"] == (("rf",), keywords_for(train))
     assert received["finalize"] == (([5],), keywords_for(xs.Run.finalize))
 
 

@@ -9,7 +9,7 @@ import xarray as xr
 from xsoilcnn._core.compute import Device
 from xsoilcnn._core.storage import StorageOptions
 from xsoilcnn.api.model import Model
-from xsoilcnn.api.run import DEFAULT_DESIGN, as_models
+from xsoilcnn.api.run import as_models
 from xsoilcnn.cube.derived import DerivedLayer
 from xsoilcnn.folds.base import Resampling
 from xsoilcnn.learners.registry import ModelChoice, ParamGrid
@@ -59,9 +59,9 @@ def fit(
     subsample: Subsample | Mapping[str, Any] | None = None,
     store: Any = None,
     # The keywords of `train`.
-    resampling: Resampling = DEFAULT_DESIGN,
+    resampling: Resampling | None = None,
     tune_length: int = 1,
-    n_seeds: int = 3,
+    n_seeds: int | None = None,
     param_grid: ParamGrid | None = None,
     fixed: Mapping[str, Any] | None = None,
     metric: str = "ccc",
@@ -72,15 +72,16 @@ def fit(
     clamp: UserClamp = None,
     device: Device = None,
     # The keywords of `Run.finalize`.
-    seeds: Seeds = 10,
+    seeds: Seeds | None = None,
     select: str | None = None,
     cv_plus: bool = True,
     progress: bool | None = None,
 ) -> Model:
     """Train a model for the best map: `prepare`, `train` and `finalize` in one call.
 
-    By default it trains the `Stack` of a CNN, a forest and kriging, and holds out no test set. Spatial folds give the
-    scores and calibrate the intervals, and the final ensemble learns from every row.
+    By default it trains the `Stack` of a CNN, a forest, a kernel ridge and kriging, and holds out no test set. Folds
+    that resemble the cube's cells give the scores and calibrate the intervals, and the final ensemble learns from
+    every row.
 
     It also fits samples that are prepared already, as in ``xs.from_table(...).dsm.fit()``. Then leave out `points`,
     `target`, and the keywords from `windows` to `store`, which ``cube.dsm.prepare`` describes in full.
@@ -146,12 +147,14 @@ def fit(
         A `Subsample`, or its arguments, to keep a share of the points for a trial run.
     store : str, path or Zarr store, optional
         A new Zarr store to write the samples to.
-    resampling : design, FoldPlan or list of pairs, default SpatialCV()
+    resampling : design, FoldPlan or list of pairs, optional
         As in ``samples.dsm.train``, but a design reserves test rows only if it is given a `test_frac` or `test_ids`.
+        By default ``MatchedCV(cube)``, whose held-out rows lie as far from the others, in space and in time, as the
+        cube's cells lie from the profiles. Prepared samples have no cube, and take ``SpatialCV()``.
     tune_length : int, default 1
         How many configurations a name stands for: its default, then random ones.
-    n_seeds : int, default 3
-        Repetitions of each configuration in each fold.
+    n_seeds : int, optional
+        Repetitions of each configuration in each fold. By default 1 for a stack, and 3 for other models.
     param_grid : dict or list of dict, optional
         Lists of options by hyperparameter, whose every combination is tried in place of random ones.
     fixed : dict, optional
@@ -171,8 +174,8 @@ def fit(
         or above zero if all training values do, and a percentage stays at or below 100.
     device : str or torch.device, optional
         "cuda" trains networks on a GPU. By default, on the CPU. The model maps on any device.
-    seeds : int or list of int, default 10
-        The size of the final ensemble, or its seeds. `n_seeds` is the size of each fold's.
+    seeds : int or list of int, optional
+        The size of the final ensemble, or its seeds. By default 3 for a stack, and 10 for other models.
     select : {"one_se", "rank1"} or str, optional
         Which of several configurations to take: the simplest within one standard error of the best, which is the
         default, the best, or the one with this id.

@@ -11,6 +11,7 @@
 """
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
@@ -18,11 +19,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from xsoilcnn._core.formats import digest, dump_record, load_record, reporting_damage
-from xsoilcnn._core.storage import Location
+from xsoilcnn._core.formats import VERSIONS, digest, dump_record, load_record, reporting_damage
+from xsoilcnn._core.storage import Location, StorageOptions
 from xsoilcnn._core.workers import Workers
 from xsoilcnn.folds.plan import FoldPlan
+from xsoilcnn.learners.cnn import CNN
+from xsoilcnn.learners.forest import ContextForest
 from xsoilcnn.learners.protocol import Learner, Member
+from xsoilcnn.learners.registry import ModelChoice
+from xsoilcnn.learners.stack import Stack
 from xsoilcnn.training.checkpoints import read_checkpoint, write_checkpoint
 from xsoilcnn.training.data import TrainingData
 from xsoilcnn.training.tasks import FitResult, FitTask
@@ -57,7 +62,7 @@ class RunFolder:
         """Write the record of a new run, and return the record that the folder then holds."""
         if self.path.names():
             raise FileExistsError(f"output_dir {self.path} holds files that are not a run. Choose a new folder.")
-        fields = {"inputs": inputs, "configs": {}, "has_limits": True}
+        fields = {"inputs": inputs, "configs": {}, "has_limits": True, "first_version": VERSIONS[RUN_RECORD]}
         # Of two runs that start here at once only one creates the file, and the other then reads that one's inputs.
         self._record_file(RUN_RECORD).create(dump_record(RUN_RECORD, fields, indent=1).encode())
         return self._read_record(RUN_RECORD) or {}
@@ -154,6 +159,25 @@ class RunFolder:
 
     def _write_record(self, kind: str, fields: Mapping[str, Any]) -> None:
         self._record_file(kind).write(dump_record(kind, fields, indent=1).encode())
+
+
+def holds_early_run(output_dir: str | os.PathLike[str] | None, storage_options: StorageOptions) -> bool:
+    """Return whether `output_dir` holds a run that began in format version 1 or 2, when defaults were different."""
+    if output_dir is None:
+        return False
+    file = Location(output_dir, storage_options) / f"{RUN_RECORD}.json"
+    content = file.read()
+    # The header's version would not tell, since a run that is extended is written anew.
+    return content is not None and "first_version" not in load_record(RUN_RECORD, content, file)
+
+
+def with_early_stack(model: ModelChoice) -> ModelChoice:
+    """Return `model` with "auto" replaced by the stack that it stood for in format versions 1 and 2."""
+    if isinstance(model, list | tuple):
+        return [with_early_stack(choice) for choice in model]
+    if isinstance(model, str) and model == "auto":
+        return Stack(members={"cnn": CNN.with_context(), "forest": ContextForest(50)})
+    return model
 
 
 def _input_digests(data: TrainingData, plan: FoldPlan) -> dict[str, str]:

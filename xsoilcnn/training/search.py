@@ -24,7 +24,7 @@ from xsoilcnn.folds.base import Resampling
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.registry import ModelChoice, ParamGrid, configurations
 from xsoilcnn.training.data import TrainingData, UserClamp, samples_and_plan
-from xsoilcnn.training.folder import RunFolder, run_resumably
+from xsoilcnn.training.folder import RunFolder, holds_early_run, run_resumably, with_early_stack
 from xsoilcnn.training.results import SearchResult, TaskKey
 from xsoilcnn.training.tasks import FitTask, consecutive_seeds, raise_first_failure, seeds_for
 
@@ -58,6 +58,8 @@ def cross_validate(
     seeds = consecutive_seeds(random_state, n_seeds)
     samples, plan = samples_and_plan(dataset, resampling)
     metric_direction(metric, len(samples.recipe.targets))  # Refuses an unsuitable metric before anything is trained.
+    if holds_early_run(output_dir, storage_options):
+        model = with_early_stack(model)
     learners = configurations(
         model,
         samples.windows,

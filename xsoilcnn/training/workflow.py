@@ -1,4 +1,4 @@
-"""The three steps of ``dsm.fit``, with the choices that it makes for the user: the windows, and no test set."""
+"""The three steps of ``dsm.fit``, with the choices that it makes for the user: the windows, folds and seeds."""
 
 import math
 from collections.abc import Mapping
@@ -12,13 +12,16 @@ from xsoilcnn._core.warnings import warn_user
 from xsoilcnn.cube.derived import as_derived_layers
 from xsoilcnn.ensemble.fitted_model import FittedModel
 from xsoilcnn.folds.base import Design, Resampling
-from xsoilcnn.learners.registry import ModelChoice, windows_to_prepare
+from xsoilcnn.folds.designs import SpatialCV
+from xsoilcnn.folds.nearest import KNNDM
+from xsoilcnn.learners.registry import ModelChoice, as_learner, windows_to_prepare
 from xsoilcnn.samples.declarations import Names
 from xsoilcnn.samples.prepare import prepare
 from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE
 from xsoilcnn.tables.files import TableSource, read_table
 from xsoilcnn.training.choice import Select, SelectionStore
 from xsoilcnn.training.final import finalize
+from xsoilcnn.training.folder import holds_early_run, with_early_stack
 from xsoilcnn.training.search import cross_validate
 from xsoilcnn.training.tasks import Seeds, as_seeds
 
@@ -28,6 +31,8 @@ MAX_PATCH_VALUES = 2**28
 MIN_WINDOW = 5
 # With strict edges, a wider default window would take a wide border off the map.
 MAX_STRICT_WINDOW = 9
+# The seeds in each fold and in the final model, for every family, of runs in format versions 1 and 2.
+EARLY_SEEDS = (3, 10)
 
 
 def prepare_train_finalize(
@@ -38,7 +43,7 @@ def prepare_train_finalize(
     *,
     prepare_options: Mapping[str, Any],
     train_options: Mapping[str, Any],
-    seeds: Seeds,
+    seeds: Seeds | None,
     select: Select,
     cv_plus: bool,
 ) -> tuple[xr.Dataset, dict[str, FittedModel]]:
@@ -51,8 +56,13 @@ def prepare_train_finalize(
     models : dict of str to FittedModel
         A model for each selected configuration.
     """
+    # A run must open with the call that made it, so it keeps the defaults of its time.
+    is_early_run = holds_early_run(train_options["output_dir"], train_options["storage_options"])
+    if is_early_run:
+        model = with_early_stack(model)
+    n_fold_seeds, n_final_seeds = EARLY_SEEDS if is_early_run else _default_seeds(model)
     # Checked first, so that a mistake costs no training.
-    seeds = as_seeds(seeds, train_options["random_state"])
+    seeds = as_seeds(n_final_seeds if seeds is None else seeds, train_options["random_state"])
     if points is not None and target is not None:
         samples = _prepare_for_model(dataset, points, target, model, prepare_options, train_options)
     elif RECIPE_ATTRIBUTE not in dataset.attrs:
@@ -62,14 +72,30 @@ def prepare_train_finalize(
     else:
         samples = dataset
 
-    resampling = _without_default_test_set(train_options["resampling"])
-    search = cross_validate(samples, model, **{**train_options, "resampling": resampling})
+    options = dict(train_options)
+    if options["n_seeds"] is None:
+        options["n_seeds"] = n_fold_seeds
+    if options["resampling"] is None:
+        has_cube = points is not None
+        options["resampling"] = KNNDM(dataset) if has_cube and not is_early_run else SpatialCV()
+    options["resampling"] = _without_default_test_set(options["resampling"])
+    search = cross_validate(samples, model, **options)
     if train_options["tune_length"] > 1 and len(search.grid) == 1:
         warn_user("tune_length has no effect, since this model has nothing to search. Try model='cnn'.")
 
     store = SelectionStore(search)
     models = finalize(store, seeds, select=select, sources={}, cv_plus=cv_plus, progress=train_options["progress"])
     return samples, models
+
+
+def _default_seeds(model: ModelChoice) -> tuple[int, int]:
+    """Return the most seeds that any of the models wants in each fold, and for the final model."""
+    choices = model if isinstance(model, list | tuple) else [model]
+    wanted = [as_learner(choice).default_seeds for choice in choices]
+    # An empty list is refused later, with its remedy.
+    n_fold_seeds = max((in_fold for in_fold, _ in wanted), default=1)
+    n_final_seeds = max((in_final for _, in_final in wanted), default=1)
+    return n_fold_seeds, n_final_seeds
 
 
 def _prepare_for_model(
