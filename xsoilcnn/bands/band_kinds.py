@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
-from operator import itemgetter
+from operator import attrgetter, itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
@@ -25,18 +25,24 @@ from xsoilcnn._core.checks import require_known
 from xsoilcnn.applicability.assessment import MEASURES
 from xsoilcnn.applicability.dissimilarity import Dissimilarity
 from xsoilcnn.bands.band_set import Band, Needs
-from xsoilcnn.bands.distribution import Distribution, NumericDistribution
+from xsoilcnn.bands.distribution import Distribution, NumericDistribution, TargetErrors
 from xsoilcnn.cube.predictors import flag_attributes
-from xsoilcnn.ensemble import calibration
+from xsoilcnn.ensemble import calibration, distributions
 from xsoilcnn.ensemble.calibration import IntervalKind, MeanEstimator
 from xsoilcnn.ensemble.fitted_model import FittedModel, SeedEnsemble
+from xsoilcnn.ensemble.profiles import nearest_profile
 from xsoilcnn.targets.kinds import DEFAULT_BANDS
 from xsoilcnn.targets.seed_statistics import SeedStatistics
 from xsoilcnn.uncertainty.conformal import Interval, Weighting
+from xsoilcnn.uncertainty.predictive import CellDistributions
 from xsoilcnn.uncertainty.smearing import NO_TRANSFORM_MESSAGE, SmearingMethod
 
 # The optional end of a name, which picks the cross-validation that calibrates the band.
 SOURCE_PATTERN = r"(?:_(?P<source>[a-z][a-z0-9_]*))?"
+# A percentage above 0 and below 100, and any number. "p" stands for the decimal point, and "m" for a minus.
+PERCENT_PATTERN = r"(?!0+(?:p0+)?(?![\dp]))\d\d?(?:p\d+)?"
+NUMBER_PATTERN = r"m?\d+(?:p\d+)?"
+DISTRIBUTION_NEEDS = Needs.MEMBERS | Needs.REFERENCE_ROWS | Needs.PLACES
 # The attribute that holds the calibration numbers of a model with several targets.
 BY_TARGET_ATTRIBUTE = "calibration_by_target"
 
@@ -117,22 +123,86 @@ class SeedStatistic(BandKind):
         return self.compute(distribution.seed_statistics(target))
 
 
-class SmearedMean(BandKind):
-    """The mean of a transformed target, as in ``smeared_mean`` or ``smeared_mean_level_knndm``."""
+class Quantile(BandKind):
+    """A quantile of the predictive distribution, as in ``q05`` or ``q97p5_knndm``."""
 
     @property
     def pattern(self) -> str:
-        return rf"{self.name}(?:_(?P<method>level|total))?{SOURCE_PATTERN}"
+        return rf"q(?P<level>{PERCENT_PATTERN}){SOURCE_PATTERN}"
+
+    def build(self, request: BandRequest) -> Band:
+        percent = _parse_number(request.options["level"])
+        attrs = target_attributes(request.fitted, f"{float(percent):g}% quantile")
+        return _distribution_band(request, attrs, methodcaller("quantile", float(percent / 100)))
+
+
+class Probability(BandKind):
+    """The probability of being above a threshold, or else at or below it, as in ``above_5p5`` or ``below_m0p5``."""
+
+    @property
+    def pattern(self) -> str:
+        return rf"(?P<side>above|below)_(?P<threshold>{NUMBER_PATTERN}){SOURCE_PATTERN}"
+
+    def build(self, request: BandRequest) -> Band:
+        threshold = float(_parse_number(request.options["threshold"]))
+        is_above = request.options["side"] == "above"
+        words = "above" if is_above else "at or below"
+        attrs = target_attributes(request.fitted, f"probability of being {words} {threshold:g}")
+        attrs |= {"units": "1", "threshold": threshold}
+        return _distribution_band(request, attrs, partial(self._read, threshold, is_above))
+
+    def _read(self, threshold: float, is_above: bool, cells: CellDistributions) -> np.ndarray:
+        return 1 - cells.cdf(threshold) if is_above else cells.cdf(threshold)
+
+
+class PredictionSD(BandKind):
+    """The standard deviation of the predictive distribution."""
+
+    @property
+    def pattern(self) -> str:
+        return self.name + SOURCE_PATTERN
+
+    def build(self, request: BandRequest) -> Band:
+        attrs = target_attributes(request.fitted, "standard deviation of the predictive distribution")
+        return _distribution_band(request, attrs, attrgetter("sd"))
+
+
+class PredictionSpread(BandKind):
+    """The size of the error on the modelled scale, which the predictive distribution's shape is multiplied by."""
+
+    @property
+    def pattern(self) -> str:
+        return self.name + SOURCE_PATTERN
+
+    def build(self, request: BandRequest) -> Band:
+        attrs = target_attributes(request.fitted, "spread of the error on the modelled scale")
+        if any(request.fitted.recipe.scales):
+            attrs["units"] = "1"
+        return _distribution_band(request, attrs, attrgetter("spread"))
+
+
+class SmearedMean(BandKind):
+    """The mean of a transformed target, as in ``smeared_mean`` or ``smeared_mean_level_knndm``.
+
+    Unless the name has a method, it is the mean of the predictive distribution, if the model holds one.
+    """
+
+    @property
+    def pattern(self) -> str:
+        return rf"{self.name}(?:_(?P<method>global|level|total))?{SOURCE_PATTERN}"
 
     @property
     def mean_names(self) -> tuple[str, ...]:
-        return self.name, f"{self.name}_total", f"{self.name}_level"
+        return self.name, f"{self.name}_total", f"{self.name}_level", f"{self.name}_global"
 
     @property
     def is_optional(self) -> bool:
         return True
 
     def build(self, request: BandRequest) -> Band:
+        is_plain = not request.options["method"] and request.options["source"] != distributions.SPLIT
+        if is_plain and request.fitted.distributions:
+            return self._from_distribution(request)
         method: SmearingMethod = request.options["method"] or "global"
         targets = range(len(request.fitted.recipe.targets))
         estimators, attrs = calibrate_means(request.fitted, method, request.options["source"], targets)
@@ -142,9 +212,35 @@ class SmearedMean(BandKind):
     def _plane(self, estimator: MeanEstimator, distribution: NumericDistribution) -> np.ndarray:
         return distribution.mean(estimator)
 
+    def _from_distribution(self, request: BandRequest) -> Band:
+        fitted = request.fitted
+        if not any(fitted.recipe.scales):
+            raise ValueError(NO_TRANSFORM_MESSAGE)
+        errors, numbers = _target_errors(request)
+        attrs = target_attributes(fitted, "mean") | numbers
+        attrs["summable"] = "yes"
+        attrs["comment"] = "The mean of the predictive distribution, which undoes the bias of the transform."
+        planes = []
+        for own in errors:
+            parts = [errors[part] for part in fitted.target_set.modelled_with(own.target)]
+            planes.append(partial(self._distribution_plane, own, parts))
+        return Band(request.name, attrs, tuple(planes), DISTRIBUTION_NEEDS)
+
+    def _distribution_plane(
+        self, own: TargetErrors, parts: Sequence[TargetErrors], distribution: NumericDistribution
+    ) -> np.ndarray:
+        mean = distribution.cells(own).mean
+        if len(parts) == 1:
+            return mean
+        # Each part of a composition has a distribution of its own, so their means sum only nearly to 100.
+        return 100 * mean / sum(distribution.cells(part).mean for part in parts)
+
 
 class IntervalBound(BandKind):
-    """One bound of a prediction interval, as in ``pi90_lower`` or ``pi97p5_cv_plus_constant_upper_knndm``."""
+    """One bound of a prediction interval, as in ``pi90_lower`` or ``pi97p5_cv_plus_constant_upper_knndm``.
+
+    Unless the name has a method, it is a quantile of the predictive distribution, if the model holds one.
+    """
 
     @property
     def pattern(self) -> str:
@@ -155,13 +251,15 @@ class IntervalBound(BandKind):
     def build(self, request: BandRequest) -> Band:
         fitted = request.fitted
         options = request.options
-        level = Fraction(options["level"].replace("p", ".")) / 100
+        level = _parse_number(options["level"]) / 100
         kind = calibration.default_interval_kind(fitted, request.weighting, options["source"])
+        if fitted.distributions and not options["method"]:
+            return self._from_distribution(request, kind, level)
         if options["method"]:
             kind = replace(kind, method=options["method"], width=options["width"])
         intervals = [calibration.calibrate_interval(fitted, kind, level, target) for target in fitted.recipe.targets]
         for interval in intervals:
-            calibration.require_finite(interval, kind, request.name)
+            calibration.require_votes(round(interval.weights.sum()), level, kind, request.name)
 
         attrs = self._attributes(fitted, kind, level, options["side"])
         attrs |= calibration_attributes([interval.numbers for interval in intervals])
@@ -182,6 +280,14 @@ class IntervalBound(BandKind):
         distribution: NumericDistribution,
     ) -> np.ndarray:
         return distribution.interval_bound(target, interval, side, fold_models)
+
+    def _from_distribution(self, request: BandRequest, kind: IntervalKind, level: Fraction) -> Band:
+        errors, _ = _target_errors(request)
+        calibration.require_votes(min(own.distribution.n_votes for own in errors), level, kind, request.name)
+        side = request.options["side"]
+        quantile = (1 + level) / 2 if side == "upper" else (1 - level) / 2
+        attrs = self._attributes(request.fitted, kind, level, side) | {"width": "distribution"}
+        return _distribution_band(request, attrs, methodcaller("quantile", float(quantile)))
 
     @staticmethod
     def _attributes(fitted: FittedModel, kind: IntervalKind, level: Fraction, side: str) -> dict[str, Any]:
@@ -270,6 +376,10 @@ BAND_KINDS: list[BandKind] = [
     SeedStatistic("ensemble_min", "lowest seed", itemgetter("min")),
     SeedStatistic("ensemble_max", "highest seed", itemgetter("max")),
     IntervalBound("pi90_lower"),
+    Quantile("q50"),
+    Probability("above_5p5"),
+    PredictionSD("prediction_sd"),
+    PredictionSpread("prediction_spread"),
     PredictorMeasure("di"),
     AreaOfApplicability("aoa", flags=_outside_or_inside),
     PredictorMeasure("lpd", needs=Needs.REFERENCE_ROWS | Needs.DENSITY),
@@ -292,6 +402,11 @@ def parse_band_name(name: str) -> tuple[BandKind, dict[str, Any]]:
             return kind, match.groupdict()
     if re.match(r"pi\d", name):
         raise ValueError(f"Unknown band {name!r}. Intervals are named as pi90_lower or pi90_cv_plus_level_di_upper.")
+    if re.match(r"q\d|above|below", name):
+        raise ValueError(
+            f"Unknown band {name!r}. Quantiles are named as q05 or q97p5, between 0 and 100, and probabilities as "
+            "above_5p5 or below_m0p5, where p is the decimal point and m a minus."
+        )
     plain_names = [kind.name for kind in BAND_KINDS]
     require_known([name], dict.fromkeys([*DEFAULT_BANDS, *plain_names]), "band")
     raise AssertionError(f"The band {name!r} does not match its kind's pattern.")
@@ -309,6 +424,43 @@ def starts_with_band_name(name: str) -> bool:
 def mean_band_names() -> list[str]:
     """Return the names of the bands that can stand for a target's mean in a total, best first."""
     return [name for kind in BAND_KINDS for name in kind.mean_names]
+
+
+def _parse_number(text: str) -> Fraction:
+    return Fraction(text.replace("p", ".").replace("m", "-"))
+
+
+def _target_errors(request: BandRequest) -> tuple[list[TargetErrors], dict[str, Any]]:
+    """Return what gives each target's predictive distribution, and the attributes that say how it was calibrated."""
+    fitted = request.fitted
+    source = request.options["source"]
+    errors = []
+    for target in range(len(fitted.recipe.targets)):
+        distribution = distributions.model_distribution(fitted, target, source, request.weighting)
+        profiles = nearest_profile(fitted, target)
+        errors.append(TargetErrors(target, distribution, profiles, distributions.spread_reads_predictors(fitted)))
+    is_split = distributions.calibration_name(fitted, source) == distributions.SPLIT
+    attrs = {
+        "method": "split" if is_split else "cv",
+        "weighting": request.weighting,
+        "calibration_source": source or fitted.primary_source,
+    }
+    return errors, attrs | calibration_attributes([own.distribution.numbers for own in errors])
+
+
+def _distribution_band(
+    request: BandRequest, attrs: dict[str, Any], read: Callable[[CellDistributions], np.ndarray]
+) -> Band:
+    """Return the band that `read` takes from each target's predictive distribution."""
+    errors, numbers = _target_errors(request)
+    planes = tuple(partial(_read_distribution, read, own) for own in errors)
+    return Band(request.name, attrs | numbers, planes, DISTRIBUTION_NEEDS)
+
+
+def _read_distribution(
+    read: Callable[[CellDistributions], np.ndarray], errors: TargetErrors, distribution: NumericDistribution
+) -> np.ndarray:
+    return read(distribution.cells(errors))
 
 
 def calibrate_means(

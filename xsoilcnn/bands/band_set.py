@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,8 @@ class Needs(Flag):
     REFERENCE_ROWS = auto()
     # A count of those rows near each cell, which slows the search for the nearest.
     DENSITY = auto()
+    # The cells' coordinates in the model's CRS, which tell their distance from the profiles.
+    PLACES = auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +111,9 @@ class BandSet:
         """Whether any band runs the model."""
         return any_needs(self.bands, Needs.MEMBERS)
 
-    def compute(self, valid: np.ndarray, predict: Predict, centres: Callable[[], np.ndarray]) -> np.ndarray:
+    def compute(
+        self, valid: np.ndarray, predict: Predict, centres: Callable[[], np.ndarray], locate: Callable[[], np.ndarray]
+    ) -> np.ndarray:
         """Compute all planes of all bands.
 
         Parameters
@@ -119,12 +124,14 @@ class BandSet:
             The function that runs an ensemble on the valid cells.
         centres
             The function that returns their raw predictors, of shape (n_cells, n_predictors).
+        locate
+            The function that returns their x and y in the model's CRS, of shape (n_cells, 2).
 
         Returns
         -------
         float32 array of shape (n_planes, *valid.shape)
         """
-        distribution = self._distribution(predict, centres)
+        distribution = self._distribution(predict, centres, locate)
         has_cells = valid.any()
         planes = np.empty((self.n_planes, *valid.shape), np.float32)
         functions = [(band, function) for band in self.bands for function in band.planes]
@@ -150,11 +157,18 @@ class BandSet:
             start = stop
         return variables
 
-    def _distribution(self, predict: Predict, centres: Callable[[], np.ndarray]) -> Distribution:
+    def _distribution(
+        self, predict: Predict, centres: Callable[[], np.ndarray], locate: Callable[[], np.ndarray]
+    ) -> Distribution:
+        centres = cache(centres)
+
+        def encode() -> np.ndarray:
+            return self.encoding.encode_table(centres())
+
         def assess() -> Assessment:
             assert self.dissimilarity is not None, "A band must declare Needs.REFERENCE_ROWS to use the DI."
             with_density = any_needs(self.bands, Needs.DENSITY)
             return Assessment(self.dissimilarity, centres(), with_density, self.hardware.device)
 
         distribution_class = DISTRIBUTIONS[self.target_set.distribution] if self.target_set.targets else Distribution
-        return distribution_class(self.target_set, self.final, predict, assess)
+        return distribution_class(self.target_set, self.final, predict, assess, cache(encode), cache(locate))

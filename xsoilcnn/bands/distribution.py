@@ -4,6 +4,7 @@ Nothing is computed until a band asks for it, and nothing is computed twice.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -11,12 +12,35 @@ import numpy as np
 from xsoilcnn.applicability.assessment import Assessment
 from xsoilcnn.ensemble.calibration import MeanEstimator
 from xsoilcnn.ensemble.fitted_model import SeedEnsemble
+from xsoilcnn.ensemble.profiles import NearestProfile
 from xsoilcnn.targets.kinds import TargetSet
 from xsoilcnn.targets.seed_statistics import SeedStatistics
 from xsoilcnn.uncertainty.conformal import Interval
+from xsoilcnn.uncertainty.predictive import CellDistributions, PredictiveDistribution
+from xsoilcnn.uncertainty.spread import Conditions
 
 # Runs an ensemble on the cells, and returns its outputs, of shape (n_seeds, n_cells, n_outputs).
 Predict = Callable[[SeedEnsemble], np.ndarray]
+
+
+@dataclass(frozen=True)
+class TargetErrors:
+    """All that gives the distribution of the target at one position, at any cell.
+
+    Attributes
+    ----------
+    distribution
+        What held-out rows tell of its errors.
+    profiles
+        Where it was measured.
+    reads_predictors
+        Whether the spread was fitted on the predictors.
+    """
+
+    target: int
+    distribution: PredictiveDistribution
+    profiles: NearestProfile
+    reads_predictors: bool
 
 
 class Distribution:
@@ -32,15 +56,27 @@ class Distribution:
         The function that runs an ensemble on the cells.
     assess
         The function that compares the cells with the training rows.
+    encode, locate
+        The functions that return the cells' encoded predictors, and their x and y in the model's CRS.
     """
 
     def __init__(
-        self, target_set: TargetSet, final: SeedEnsemble | None, predict: Predict, assess: Callable[[], Assessment]
+        self,
+        target_set: TargetSet,
+        final: SeedEnsemble | None,
+        predict: Predict,
+        assess: Callable[[], Assessment],
+        encode: Callable[[], np.ndarray],
+        locate: Callable[[], np.ndarray],
     ) -> None:
         self._target_set = target_set
         self._final = final
         self._predict = predict
         self._assess = assess
+        self._encode = encode
+        self._locate = locate
+        self._distances: dict[NearestProfile, np.ndarray] = {}
+        self._cells: dict[TargetErrors, CellDistributions] = {}
         self._outputs: dict[SeedEnsemble, np.ndarray] = {}
         self._statistics: dict[SeedEnsemble, list[SeedStatistics]] = {}
 
@@ -69,12 +105,26 @@ class NumericDistribution(Distribution):
     """The distribution of continuous targets and of the parts of compositions, in native units.
 
     The seeds give its median. Their spread is far narrower than the error, so everything else comes from held-out
-    residuals: each method takes a calibration from `xsoilcnn.ensemble.calibration`.
+    residuals: each method takes a calibration from `xsoilcnn.ensemble`.
     """
 
     def median(self, target: int, ensemble: SeedEnsemble | None = None) -> np.ndarray:
         """Return the median over the seeds of `ensemble`, by default the final one."""
         return self.seed_statistics(target, ensemble)["median"]
+
+    def cells(self, errors: TargetErrors) -> CellDistributions:
+        """Return a target's calibrated distribution at each cell."""
+        if errors not in self._cells:
+            predicted = errors.distribution.transform.forward(self.median(errors.target))
+            channels = self._encode() if errors.reads_predictors else np.empty((len(predicted), 0), np.float32)
+            conditions = Conditions(predicted, channels, self.assessment.di, self._distance(errors.profiles))
+            self._cells[errors] = errors.distribution.at(conditions)
+        return self._cells[errors]
+
+    def _distance(self, profiles: NearestProfile) -> np.ndarray:
+        if profiles not in self._distances:
+            self._distances[profiles] = profiles.distance(self._locate())
+        return self._distances[profiles]
 
     def mean(self, estimator: MeanEstimator) -> np.ndarray:
         """Return the mean of the target that `estimator` was calibrated for."""

@@ -104,15 +104,15 @@ def fit_conformal(
     )
 
 
-def require_finite(interval: Interval, kind: IntervalKind, band: str) -> None:
-    """Refuse a `band` whose interval had too few residuals for its level."""
-    if not math.isinf(interval.quantile):
+def require_votes(n_votes: int, level: Fraction, kind: IntervalKind, band: str) -> None:
+    """Refuse a `band` whose interval has too few residuals, or groups of them, for its level."""
+    n_needed = math.ceil(level / (1 - level))
+    if n_votes >= n_needed:
         return
     counted = "groups of residuals" if kind.weighting == "group" else "residuals"
-    n_needed = math.ceil(interval.level / (1 - interval.level))
     raise ValueError(
         f"{band} needs {n_needed} {kind.residuals} {counted}, and this "
-        f"model has {interval.weights.sum():.0f}. Ask for a lower level, or train with more."
+        f"model has {n_votes}. Ask for a lower level, or train with more."
     )
 
 

@@ -1,8 +1,8 @@
 """A fitted model: the final ensemble of seeds, and the held-out predictions that calibrate its bands."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,7 @@ from xsoilcnn.learners.protocol import Engine, Learner, Member
 from xsoilcnn.samples.recipe import Recipe
 from xsoilcnn.targets.kinds import TargetSet
 from xsoilcnn.targets.scales import Clamp
+from xsoilcnn.uncertainty.predictive import PredictiveDistribution
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +83,13 @@ class CVResult:
     reserved_by_fold: np.ndarray
 
 
+class ReservedCells(NamedTuple):
+    """The x and y, and the encoded predictors, of each sample in `FittedModel.reserved`."""
+
+    coordinates: np.ndarray
+    channels: np.ndarray
+
+
 @dataclass(frozen=True, eq=False)
 class FittedModel:
     """All that a map needs: the final ensemble, with what calibrates and describes it.
@@ -103,6 +111,10 @@ class FittedModel:
         The points that preparation lost.
     selection
         The frozen choice of configuration, and the values that the search tried.
+    reserved_cells
+        What the spread of the reserved rows depends on. Formats 1 and 2 lack it.
+    distributions
+        Each target's predictive distribution, by the name of its source or "split". Formats 1 and 2 lack them.
     """
 
     recipe: Recipe
@@ -112,6 +124,8 @@ class FittedModel:
     training: pd.DataFrame
     dropped: pd.DataFrame
     selection: dict[str, Any]
+    reserved_cells: ReservedCells | None = None
+    distributions: dict[str, tuple[PredictiveDistribution, ...]] = field(default_factory=dict)
 
     @property
     def target_set(self) -> TargetSet:

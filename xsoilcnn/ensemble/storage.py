@@ -23,11 +23,12 @@ from xsoilcnn._core.formats import MODEL_ATTRIBUTE, damage_error, digest, dump_r
 from xsoilcnn._core.storage import Location
 from xsoilcnn.applicability.dissimilarity import Dissimilarity
 from xsoilcnn.cube.encoding import Encoding
-from xsoilcnn.ensemble.fitted_model import CVResult, FittedModel, SeedEnsemble
+from xsoilcnn.ensemble.fitted_model import CVResult, FittedModel, ReservedCells, SeedEnsemble
 from xsoilcnn.learners.foreign_estimators import dump_estimators, load_estimators
 from xsoilcnn.learners.protocol import Learner, Member
 from xsoilcnn.learners.registry import family_class
 from xsoilcnn.samples.recipe import Recipe
+from xsoilcnn.uncertainty.predictive import PredictiveDistribution
 
 MANIFEST_FILE = "manifest.json"
 SETTINGS_FILE = "model.json"
@@ -115,7 +116,13 @@ def _serialise(fitted: FittedModel) -> dict[str, bytes]:
         "mean_distance": dissimilarity.mean_distance,
         "final": _dump_ensemble(fitted.final, "final", binaries),
         "sources": {name: _dump_cv(cv, f"source.{name}", n_rows, binaries) for name, cv in fitted.sources.items()},
+        "distributions": list(fitted.distributions),
     }
+    if fitted.reserved_cells is not None:
+        binaries.arrays["reserved"] = fitted.reserved_cells._asdict()
+    for name, distributions in fitted.distributions.items():
+        for target, distribution in enumerate(distributions):
+            binaries.arrays[f"distribution.{name}.target{target}"] = distribution.to_arrays()
     has_estimators = bool(binaries.estimators) or learner.has_estimators
     if has_estimators:
         settings["scikit-learn"] = version("scikit-learn")
@@ -154,8 +161,30 @@ def _deserialise(files: Mapping[str, bytes], trusted: Collection[str]) -> Fitted
 
     recipe = Recipe.from_json(json.dumps(settings["recipe"]), "The model's recipe")
     return FittedModel(
-        recipe, final, sources, tables["reserved"], tables["training"], tables["dropped"], settings["selection"]
+        recipe=recipe,
+        final=final,
+        sources=sources,
+        reserved=tables["reserved"],
+        training=tables["training"],
+        dropped=tables["dropped"],
+        selection=settings["selection"],
+        reserved_cells=ReservedCells(**binaries.arrays["reserved"]) if "reserved" in binaries.arrays else None,
+        distributions={
+            name: _load_distributions(name, recipe, final, binaries) for name in settings.get("distributions", ())
+        },
     )
+
+
+def _load_distributions(
+    name: str, recipe: Recipe, final: SeedEnsemble, binaries: _Binaries
+) -> tuple[PredictiveDistribution, ...]:
+    """Rebuild each target's predictive distribution, for the source `name`."""
+    distributions = []
+    n_channels = len(final.encoding.channels)
+    for target, clamp in enumerate(final.clamps):
+        arrays = binaries.arrays[f"distribution.{name}.target{target}"]
+        distributions.append(PredictiveDistribution.from_arrays(arrays, recipe.target_set[target], clamp, n_channels))
+    return tuple(distributions)
 
 
 def _dump_ensemble(ensemble: SeedEnsemble, label: str, binaries: _Binaries) -> dict[str, Any]:

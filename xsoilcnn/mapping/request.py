@@ -67,7 +67,7 @@ class MapRequest:
         layers = _predictor_layers(cube, bands, fitted, recipe)
         tile = _tile_shape(tile_size)
         span, area = resolve_extent(layers.grid, extent)
-        to_model = transformer_to_model(fitted, layers.grid.crs) if fitted else None
+        to_model = transformer_to_model(fitted, bands, layers.grid.crs) if fitted else None
         return cls(layers, replace(bands, area=area, to_model=to_model), span, tile, edge)
 
     @property

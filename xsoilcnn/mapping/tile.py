@@ -9,7 +9,7 @@ from pyproj import CRS, Transformer
 from xsoilcnn._core.compute import kernel
 from xsoilcnn._core.workers import reuse_freed_memory
 from xsoilcnn.bands.axes import target_coords
-from xsoilcnn.bands.band_set import BandSet
+from xsoilcnn.bands.band_set import BandSet, Needs, any_needs
 from xsoilcnn.bands.catalogue import add_map_metadata
 from xsoilcnn.cube.predictors import find_complete
 from xsoilcnn.cube.tiles import centre_cells
@@ -55,7 +55,10 @@ def predict_tile(block: np.ndarray, transform: Affine, *, bands: BandSet, edge: 
     def read_centres() -> np.ndarray:
         return _values_at_cells(np.ascontiguousarray(block), np.argwhere(is_valid) + halo)
 
-    return bands.compute(is_valid, predict, read_centres)
+    def locate() -> np.ndarray:
+        return Tile(block, is_valid, transform, to_model=bands.to_model).coordinates
+
+    return bands.compute(is_valid, predict, read_centres, locate)
 
 
 def predict_samples(dataset: xr.Dataset, fitted: FittedModel, bands: BandSet) -> xr.Dataset:
@@ -66,7 +69,7 @@ def predict_samples(dataset: xr.Dataset, fitted: FittedModel, bands: BandSet) ->
     raw_patches = samples.patches(predictors, fitted.final.window)
     required_cells = raw_patches if fitted.recipe.edge == "strict" else centre_cells(raw_patches)[..., None, None]
     is_valid = np.asarray(find_complete(required_cells, predictors).all(axis=(1, 2)))
-    to_model = transformer_to_model(fitted, CRS.from_wkt(samples.recipe.crs))
+    to_model = transformer_to_model(fitted, bands, CRS.from_wkt(samples.recipe.crs))
     coordinates = np.column_stack(to_model.transform(*samples.places.T)) if to_model else samples.places
 
     def predict(ensemble: SeedEnsemble) -> np.ndarray:
@@ -76,7 +79,10 @@ def predict_samples(dataset: xr.Dataset, fitted: FittedModel, bands: BandSet) ->
     def read_centres() -> np.ndarray:
         return centre_cells(raw_patches)[is_valid]
 
-    planes = bands.compute(is_valid, predict, read_centres)
+    def locate() -> np.ndarray:
+        return coordinates[is_valid]
+
+    planes = bands.compute(is_valid, predict, read_centres, locate)
     variables = bands.variables(planes, ["sample"])
     reserved_names = {*variables, *target_coords(fitted.recipe)}
     sample_coords = {
@@ -94,10 +100,11 @@ def required_halo(bands: BandSet, edge: Edge) -> int:
     return 0
 
 
-def transformer_to_model(fitted: FittedModel, crs: CRS) -> Transformer | None:
-    """Return the transformer from `crs` to that of training, if the model reads coordinates and the two differ."""
+def transformer_to_model(fitted: FittedModel, bands: BandSet, crs: CRS) -> Transformer | None:
+    """Return the transformer from `crs` to that of training, if they differ and the model or a band reads places."""
     training_crs = CRS.from_wkt(fitted.recipe.crs)
-    if fitted.final.learner.reads_coordinates and not training_crs.equals(crs):
+    reads_places = fitted.final.learner.reads_coordinates or any_needs(bands.bands, Needs.PLACES)
+    if reads_places and not training_crs.equals(crs):
         return transformer(crs, training_crs)
     return None
 

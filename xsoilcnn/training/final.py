@@ -12,7 +12,8 @@ from xsoilcnn._core.workers import Workers
 from xsoilcnn.applicability.assessment import Assessment
 from xsoilcnn.applicability.dissimilarity import Dissimilarity
 from xsoilcnn.cube.predictors import find_missing
-from xsoilcnn.ensemble.fitted_model import CVResult, FittedModel, SeedEnsemble
+from xsoilcnn.ensemble.distributions import with_distributions
+from xsoilcnn.ensemble.fitted_model import CVResult, FittedModel, ReservedCells, SeedEnsemble
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.protocol import Learner, Member
 from xsoilcnn.training.choice import Choice, Select, SelectionStore
@@ -33,8 +34,8 @@ from xsoilcnn.training.tasks import (
     seeds_for,
 )
 
-# A source's name becomes part of the names of bands, where "split", "level" and "total" have a meaning.
-SOURCE_NAME = re.compile(r"(?!(split|level|total)(_|$))[a-z][a-z0-9_]*")
+# A source's name becomes part of the names of bands, where "split", "global", "level" and "total" have a meaning.
+SOURCE_NAME = re.compile(r"(?!(split|global|level|total)(_|$))[a-z][a-z0-9_]*")
 # Gaps are counted in about this many patches at a time, to bound the memory.
 ROWS_PER_READ = 1000
 
@@ -89,7 +90,7 @@ def _check_source(name: str, source: SearchResult, search: SearchResult) -> None
     if not SOURCE_NAME.fullmatch(name) or name == search.plan.name:
         raise ValueError(
             f"{name!r} cannot name a source. Use lower-case letters, digits and underscores, and none of "
-            f"'split', 'level', 'total' or {search.plan.name!r}, which is this run's own."
+            f"'split', 'global', 'level', 'total' or {search.plan.name!r}, which is this run's own."
         )
     if not _are_same_samples(search.data, source.data):
         raise ValueError(f"The run {name!r} was trained on other samples, so its residuals are not this model's.")
@@ -155,7 +156,7 @@ def _fit_models(
             )
         predicted = median_prediction(results[config], data, plan.final)
         predicted_reserved, predicted_training = np.split(predicted, [len(reserved)])
-        models[config] = FittedModel(
+        fitted = FittedModel(
             recipe=data.recipe,
             final=_seed_ensemble(data, learner, plan.final, results[config]),
             sources=cv_results,
@@ -163,7 +164,9 @@ def _fit_models(
             training=_training_table(data, plan.final, learner.used_windows[-1], predicted_training),
             dropped=data.dropped,
             selection=_selection_record(search, choice, config),
+            reserved_cells=_reserved_cells(data, reserved, dissimilarity),
         )
+        models[config] = with_distributions(fitted)
         if search.folder:
             for file_name, content in report_files(models[config]).items():
                 (search.folder.path / f"{config}/{file_name}").write(content)
@@ -210,6 +213,12 @@ def _reserved_labels(search: SearchResult, dissimilarity: Dissimilarity) -> dict
         "di": assessment.di,
         "aoa": assessment.aoa,
     }
+
+
+def _reserved_cells(data: TrainingData, reserved: np.ndarray, dissimilarity: Dissimilarity) -> ReservedCells:
+    """Describe those of the `reserved` rows that have any measured target, and so are in a table of predictions."""
+    rows = reserved[~np.isnan(data.observed[reserved]).all(axis=1)]
+    return ReservedCells(data.model_coordinates[rows], dissimilarity.encoding.encode_table(data.centres[rows]))
 
 
 def _members(results: Sequence[FitResult]) -> tuple[Member, ...]:
