@@ -52,6 +52,7 @@ from xsoilcnn.learners.regressor import Regressor
 from xsoilcnn.learners.stack import Stack
 from xsoilcnn.learners.tabular import TabularLearner
 from xsoilcnn.mapping.estimate import Estimate
+from xsoilcnn.mapping.validation import Validation
 from xsoilcnn.samples.patch_cache import open_samples
 from xsoilcnn.samples.recipe import Recipe
 from xsoilcnn.samples.screening import Subsample
@@ -134,6 +135,7 @@ __all__ = [
     "Subsample",
     "TabularLearner",
     "Tile",
+    "Validation",
     "Variogram",
     "WindowMean",
     "XsoilcnnWarning",

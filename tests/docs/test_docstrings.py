@@ -18,7 +18,7 @@ RESULT_CLASSES = {
     "AleImportance", "BlockSweep", "Choice", "ContextImportance", "Correlogram", "DSMAccessor", "Distances",
     "Estimate", "FeatureSelection", "FoldPlan", "Importance", "ImportanceComparison", "Inspector", "Interval",
     "IntervalCheck", "Model", "Optimism", "Patches", "Recipe", "Run", "ShapImportance", "SoilZones", "Tile",
-    "Variogram",
+    "Validation", "Variogram",
 }  # fmt: skip
 WITH_EXAMPLES = [
     "Applicability", "CNN", "Conformal", "KNNDM", "Learner", "MixtureSearch", "Model.importance", "Model.predict",

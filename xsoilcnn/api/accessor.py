@@ -10,7 +10,7 @@ import xarray as xr
 from xsoilcnn._core.storage import with_original_names
 from xsoilcnn.api.feature_selection import select_features
 from xsoilcnn.api.fit import fit
-from xsoilcnn.api.maps import aoa, estimate, explain, predict, smear, totals
+from xsoilcnn.api.maps import aoa, estimate, explain, predict, smear, totals, validate
 from xsoilcnn.api.run import train
 from xsoilcnn.api.zoning import zones
 from xsoilcnn.cube.conversion import convert
@@ -60,6 +60,7 @@ class DSMAccessor:
     # For a map.
     smear = _as_method(smear)
     totals = _as_method(totals)
+    validate = _as_method(validate)
     to_cog = _as_method(to_cog)
 
     # For samples, as are the properties below.

@@ -1,4 +1,4 @@
-"""The calls that turn a cube into a map, and a map into means and totals."""
+"""The calls that turn a cube into a map, and a map into means, totals and scores."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -21,11 +21,21 @@ from xsoilcnn.explain.variables import Groups
 from xsoilcnn.mapping.applicability import map_applicability
 from xsoilcnn.mapping.estimate import Estimate, estimate_cost
 from xsoilcnn.mapping.lazy import map_lazily
+from xsoilcnn.mapping.matching import MatchOptions
 from xsoilcnn.mapping.postprocessing import smear_map
 from xsoilcnn.mapping.request import MapRequest, TileSize
 from xsoilcnn.mapping.stored import map_to_store
 from xsoilcnn.mapping.totals import region_totals
+from xsoilcnn.mapping.validation import Validation, validate_map
+from xsoilcnn.mapping.validation_design import Weights
+from xsoilcnn.samples.dates import Period
+from xsoilcnn.samples.declarations import Names
+from xsoilcnn.samples.depth_columns import DepthUnits
+from xsoilcnn.samples.depths import DepthColumns, depth_names
+from xsoilcnn.samples.points import read_points
 from xsoilcnn.samples.recipe import Edge
+from xsoilcnn.samples.targets import CompositionChoice, MinimumChoice, TableNodata, TargetDeclaration
+from xsoilcnn.tables.files import TableSource
 from xsoilcnn.uncertainty.conformal import Weighting
 from xsoilcnn.uncertainty.smearing import SmearingMethod
 
@@ -369,6 +379,91 @@ def totals(
     (True, 't')
     """
     return region_totals(maps, regions, fitted_model_of(model), band, level, area_units, label, progress)
+
+
+def validate(
+    maps: xr.Dataset,
+    points: TableSource,
+    target: Names,
+    *,
+    strata: str | None = None,
+    weights: Weights = None,
+    clusters: str | None = None,
+    bands: str | Iterable[str] | None = None,
+    x: str | None = None,
+    y: str | None = None,
+    crs: Any = None,
+    depth: DepthColumns = "auto",
+    depth_units: DepthUnits = None,
+    time: str | None = None,
+    time_period: Period = None,
+    composition: CompositionChoice = "auto",
+    target_min: MinimumChoice = None,
+    target_nodata: TableNodata = None,
+) -> Validation:
+    """Score the map on an independent probability sample, with standard errors.
+
+    The estimates are design-based (Brus, Kempen and Heuvelink 2011). They speak for the whole map if the points were
+    drawn at random and took no part in the model. Only the chunks under the points are computed.
+
+    Parameters
+    ----------
+    points : GeoDataFrame, DataFrame, str or path
+        The observations in the map's units, or a file of them, as in ``prepare``.
+    target : str or list of str
+        The column that was measured, or several. If the map has several targets, they are matched by name.
+    strata : str, optional
+        The column that names each point's stratum. By default the sample is not stratified.
+    weights : str or dict, optional
+        The column of inclusion weights: the area that each point stands for, or 1 / its inclusion probability.
+        Or, with `strata`, a mapping from each stratum to its area. Any unit serves. By default all points count alike.
+    clusters : str, optional
+        The column that names the points that were drawn together, such as a transect. By default each point is a
+        draw of its own or, in a map with time steps, each place.
+    bands : str or iterable of str, optional
+        The bands to score. By default all predictions, intervals and quantiles. A name that is not one of
+        xsoilcnn's bands is scored as a prediction, so a map from elsewhere can be compared.
+    x, y : str, optional
+        The coordinate columns. By default the geometry, or columns with the usual names.
+    crs : str, int or CRS, optional
+        The CRS of the points, where they have no geometry that gives it.
+    depth : "auto", (str, str) or None, default "auto"
+        The columns of each row's top and bottom, by default ``top`` and ``bottom``. Each of the map's depths is
+        scored by itself, on the rows of that very layer.
+    depth_units : {"cm", "m", "dm", "mm", "in", "ft"}, optional
+        The units of the depths. By default cm.
+    time : str, optional
+        The column of dates, for a map with time steps. By default, the one called date or time.
+    time_period : {"D", "M", "Y"}, optional
+        Match a point with the step in its day, month or year. By default the day must match.
+    composition : "auto", list of str or None, default "auto"
+        Targets that are parts of a whole, which are rescaled to sum to 100. By default sand, silt and clay.
+    target_min : float or dict, optional
+        Targets at or below it count as not measured. It may be a mapping by target.
+    target_nodata : float, list of float or False, optional
+        The code, or all the codes, for "not measured". By default, a target that looks like one is refused.
+
+    Returns
+    -------
+    Validation
+        The mean error (``bias``), MAE, RMSE, NSE and CCC of each prediction, and the coverage and score of each
+        interval and quantile: for the whole map, and inside and outside its AOA. It lists the points not used.
+
+    Examples
+    --------
+    >>> import xsoilcnn as xs
+    >>> cube, profiles = xs.example_landscape(size=24, n_profiles=140)
+    >>> model = cube.dsm.fit(profiles[:100], "soc_stock", model=xs.RandomForest(10))
+    >>> validation = cube.dsm.predict(model).dsm.validate(profiles[100:], "soc_stock")
+    >>> coverage = validation.summary.loc["soc_stock", "pi90", "coverage"]
+    >>> coverage.index.tolist(), int(coverage.n)
+    (['estimate', 'standard_error', 'n'], 40)
+    """
+    targets = TargetDeclaration.from_arguments(target, None, composition, None, target_min, target_nodata)
+    design_columns = [name for name in (strata, weights, clusters) if isinstance(name, str)]
+    as_read = read_points(points, x, y, crs, [*targets.properties, time, *depth_names(depth), *design_columns])
+    options = MatchOptions(depth, depth_units, time, time_period)
+    return validate_map(maps, as_read, targets, options, bands, strata, weights, clusters)
 
 
 def explain(
