@@ -485,6 +485,23 @@ class Learner(ABC):
         """The order in which a report lists the parts of `Engine.predict_with_parts`. If empty, it is alphabetical."""
         return ()
 
+    def part_before_kriging(self, members: Sequence[Member], target: int) -> str | None:
+        """Name the part to which it adds kriged residuals, so that the intervals of totals can allow for them.
+
+        Parameters
+        ----------
+        members : sequence of Member
+            The final model's members.
+        target : int
+            The position of the target.
+
+        Returns
+        -------
+        str or None
+            A part of `Engine.predict_with_parts`. By default None, for a target that is not kriged from all profiles.
+        """
+        return None
+
     def describe(self, members: Sequence[Member], targets: Sequence[str], rmse_change: RmseChange) -> dict[str, str]:
         """Return facts about trained members, for the model's summary and report.
 

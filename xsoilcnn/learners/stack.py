@@ -351,6 +351,11 @@ class Stack(Learner):
             names[1] = ContextForest.family
         return *names, BLEND
 
+    def part_before_kriging(self, members: Sequence[Member], target: int) -> str | None:
+        # Formats 1 and 2 hold a coarse surface in place of the residuals.
+        is_kriged = any("residuals" in member.part(kriging_part(target)).arrays for member in members)
+        return self.part_names[-1] if is_kriged else None
+
     def describe(self, members: Sequence[Member], targets: Sequence[str], rmse_change: RmseChange) -> dict[str, str]:
         *names, blend_name = self.part_names
         weights = stored_weights(members, list(self.members)).mean(axis=1)
