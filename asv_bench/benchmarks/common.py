@@ -14,6 +14,16 @@ import xarray as xr
 
 import xsoilcnn as xs
 
+# The surveys that have no reference forest: their raster, their table, the target and the options of `fit`.
+OTHER_SURVEYS = {
+    "amhara": ("amhara/grid.tif", "amhara/points.csv", "SOM", {"x": "s1", "y": "s2"}),
+    "hunter pH": ("hunter/subarea.tif", "hunter/subsoil_ph.csv", "pH60_100cm", {}),
+    "hunter carbon": ("hunter/terrain.tif", "hunter/topsoil.csv", "OC", {"transform": "log"}),
+    "macedonia_wide": ("macedonia_wide/covariates.tif", "macedonia_wide/points.csv", "SOC", {"transform": "log"}),
+    "carson": ("carson/covariates.tif", "carson/points.csv", "CLYPPT", {"depth": None}),
+}
+RASTER_SURVEYS = ["meuse", "eberg sand", "eberg clay", "macedonia", *OTHER_SURVEYS]
+
 
 def data_folder():
     if "XSOILCNN_TEST_DATA" not in os.environ:
@@ -69,3 +79,14 @@ def survey(name):
     column, row = (np.floor(points[options[axis]] / reference["block"]) for axis in "xy")
     points["fold"] = (column + 2 * row) % 5 + 1
     return Survey(cube, points, target, options, reference["spatial_cv"]["RMSE"], reference["block"])
+
+
+def raster_survey(name):
+    """The cube, the points, the target and the options of `fit`, for any of `RASTER_SURVEYS`."""
+    if name in {"meuse", "macedonia", "eberg sand", "eberg clay"}:
+        known = survey(name)
+        return known.cube, known.points, known.target, known.options
+    raster, table, target, options = OTHER_SURVEYS[name]
+    data = data_folder() / "data"
+    cube = xs.open_predictors(data / raster, categorical=["LCEE10"] if name == "macedonia_wide" else [])
+    return cube, pd.read_csv(data / table), target, {"crs": cube.rio.crs, **options}
