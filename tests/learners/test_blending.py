@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import minimize
 
-from xsoilcnn.learners.blending import blend, blend_weights, kriging_weight
+from xsoilcnn.learners.blending import blend, blend_weights
 
 
 def noisy_models(n_models, n_rows, seed):
@@ -29,7 +29,7 @@ def test_weights_equal_those_of_a_general_optimiser(n_models, n_rows, seed):
 
     def objective(weights):
         misfit = np.square(observed - weights @ predictions).sum()
-        return (misfit + noise_variance / 0.08 * np.square(weights - 1 / n_models).sum()) / n_rows
+        return (misfit + noise_variance / 0.5 * np.square(weights - 1 / n_models).sum()) / n_rows
 
     sums_to_one = {"type": "eq", "fun": lambda weights: weights.sum() - 1}
     start = np.full(n_models, 1 / n_models)
@@ -48,7 +48,7 @@ def test_the_weight_of_one_of_two_is_a_slope_drawn_towards_a_half(n_rows, seed):
     y = observed - predictions[1]
     slope = x @ y / (x @ x)
     variance = 6 / 5 * np.square(np.bincount(groups, x * (y - slope * x))).sum() / (x @ x) ** 2
-    expected = np.clip(0.5 + (slope - 0.5) * 0.2**2 / (0.2**2 + variance), 0, 1)
+    expected = np.clip(0.5 + (slope - 0.5) * 0.5**2 / (0.5**2 + variance), 0, 1)
     assert blend_weights(predictions, observed, groups)[0] == pytest.approx(expected, abs=1e-10)
 
 
@@ -75,14 +75,10 @@ def test_weights_follow_the_evidence_and_stay_in_range():
     assert weights(first, first, second) == pytest.approx([0.25, 0.25, 0.5], abs=0.02)
     assert weights(0 * first, first, second) == pytest.approx([1, 0, 0], abs=1e-6)
     assert weights(first) == [1]
-    assert kriging_weight(truth + first, first, groups) == pytest.approx(1, abs=0.05)
-    assert kriging_weight(truth, first, groups) < 0.05
-    assert kriging_weight(-first, first, groups) == 0
 
 
 @pytest.mark.parametrize("n_rows", [0, 1, 50])
-def test_without_two_groups_the_weights_are_even_and_nothing_is_kriged(n_rows):
+def test_without_two_groups_the_weights_are_even(n_rows):
     observed, *predictions = np.random.default_rng(0).normal(size=(5, n_rows))
     groups = np.zeros(n_rows, int)
     assert blend_weights(np.array(predictions), observed, groups).tolist() == [0.25] * 4
-    assert kriging_weight(observed, observed, groups) == 0

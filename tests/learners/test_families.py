@@ -44,6 +44,7 @@ FOLDS = xs.SpatialCV(k=3, test_frac=0)
 FAMILIES = {
     "rf": xs.RandomForest(20, min_samples_leaf=1),
     "rf on means": xs.RandomForest(10, features="window_mean", windows=5),
+    "kernel ridge": xs.KernelRidge(20),
     "mlp": xs.MLP((8, 4), max_epochs=3),
     "pipeline": make_pipeline(StandardScaler(), SVR()),
     "stack": StackingRegressor([("ridge", Ridge()), ("svm", SVR())]),
@@ -182,7 +183,7 @@ def test_mistakes_are_refused_before_any_training(samples, model, options, messa
 
 def test_the_registry(samples):
     xs.register_model("ridge", Ridge(), {"alpha": [0.1, 1.0, 10, 100]})
-    assert xs.list_models() == ["auto", "cnn", "mlp", "rf", "context_forest", "soilcnn", "ridge"]
+    assert xs.list_models() == ["auto", "cnn", "mlp", "rf", "context_forest", "kernel_ridge", "soilcnn", "ridge"]
     alphas = samples.dsm.train("ridge", tune_length=3, resampling=FOLDS).summary.alpha
     assert alphas.nunique() == 3
     assert alphas["cfg_001"] == 1

@@ -4,9 +4,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from scipy.spatial.distance import cdist
 from sklearn.ensemble import ExtraTreesRegressor
 
 import xsoilcnn as xs
@@ -21,14 +18,13 @@ from tests.helpers import (
     quick_fit,
     with_holes,
 )
-from xsoilcnn.api import fit as workflow
-from xsoilcnn.learners import kriging
 from xsoilcnn.learners._torch.layers import window_means
 from xsoilcnn.learners._torch.network import RAMP_GAIN, DirectPath
 from xsoilcnn.learners.inputs import patch_means
 from xsoilcnn.learners.neural import cycle_rates
 from xsoilcnn.learners.registry import configurations
 from xsoilcnn.learners.trees import grow_trees
+from xsoilcnn.training import workflow
 
 QUICK = xs.Stack().changed({"cnn__max_epochs": 4, "forest__n_estimators": 10})
 WINDOWS = (3, 9)
@@ -86,16 +82,15 @@ def test_kriging_is_seamless_across_the_antimeridian():
 def test_the_comparison_is_on_the_same_folds_and_shows_what_kriging_earned(cube, stack):
     table = stack.comparison().loc["soc"]
     rows = stack.predictions.query("role == 'cv'")
-    assert list(table.index) == ["plain_forest", "cnn", "context_forest", "forest_and_cnn", "stack"]
+    assert list(table.index) == ["plain_forest", "cnn", "context_forest", "kernel_ridge", "blend", "stack"]
     assert table.rmse["stack"] == pytest.approx(stack.scores.rmse["soc", "cv", "log"])
     assert table.lower["stack"] < table.difference["stack"] < table.upper["stack"] < 0
-    assert stack.comparison("forest_and_cnn").upper["soc", "stack"] < 0
+    assert stack.comparison("blend").upper["soc", "stack"] < 0
 
     samples = cube.dsm.prepare(with_trend(make_points(cube, 200)), "soc", windows=WINDOWS, transform="log")
-    alone = {"plain_forest": xs.RandomForest(200, features="centre"), "cnn": QUICK.cnn, "context_forest": QUICK.forest}
-    for name, learner in alone.items():
-        run = samples.dsm.train(learner, resampling=xs.SpatialCV(k=3, test_frac=0), n_seeds=1)
-        np.testing.assert_allclose(rows[f"by_{name}"], run.predictions.predicted, rtol=1e-5)
+    forest = xs.RandomForest(200, features="centre")
+    run = samples.dsm.train(forest, resampling=xs.SpatialCV(k=3, test_frac=0), n_seeds=1)
+    np.testing.assert_allclose(rows.by_plain_forest, run.predictions.predicted, rtol=1e-5)
     assert "plain forest" in repr(stack)
     assert "context_forest" in stack.report()
     assert "context_forest" in stack._repr_html_()
@@ -167,27 +162,6 @@ def test_bad_stacks(model):
         xs.Stack().changed({"dropout": 0.1})
     with pytest.raises(ValueError, match="no members to compare"):
         model.comparison()
-
-
-@given(st.integers(1, 60), st.integers(0, 99))
-def test_kriging_equals_the_dense_solution(n, seed):
-    rng = np.random.default_rng(seed)
-    places = np.pad(100.0 * np.column_stack(np.divmod(rng.choice(400, n, replace=False), 20)), [(0, 0), (0, 1)]) + 5e6
-    residuals = rng.normal(size=n)
-    targets = places + rng.normal(0, 300, places.shape)
-    reach = kriging.RANGE * np.sqrt(places.var(axis=0).sum()) or 1
-    between, towards = (1 / np.hypot(1, cdist(points, places) / reach) for points in (places, targets))
-    expected = towards @ np.linalg.solve(between + (kriging.NUGGET + kriging.SHARED_NUGGET) * np.eye(n), residuals)
-    np.testing.assert_allclose(kriging.Surface.from_residuals(places, residuals).at(targets), expected, atol=1e-5)
-
-
-def test_many_rows_share_few_knots_and_still_give_the_field():
-    rng = np.random.default_rng(0)
-    places = np.pad(rng.uniform(0, 1, (20_000, 2)), [(0, 0), (0, 1)])
-    field = np.sin(6 * places[:, 0]) * np.cos(5 * places[:, 1])
-    surface = kriging.Surface.from_residuals(places, field + rng.normal(size=len(field)))
-    assert kriging.MAX_KNOTS / 2 < len(surface.weights) <= kriging.MAX_KNOTS
-    assert np.std(surface.at(places) - field) < 0.25 * field.std()
 
 
 def test_random_cuts_do_as_well_as_scikit_learns():

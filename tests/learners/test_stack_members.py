@@ -1,4 +1,4 @@
-"""Stacks of other members than the default pair."""
+"""Stacks of other members than the default ones."""
 
 from dataclasses import replace
 
@@ -59,16 +59,37 @@ def test_the_map_equals_the_patches_and_a_saved_stack_gives_it_again(tmp_path, c
     assert_same_map(holed.dsm.predict(loaded, bands=list(maps), probe=False).compute(), maps)
 
 
-def test_each_member_predicts_as_it_would_alone_and_the_blend_is_their_weighted_mean(cube, points):
-    stack = TRIO.changed({"kriging": False})
+def test_a_seed_is_the_weighted_mean_of_each_members_fold_models(cube, points):
+    members = {"ridge": Ridge(), "strong": Ridge(300)}
+    stack = xs.Stack(members={name: xs.Regressor(ridge, features="centre") for name, ridge in members.items()})
+    model = quick_fit(cube, points, model=stack.changed({"kriging": False}), clamp=(None, None), **OPTIONS)
     samples = cube.dsm.prepare(points, "soc", **OPTIONS)
-    model = quick_fit(cube, points, model=stack, clamp=(None, None), **OPTIONS)
+    final = fitted_model(model).final
+    table = final.encoding.encode_table(samples.patches.values[:, :, 4, 4])
+    seed = final.members[0]
     expected = 0
-    for name, learner in stack.members.items():
-        alone = quick_fit(cube, points, model=learner, clamp=(None, None), **OPTIONS)
-        np.testing.assert_allclose(model.predictions[f"by_{name}"], alone.predictions.predicted, rtol=1e-5)
-        expected += weights_of(model)[name][0] * np.log(alone.predict(samples).ensemble_median)
-    np.testing.assert_allclose(np.log(model.predict(samples).ensemble_median), expected, atol=1e-5)
+    for name in members:
+        by_fold = [seed.part(part).estimators[0].predict(table) for part in (name, f"{name}/1", f"{name}/2")]
+        assert np.std(by_fold, axis=0).min() > 0
+        expected += weights_of(model)[name][0] * np.mean(by_fold, axis=0)
+    np.testing.assert_allclose(np.log(model.predict(samples).ensemble_median), expected, atol=1e-4)
+
+
+def test_each_inner_fold_trains_a_member_once_and_keeps_the_rows_of_a_place_together(monkeypatch, cube, points):
+    training_places = []
+    fit = xs.ContextForest.fit
+
+    def recording_fit(self, patches, *arguments):
+        training_places.append(pd.Series(map(tuple, patches.coordinates)).value_counts())
+        return fit(self, patches, *arguments)
+
+    monkeypatch.setattr(xs.ContextForest, "fit", recording_fit)
+    samples = cube.dsm.prepare(pd.concat([points] * 2, ignore_index=True), "soc", windows=3)
+    samples.dsm.train(xs.Stack(members={"forest": FOREST}), resampling=xs.HoldoutCV(test_frac=0), n_seeds=1)
+    counts = pd.concat(training_places, axis=1)
+    assert counts.shape[1] == 3
+    assert (counts.notna().sum(axis=1) == 2).all()
+    assert (counts.nunique(axis=1) == 1).all()
 
 
 def test_the_report_names_every_member(trio):
@@ -145,14 +166,18 @@ def test_a_stack_in_a_stack_screens_again_and_a_pipeline_still_finds_its_column(
     assert_map_equals_patches(with_holes(cube, 0), xs.load_model(tmp_path / "model"))
 
 
-def test_the_default_pair_is_the_same_however_it_is_spelled():
+def test_the_default_is_the_same_however_it_is_spelled():
     default = xs.Stack()
-    spelled_out = xs.Stack(members={"cnn": "cnn", "forest": xs.ContextForest(50)})
+    spelled_out = xs.Stack(members={"cnn": "cnn", "forest": xs.ContextForest(150), "kernel_ridge": "kernel_ridge"})
     assert spelled_out == default == xs.Stack(xs.CNN.with_context())
     assert hash(spelled_out) == hash(default)
-    assert spelled_out.digest == default.digest == "55358fe3d4ae866b"
+    assert spelled_out.digest == default.digest
     assert replace(default, cnn=TINY) == xs.Stack(cnn=TINY) != default
     assert xs.Stack.from_parameters(default.parameters()) == default
+
+
+def test_the_stack_of_formats_1_and_2_keeps_its_digest():
+    assert xs.Stack(members={"cnn": "cnn", "forest": xs.ContextForest(50)}).digest == "55358fe3d4ae866b"
 
 
 def test_stacks_that_differ_have_different_digests():
