@@ -69,7 +69,7 @@ class Explanation:
         if not isinstance(method, SHAP):
             raise TypeError(f"Only SHAP has a value at each cell, so {method.name} has no map. Use model.importance.")
         variables = method.variables(fitted, groups)
-        method = method.settled(fitted.final, variables)
+        method = method.resolve(fitted.final, variables)
         # All cells take the same draws. Only the seeds' mean is mapped, so the seeds can divide the draws among them.
         draws_per_seed = max(2, math.ceil(method.max_draws / len(fitted.final.members)))
         return cls(fitted, replace(method, tolerance=0, max_draws=draws_per_seed), variables, samples, target)
