@@ -36,6 +36,7 @@ from xsoilcnn.explain.shap import SHAP, ShapImportance
 from xsoilcnn.folds.base import Design
 from xsoilcnn.folds.designs import HoldoutCV, RandomCV, RegionCV, SpatialCV
 from xsoilcnn.folds.geodist import Distances, geodist
+from xsoilcnn.folds.matched import MatchedCV
 from xsoilcnn.folds.nearest import KNNDM, NNDM
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.folds.spacetime import SpaceTimeCV
@@ -108,6 +109,7 @@ __all__ = [
     "IntervalCheck",
     "KernelRidge",
     "Learner",
+    "MatchedCV",
     "Member",
     "Method",
     "MixtureSearch",

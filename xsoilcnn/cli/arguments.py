@@ -143,12 +143,12 @@ def _add_rasters(parser: ArgumentParser) -> None:
 
 def _add_training(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("training").add_argument
-    add("--model", choices=list_models(), default="auto", help="default: auto, a stack of a CNN, a forest and kriging")
-    meaning = "the folds; knndm suits clustered points (default: blocks)"
-    add("--resampling", choices=list(commands.DESIGNS), default="blocks", help=meaning)
+    add("--model", choices=list_models(), default="auto", help="default: auto, a stack of three models and kriging")
+    meaning = "the folds (default: knndm, which resemble the map of these predictors)"
+    add("--resampling", choices=list(commands.DESIGNS), default="knndm", help=meaning)
     add("--tune-length", type=int, metavar="N", help="how many configurations to try (default: 1)")
-    add("--n-seeds", type=int, metavar="N", help="seeds in each fold (default: 3)")
-    add("--seeds", type=int, metavar="N", help="seeds in the final ensemble (default: 10)")
+    add("--n-seeds", type=int, metavar="N", help="seeds in each fold (default: 1 for auto, otherwise 3)")
+    add("--seeds", type=int, metavar="N", help="seeds in the final ensemble (default: 3 for auto, otherwise 10)")
     add("--random-state", type=int, metavar="N", help="the first seed (default: 42)")
 
 

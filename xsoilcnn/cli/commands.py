@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 DESIGNS: dict[str, Callable[[xr.Dataset], xs.Design]] = {
     "blocks": lambda cube: xs.SpatialCV(),
-    "knndm": xs.KNNDM,
+    "knndm": xs.MatchedCV,
     "random": lambda cube: xs.RandomCV(),
 }
 # The options that are passed on to each call, as keywords of the same name.

@@ -61,7 +61,8 @@ class Design(ABC):
     3. Cut the folds. ``partition.folds_from_groups(groups, k, self.rng("folds"))`` shares out whole groups evenly.
        ``partition.folds_from_labels(fold_of_row, k)`` takes a fold number for each final row. Both withhold from
        training any row that shares a profile or cell with a validation row.
-    4. Return ``partition.to_plan(description, folds, groups)``. The plan checks itself for leaks.
+    4. Return ``partition.to_plan(description, folds, groups)``. The plan checks itself for leaks. Add
+       ``speaks_for="unseen strips"`` to tell the users of a model what its scores mean.
 
     Check any settings of your own in ``__post_init__``, after calling the one of this class.
 
@@ -284,7 +285,7 @@ def _plan_from_pairs(samples: Samples, pairs: Any) -> FoldPlan:
     sites = Sites.from_samples(samples)
     return FoldPlan(
         name="given",
-        design=f"{len(folds)} given folds",
+        design=f"{len(folds)} given folds; the scores speak for rows like those that they hold out",
         folds=tuple(folds),
         test=np.empty(0, int),
         calibration=np.empty(0, int),

@@ -16,6 +16,11 @@ from xsoilcnn.samples.dataset import Samples
 # A buffer that leaves the folds less of their training rows draws a warning.
 MIN_TRAINING_SHARE = 0.5
 
+# What the scores of each design speak for.
+UNSEEN_BLOCKS = "unsampled blocks of that size among the profiles, not for a map whose cells are nearer or farther"
+BETWEEN_PROFILES = "places as near to profiles as those are to each other, not for the gaps of a clustered survey"
+UNSEEN_REGIONS = "unsampled regions like these, not for places among the profiles"
+
 
 @dataclass(frozen=True)
 class SpatialCV(Design):
@@ -79,7 +84,7 @@ class SpatialCV(Design):
         if any(buffer):
             sizes += f", buffer {max(buffer):g}"
         description = f"{self.k} folds of {partition.count_groups(blocks)} blocks ({sizes})"
-        plan = partition.to_plan(description, folds, blocks, block_size=size)
+        plan = partition.to_plan(description, folds, blocks, speaks_for=UNSEEN_BLOCKS, block_size=size)
         self._warn_if_uneven(blocks)
         _warn_if_buffer_is_costly(plan)
         return plan
@@ -155,7 +160,7 @@ class RandomCV(Design):
         remedy = "Use fewer folds, or more points."
         folds = partition.folds_from_groups(sites.site, self.k, self.rng("folds"), "random sites", remedy)
         description = f"{self.k} folds of {partition.count_groups(sites.site)} random sites"
-        return partition.to_plan(description, folds, sites.site)
+        return partition.to_plan(description, folds, sites.site, speaks_for=BETWEEN_PROFILES)
 
 
 @dataclass(frozen=True)
@@ -205,7 +210,8 @@ class HoldoutCV(Design):
         n_held_out = max(1, math.floor(self.validation_frac * len(shuffled_sites) + 1e-9))
         is_held_out = np.isin(site_of_row, shuffled_sites[:n_held_out])
         folds = partition.folds_from_labels(np.where(is_held_out, 0, -1), k=1)
-        return partition.to_plan(f"a holdout of {n_held_out} of {len(shuffled_sites)} random sites", folds, sites.site)
+        description = f"a holdout of {n_held_out} of {len(shuffled_sites)} random sites"
+        return partition.to_plan(description, folds, sites.site, speaks_for=BETWEEN_PROFILES)
 
 
 def _regroup_sites(samples: Samples, sites: Sites, group: Any) -> Sites:
@@ -248,7 +254,7 @@ class RegionCV(Design):
     >>> cube, profiles = xs.example_landscape()
     >>> samples = cube.dsm.prepare(profiles, "soc_stock", windows=3)
     >>> xs.RegionCV("geology", test_frac=0).plan(samples).design
-    '3 folds of 3 regions'
+    '3 folds of 3 regions; the scores speak for unsampled regions like these, not for places among the profiles'
     """
 
     name = "region"
@@ -268,4 +274,4 @@ class RegionCV(Design):
         k = max(2, n_regions) if self.k is None else self.k
         remedy = "Use fewer folds, or a finer grouping."
         folds = partition.folds_from_groups(regions, k, self.rng("folds"), "regions", remedy)
-        return partition.to_plan(f"{k} folds of {n_regions} regions", folds, regions)
+        return partition.to_plan(f"{k} folds of {n_regions} regions", folds, regions, speaks_for=UNSEEN_REGIONS)

@@ -35,6 +35,16 @@ def _ecdf_difference(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray,
     return steps, first_ecdf - second_ecdf
 
 
+def is_clustered(nearest_distances: np.ndarray, map_distances: np.ndarray) -> bool:
+    """Test whether sites are nearer each other than the map is to them, by one-sided Kolmogorov–Smirnov."""
+    _, difference = _ecdf_difference(nearest_distances, map_distances)
+    statistic = max(0.0, difference.max())
+    n_sites = len(nearest_distances)
+    n_map_points = len(map_distances)
+    p_value = math.exp(-2 * statistic**2 * n_sites * n_map_points / (n_sites + n_map_points))
+    return p_value < CLUSTERING_ALPHA
+
+
 class DistanceMatcher:
     """Splits the sites of some `rows` so that the distances between folds resemble the map's distances to them.
 
@@ -84,18 +94,10 @@ class DistanceMatcher:
 
         No fold of clusters holds more than `max_share` of the rows.
         """
-        if not self._is_clustered():
+        if not is_clustered(self._neighbour_distances[:, 1], self._map_distances):
             return self._best_random_folds(k, rng), "random sites"
         fold_of_site, n_clusters = self._best_cluster_folds(k, max_share)
         return fold_of_site, f"{n_clusters} clusters"
-
-    def _is_clustered(self) -> bool:
-        """Test whether sites are nearer each other than the map is to them, by one-sided Kolmogorov–Smirnov."""
-        _, difference = _ecdf_difference(self._neighbour_distances[:, 1], self._map_distances)
-        statistic = max(0.0, difference.max())
-        n_map_points = len(self._map_distances)
-        p_value = math.exp(-2 * statistic**2 * self.n_sites * n_map_points / (self.n_sites + n_map_points))
-        return p_value < CLUSTERING_ALPHA
 
     def _best_random_folds(self, k: int, rng: np.random.Generator) -> np.ndarray:
         # `split_groups_evenly` balances rows, so each site is repeated once per row, and its fold is read at the last.
@@ -106,7 +108,7 @@ class DistanceMatcher:
 
     def _best_cluster_folds(self, k: int, max_share: float) -> tuple[np.ndarray, int]:
         """Try many numbers of Ward clusters. Return each site's fold in the best split, and its number of clusters."""
-        positions = _first_principal_component(self._embedding.coordinates[self._site_rows])
+        positions = first_principal_component(self._embedding.coordinates[self._site_rows])
         spaced_counts = np.geomspace(k, max(k, self.n_sites - 2), N_CLUSTER_COUNTS).round().astype(int)
         cluster_counts = np.unique(spaced_counts)[::-1].tolist()
 
@@ -115,7 +117,7 @@ class DistanceMatcher:
         for n_clusters, cluster_of_site in zip(cluster_counts, ward_cuts(self._points, cluster_counts), strict=True):
             cluster_sizes = np.bincount(cluster_of_site, self.site_sizes)
             cluster_positions = np.bincount(cluster_of_site, positions) / np.bincount(cluster_of_site)
-            fold_of_cluster = _assign_clusters_to_folds(cluster_sizes, cluster_positions, k)
+            fold_of_cluster = assign_clusters_to_folds(cluster_sizes, cluster_positions, k)
             if np.bincount(fold_of_cluster, cluster_sizes).max() > max_share * cluster_sizes.sum():
                 continue
             fold_of_site = fold_of_cluster[cluster_of_site]
@@ -148,14 +150,14 @@ class DistanceMatcher:
         return training_masks, wasserstein(nearest_training, map_distances)
 
 
-def _first_principal_component(coordinates: np.ndarray) -> np.ndarray:
+def first_principal_component(coordinates: np.ndarray) -> np.ndarray:
     """Return each point's position along the direction in which the points spread most."""
     centred = coordinates - coordinates.mean(axis=0)
     _, eigenvectors = np.linalg.eigh(centred.T @ centred)
     return centred @ eigenvectors[:, -1]
 
 
-def _assign_clusters_to_folds(sizes: np.ndarray, positions: np.ndarray, k: int) -> np.ndarray:
+def assign_clusters_to_folds(sizes: np.ndarray, positions: np.ndarray, k: int) -> np.ndarray:
     """Give each cluster that could fill a fold its own, and the others the remaining folds in turn, by position.
 
     Starting from the other end would give the same folds under other numbers, so the positions' sign is free.

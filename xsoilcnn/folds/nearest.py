@@ -1,6 +1,7 @@
 """Designs that validate at the distances at which the map will predict."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -37,17 +38,34 @@ class _MatchingDesign(Design):
 
         def draw(rows: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:
             matcher = DistanceMatcher(embedding, sites, rows)
-            n_wanted = fraction * len(sites)
-            is_single_fold = n_wanted < MAX_SINGLE_FOLD_SHARE * len(rows)
-            k = round(len(rows) / n_wanted) if is_single_fold else N_FOLDS_FOR_LARGE_SET
-            if matcher.n_sites < k:
-                raise ValueError(f"{matcher.n_sites} sites are too few to reserve {fraction:.0%}. Use test_frac=0.")
             largest_site_share = matcher.site_sizes.max() / len(rows)
-            fold_of_site, _ = matcher.knndm_folds(k, max(1.5 / k, 1 / k + largest_site_share), rng)
-            fold_of_row = fold_of_site[matcher.site_of_row]
-            return np.isin(fold_of_row, _folds_adding_up_to(n_wanted, np.bincount(fold_of_row)))
+
+            def cut_folds(k: int) -> np.ndarray:
+                fold_of_site, _ = matcher.knndm_folds(k, max(1.5 / k, 1 / k + largest_site_share), rng)
+                return fold_of_site[matcher.site_of_row]
+
+            return draw_matched_rows(sites, rows, fraction, cut_folds)
 
         return self.reserve_rows(samples, sites, draw), embedding
+
+    @property
+    def _speaks_for(self) -> str:
+        where = "on the ground" if self.space == "geographic" else "in their predictors"
+        return f"places as far from profiles, {where}, as the domain's are, to within that W"
+
+
+def draw_matched_rows(
+    sites: Sites, rows: np.ndarray, fraction: float, cut_folds: Callable[[int], np.ndarray]
+) -> np.ndarray:
+    """Mark whole folds among `rows` that hold about `fraction` of all rows. ``cut_folds(k)`` gives each row's fold."""
+    n_wanted = fraction * len(sites)
+    is_single_fold = n_wanted < MAX_SINGLE_FOLD_SHARE * len(rows)
+    k = round(len(rows) / n_wanted) if is_single_fold else N_FOLDS_FOR_LARGE_SET
+    n_sites = len(np.unique(sites.site[rows]))
+    if n_sites < k:
+        raise ValueError(f"{n_sites} sites are too few to reserve {fraction:.0%}. Use test_frac=0.")
+    fold_of_row = cut_folds(k)
+    return np.isin(fold_of_row, _folds_adding_up_to(n_wanted, np.bincount(fold_of_row)))
 
 
 def _folds_adding_up_to(n_rows: float, fold_sizes: np.ndarray) -> np.ndarray:
@@ -119,7 +137,7 @@ class KNNDM(_MatchingDesign):
         folds = partition.folds_from_labels(fold_of_site[matcher.site_of_row], self.k)
         mismatch = matcher.mismatch(fold_of_site)
         description = f"{self.k} kNNDM folds of {contents} ({self.space} W {mismatch:.4g})"
-        return partition.to_plan(description, folds, sites.site, wasserstein=mismatch)
+        return partition.to_plan(description, folds, sites.site, speaks_for=self._speaks_for, wasserstein=mismatch)
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,4 +208,4 @@ class NNDM(_MatchingDesign):
             validation = partition.final[matcher.site_of_row == site]
             folds.append((train, validation))
         description = f"{len(folds)} NNDM folds of one site ({self.space} W {mismatch:.4g})"
-        return partition.to_plan(description, folds, sites.site, wasserstein=mismatch)
+        return partition.to_plan(description, folds, sites.site, speaks_for=self._speaks_for, wasserstein=mismatch)

@@ -76,10 +76,17 @@ class Partition:
         folds: Iterable[Fold],
         groups: np.ndarray,
         *,
+        speaks_for: str | None = None,
         block_size: float | None = None,
         wasserstein: float | None = None,
     ) -> FoldPlan:
-        """Complete the plan, which checks itself. `groups` numbers, for each sample, the group that was kept whole."""
+        """Complete the plan, which checks itself.
+
+        `groups` numbers, for each sample, the group that was kept whole. `speaks_for` ends the sentence "the scores
+        speak for ...", which a model repeats beside its scores.
+        """
+        if speaks_for is not None:
+            description += f"; the scores speak for {speaks_for}"
         return FoldPlan(
             name=self.name,
             design=description,

@@ -34,7 +34,7 @@ class FoldPlan(Summarised):
     name : str
         The design as one word, such as "block".
     design : str
-        The design in full, with the sizes that it chose.
+        The design in full, with the sizes that it chose and, after a semicolon, what its scores speak for.
     folds : tuple of (ndarray, ndarray)
         The training and the validation rows of each fold.
     test, calibration : ndarray
@@ -235,7 +235,7 @@ class FoldPlan(Summarised):
             ax.set(aspect=aspect_at_latitude(float(np.median(self.sites.y))), xlabel="Longitude", ylabel="Latitude")
         else:
             ax.set(aspect=1, xlabel="x", ylabel="y")
-        ax.set_title(self.design)
+        ax.set_title(self.design.partition(";")[0])
         ax.locator_params(nbins=5)
         ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
         return ax

@@ -17,6 +17,12 @@ from xsoilcnn.samples.dataset import Samples
 MAX_DEFAULT_FOLDS = 10
 # A reserved set of locations alone, or of times alone, grows until it holds this much of the rows asked for.
 MIN_SHARE_OF_REQUEST = 0.75
+# By what is left out.
+SPEAKS_FOR: dict[tuple[str, ...], str] = {
+    ("locations",): "new locations at the sampled times, not for new times",
+    ("times",): "the sampled locations at times among the sampled ones, not for new locations or forecasts",
+    ("locations", "times"): "new locations at times among the sampled ones, not for forecasts",
+}
 
 
 @dataclass(frozen=True)
@@ -93,7 +99,8 @@ class SpaceTimeCV(Design):
         k = self.k or max(2, min(MAX_DEFAULT_FOLDS, *n_groups.values()))
         folds = self._cut_folds(partition, groupings, classes, k)
         contents = " and ".join(f"{count} {noun}" for noun, count in n_groups.items())
-        return partition.to_plan(f"{k} folds of {contents}", folds, plan_groups)
+        speaks_for = SPEAKS_FOR[tuple(groupings)]
+        return partition.to_plan(f"{k} folds of {contents}", folds, plan_groups, speaks_for=speaks_for)
 
     def _reserve(
         self, samples: Samples, sites: Sites, groupings: dict[str, np.ndarray], classes: np.ndarray

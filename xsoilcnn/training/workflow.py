@@ -13,7 +13,7 @@ from xsoilcnn.cube.derived import as_derived_layers
 from xsoilcnn.ensemble.fitted_model import FittedModel
 from xsoilcnn.folds.base import Design, Resampling
 from xsoilcnn.folds.designs import SpatialCV
-from xsoilcnn.folds.nearest import KNNDM
+from xsoilcnn.folds.matched import MatchedCV
 from xsoilcnn.learners.registry import ModelChoice, as_learner, windows_to_prepare
 from xsoilcnn.samples.declarations import Names
 from xsoilcnn.samples.prepare import prepare
@@ -77,7 +77,7 @@ def prepare_train_finalize(
         options["n_seeds"] = n_fold_seeds
     if options["resampling"] is None:
         has_cube = points is not None
-        options["resampling"] = KNNDM(dataset) if has_cube and not is_early_run else SpatialCV()
+        options["resampling"] = MatchedCV(dataset) if has_cube and not is_early_run else SpatialCV()
     options["resampling"] = _without_default_test_set(options["resampling"])
     search = cross_validate(samples, model, **options)
     if train_options["tune_length"] > 1 and len(search.grid) == 1:
