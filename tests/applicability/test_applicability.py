@@ -59,19 +59,22 @@ def test_error_profiles_match_cast(shared):
     samples = xs.from_table(table, "log_zinc", reference["variables"], crs="EPSG:28992")
     model = samples.dsm.train(LinearRegression(), resampling=xs.RegionCV("fold", test_frac=0)).finalize()
     alone = xs.Applicability().fit(table[[*reference["variables"], "fold"]], "fold")
+    unweighted = model.applicability("equal")
     for variable in ("di", "lpd"):
         expected = reference[variable.upper()]
         pairs = (reference["observed"], reference["cv_prediction"])
         for line in (
-            model.error_profile(variable, curve="linear", through_squares=False),
+            unweighted.error_profile(*pairs, variable, curve="linear", through_squares=False),
             alone.error_profile(*pairs, variable, curve="linear", through_squares=False),
         ):
             np.testing.assert_allclose(
                 line.windows_, np.transpose([expected["window_x"], expected["window_RMSE"]]), atol=1e-5
             )
             np.testing.assert_allclose(line.coefficients_, expected["lm_intercept_slope"], atol=1e-4)
-        smooth = model.error_profile(variable, through_squares=False).predict(expected["scam_x"])
+        smooth = unweighted.error_profile(*pairs, variable, through_squares=False).predict(expected["scam_x"])
         np.testing.assert_allclose(smooth, expected["scam_RMSE"], rtol=0.05)
+        weighted = model.applicability().error_profile(*pairs, variable)
+        np.testing.assert_allclose(model.error_profile(variable).windows_, weighted.windows_, atol=1e-5)
 
 
 def test_the_swapped_cook_farm_bands_are_named_as_the_reason(shared):
@@ -140,7 +143,11 @@ def test_a_models_di_equals_brute_force_on_the_real_training_rows(cube, samples)
         return np.column_stack([raw[:, :2], raw[:, 2:] == [10, 20, 70]]).astype(float)
 
     raw = features(samples.patches.sel(patch_y=0, patch_x=0).values)
-    for source, factors in [(model, 1), (model.applicability(weights), np.array([0.5, 3, 0, 0, 0]))]:
+    for source, factors in [
+        (model, model.applicability().weights_.to_numpy().repeat([1, 1, 3])),
+        (model.applicability("equal"), 1),
+        (model.applicability(weights), np.array([0.5, 3, 0, 0, 0])),
+    ]:
         with forbid_computing():
             maps = cube.dsm.aoa(source, lpd=True, bands=["di", "aoa", "di_normalized", "di_predictor"])
         maps = maps.compute()
@@ -160,6 +167,7 @@ def test_a_models_di_equals_brute_force_on_the_real_training_rows(cube, samples)
         np.testing.assert_array_equal(maps.aoa.values.ravel(), di.min(axis=1) <= threshold)
         np.testing.assert_array_equal(maps.lpd.values.ravel(), (di < threshold * (1 - 1e-7)).sum(axis=1))
         shares = np.add.reduceat((cells - reference[di.argmin(axis=1)]) ** 2, [0, 1, 2], axis=1)
+        shares[:, scale[:3] == 0] = -1
         np.testing.assert_array_equal(maps.di_predictor.values.ravel(), shares.argmax(axis=1))
         assert 0 < maps.aoa.mean() < 1
     xr.testing.assert_equal(cube.dsm.aoa(model), cube.dsm.predict(model, bands=["di", "aoa"]))

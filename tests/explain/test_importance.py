@@ -299,7 +299,7 @@ def test_weights_come_from_fold_rows_and_are_shared_among_channels():
     expected = {"a": value["theme"] / 2, "b": value["theme"] / 2, "c": value["c"], "rock": value["rock"] / 3}
     assert result.weights().to_dict() == pytest.approx(expected | {"noise": value["noise"]})
     strange = table.head(50).assign(noise=40)
-    assert model.applicability().predict(strange).aoa.max() == 0
+    assert model.applicability("equal").predict(strange).aoa.max() == 0
     assert model.applicability(result).predict(strange).aoa.mean() > 0.9
     with pytest.raises(ValueError, match="No variable has a positive importance"):
         replace(result, table=-result.table[["importance"]].abs()).weights()

@@ -37,7 +37,6 @@ class Assessment:
         self, dissimilarity: Dissimilarity, centres: np.ndarray, with_density: bool = False, device: str = "cpu"
     ) -> None:
         self._dissimilarity = dissimilarity
-        self._encoding = dissimilarity.encoding
         self._centres = centres
         self._with_density = with_density
         self._device = device
@@ -61,24 +60,23 @@ class Assessment:
 
     @property
     def di_predictor(self) -> np.ndarray:
-        channels = self._encoding.encode_table(self._centres)
-        most_different = self._dissimilarity.most_different_predictor(channels, self._neighbours.nearest)
-        # An unseen class is the reason for being outside, whatever the distances.
-        return np.where(self._is_unseen.any(axis=1), self._is_unseen.argmax(axis=1), most_different)
+        most_different = self._dissimilarity.most_different_predictor(self._centres, self._neighbours.nearest)
+        # An unseen class or an extreme value is the reason for being outside, whatever the distances.
+        return np.where(self._is_foreign.any(axis=1), self._is_foreign.argmax(axis=1), most_different)
 
     @property
     def unseen_classes(self) -> np.ndarray:
         return self._is_unseen.sum(axis=1)
 
     def is_applicable(self, threshold: float) -> np.ndarray:
-        """Mark the places whose DI is at most `threshold`, and whose classes training has all met."""
-        return (self.di <= threshold) & (self.unseen_classes == 0)
+        """Mark the places whose DI is at most `threshold`, and that have no unseen class or extreme value."""
+        return (self.di <= threshold) & ~self._is_foreign.any(axis=1)
 
     @cached_property
     def _neighbours(self) -> Neighbours:
         n_batches = 1 + self._centres.size // VALUES_PER_SEARCH
         batches = [
-            self._dissimilarity.find_neighbours(self._encoding.encode_table(centres), self._with_density, self._device)
+            self._dissimilarity.find_neighbours(centres, self._with_density, self._device)
             for centres in np.array_split(self._centres, n_batches)
         ]
         return Neighbours(
@@ -89,8 +87,13 @@ class Assessment:
 
     @cached_property
     def _is_unseen(self) -> np.ndarray:
-        """Whether each place has a class that training never met, by predictor. A weight of 0 hides it."""
-        return self._encoding.find_unseen(self._centres) & (self._dissimilarity.weights > 0)
+        """Whether each place has a class that training never met, by predictor."""
+        return self._dissimilarity.find_unseen(self._centres)
+
+    @cached_property
+    def _is_foreign(self) -> np.ndarray:
+        """Whether each place has an unseen class or an extreme value, by predictor."""
+        return self._is_unseen | self._dissimilarity.find_extreme(self._centres)
 
 
 def measure_names(bands: str | Iterable[str], lpd: bool) -> list[str]:

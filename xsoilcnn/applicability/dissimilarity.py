@@ -8,7 +8,7 @@ import numpy as np
 
 from xsoilcnn._core.workers import Caching
 from xsoilcnn.applicability.distances import Neighbours, NeighbourSearch, mean_pairwise_distance
-from xsoilcnn.cube.encoding import Encoding
+from xsoilcnn.cube.encoding import LIMIT_MARGIN_RATIO, Encoding
 from xsoilcnn.folds.plan import Fold
 
 
@@ -30,6 +30,8 @@ class Dissimilarity(Caching):
         The mean distance between reference rows, which is the DI's unit.
     train_di : ndarray of shape (n_rows,)
         Each reference row's DI against its fold's training rows; NaN if it never validates.
+    has_given_weights : bool
+        Whether the weights are a user's. A model's own leave some checks on the predictors that they play down.
     """
 
     encoding: Encoding
@@ -38,6 +40,7 @@ class Dissimilarity(Caching):
     folds: tuple[Fold, ...]
     mean_distance: float
     train_di: np.ndarray
+    has_given_weights: bool = False
 
     @classmethod
     def fit(
@@ -45,7 +48,7 @@ class Dissimilarity(Caching):
     ) -> "Dissimilarity":
         """Measure the mean distance between the reference rows, and then each row's DI across the folds."""
         unfitted = cls(encoding, reference, weights, folds=(), mean_distance=1.0, train_di=np.empty(0))
-        mean_distance = mean_pairwise_distance(unfitted._scaled_reference)
+        mean_distance = mean_pairwise_distance(unfitted._scaled_reference) if len(unfitted._weighted_channels) else 0
         if not mean_distance > 0:
             raise ValueError("The training rows do not differ in any predictor that has a weight.")
         return replace(unfitted, mean_distance=mean_distance).with_folds(folds)
@@ -82,32 +85,78 @@ class Dissimilarity(Caching):
                 values[predictors[channel.predictor].name] = encoded_range * channel.scale + channel.mean
         return values
 
-    def find_neighbours(self, channels: np.ndarray, with_density: bool, device: str = "cpu") -> Neighbours:
+    def find_unseen(self, centres: np.ndarray) -> np.ndarray:
+        """Mark the raw (n_places, n_predictors) classes that training never met. A user's weight of 0 hides them."""
+        is_unseen = self.encoding.find_unseen(centres)
+        if self.has_given_weights:
+            return is_unseen & (self.weights > 0)
+        return is_unseen
+
+    def find_extreme(self, centres: np.ndarray) -> np.ndarray:
+        """Mark the raw (n_places, n_predictors) values that lie several training ranges beyond those of training.
+
+        A model reads a layer however small its weight, and such a value can spoil the prediction. With equal weights
+        the DI shows that, and with a user's weights the DI alone decides.
+        """
+        if self.has_given_weights or self.weights.min() == self.weights.max():
+            return np.zeros(centres.shape, bool)
+        lower, upper = self._limits
+        return (centres < lower) | (centres > upper)
+
+    def find_neighbours(self, centres: np.ndarray, with_density: bool, device: str = "cpu") -> Neighbours:
         """Return the DI, the nearest reference row and, if asked for, the LPD.
 
-        `channels` holds encoded values of shape (n_places, n_channels).
+        `centres` holds raw values of shape (n_places, n_predictors).
         """
         radius = self.threshold if with_density else 0.0
         search = self._search_by_device.setdefault(device, NeighbourSearch(self._scaled_reference, device))
-        return search.query(channels * self._channel_factors, unit=self.mean_distance, radius=radius)
+        return search.query(self._scale(centres), unit=self.mean_distance, radius=radius)
 
-    def most_different_predictor(self, channels: np.ndarray, nearest: np.ndarray) -> np.ndarray:
+    def most_different_predictor(self, centres: np.ndarray, nearest: np.ndarray) -> np.ndarray:
         """Return the position of the predictor that adds most to each place's distance from its `nearest` row."""
-        squares = np.square(channels * self._channel_factors - self._scaled_reference[nearest], dtype=np.float64)
-        predictor_of_channel = [channel.predictor for channel in self.encoding.channels]
+        squares = np.square(self._scale(centres) - self._scaled_reference[nearest], dtype=np.float64)
+        predictor_of_channel = [channel.predictor for channel in self._weighted_encoding.channels]
         predictors, first_channels = np.unique(predictor_of_channel, return_index=True)
         squares_by_predictor = np.add.reduceat(squares, first_channels, axis=1)
         return predictors[squares_by_predictor.argmax(axis=1)]
 
     @cached_property
+    def _limits(self) -> np.ndarray:
+        """The lowest and the highest raw value that is not extreme, of shape (2, n_predictors)."""
+        limits = []
+        for predictor in self.encoding.predictors:
+            if predictor.type == "continuous":
+                lowest, highest = self.training_values[predictor.name]
+                margin = LIMIT_MARGIN_RATIO * (highest - lowest)
+                limits.append((lowest - margin, highest + margin))
+            else:
+                limits.append((-np.inf, np.inf))
+        return np.array(limits, np.float32).T
+
+    def _scale(self, centres: np.ndarray) -> np.ndarray:
+        """Convert raw values to the space in which distances are measured."""
+        return self._weighted_encoding.encode_table(centres) * self._channel_factors
+
+    @cached_property
+    def _weighted_channels(self) -> np.ndarray:
+        """The positions of the channels that have a weight. The others are neither encoded nor searched."""
+        return np.flatnonzero(self.weights[[channel.predictor for channel in self.encoding.channels]])
+
+    @cached_property
+    def _weighted_encoding(self) -> Encoding:
+        channels = tuple(self.encoding.channels[position] for position in self._weighted_channels)
+        return replace(self.encoding, channels=channels)
+
+    @cached_property
     def _channel_factors(self) -> np.ndarray:
-        """The factor that standardises and weights each channel."""
-        weights = self.weights[[channel.predictor for channel in self.encoding.channels]]
-        return (weights / self.reference.std(axis=0, ddof=1, dtype=np.float64)).astype(np.float32)
+        """The factor that standardises and weights each of the weighted channels."""
+        weights = self.weights[[channel.predictor for channel in self._weighted_encoding.channels]]
+        spreads = self.reference.std(axis=0, ddof=1, dtype=np.float64)
+        return (weights / spreads[self._weighted_channels]).astype(np.float32)
 
     @cached_property
     def _scaled_reference(self) -> np.ndarray:
-        return self.reference * self._channel_factors
+        return self.reference.take(self._weighted_channels, axis=1) * self._channel_factors
 
     @cached_property
     def _search_by_device(self) -> dict[str, NeighbourSearch]:

@@ -1,7 +1,8 @@
 """The area of applicability as an estimator, for any model or none."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from dataclasses import replace
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -21,7 +22,7 @@ from xsoilcnn.samples.declarations import settle_types
 from xsoilcnn.samples.recipe import Recipe
 from xsoilcnn.samples.table import read_predictors
 
-Weights: TypeAlias = Mapping[str, float] | pd.Series | Sequence[float] | None
+Weights: TypeAlias = Mapping[str, float] | pd.Series | Sequence[float] | Literal["equal"] | None
 
 
 class Applicability(Summarised):
@@ -32,9 +33,10 @@ class Applicability(Summarised):
 
     Parameters
     ----------
-    weights : mapping, pandas.Series or sequence of float, optional
+    weights : mapping, pandas.Series, sequence of float or "equal", optional
         One per predictor, such as its importance, by name or in the columns' order. They multiply the
-        standardised values, and a negative one counts as 0. By default all are 1.
+        standardised values, and a negative one counts as 0. A weight of 0 ignores the predictor, and its unseen
+        classes too. By default all are 1.
     categorical : str or iterable of str, default ()
         The columns that hold classes. A class that training never met is outside.
 
@@ -103,7 +105,7 @@ class Applicability(Summarised):
         encoding = Encoding.fit([predictors[position] for position in varying], centres)
 
         reference = encoding.encode_table(centres)
-        self.core_ = Dissimilarity.fit(encoding.unclipped(), reference, weights[varying], _resolve_folds(folds, table))
+        self.core_ = _fit_with_weights(encoding.unclipped(), reference, weights[varying], _resolve_folds(folds, table))
         if self.threshold_ == 0:
             warn_user(
                 "The threshold is 0, because most rows have an identical row in another fold. Keep the rows of one "
@@ -119,7 +121,7 @@ class Applicability(Summarised):
         ----------
         core : Dissimilarity
             The model's training rows and folds.
-        weights : mapping, pandas.Series, sequence of float or None
+        weights : mapping, pandas.Series, sequence of float, "equal" or None
             New weights for the predictors, or None to keep those of `core`.
 
         Returns
@@ -129,11 +131,17 @@ class Applicability(Summarised):
         """
         predictors = core.encoding.predictors
         if weights is not None:
-            core = Dissimilarity.fit(core.encoding, core.reference, _resolve_weights(weights, predictors), core.folds)
+            core = _fit_with_weights(core.encoding, core.reference, _resolve_weights(weights, predictors), core.folds)
         categorical = [predictor.name for predictor in predictors if predictor.type == "categorical"]
         estimator = cls(weights, categorical)
         estimator.core_ = core
         return estimator
+
+    @property
+    def weights_(self) -> pd.Series:
+        """The weight of each predictor, by name."""
+        names = [predictor.name for predictor in self.core_.encoding.predictors]
+        return pd.Series(self.core_.weights, names, name="weight", copy=True)
 
     @property
     def threshold_(self) -> float:
@@ -219,8 +227,7 @@ class Applicability(Summarised):
             "Rows": f"{len(core.reference)} in {len(core.folds) or 'no'} folds",
             "Threshold": f"{core.threshold:.4g}",
         }
-        names = [predictor.name for predictor in core.encoding.predictors]
-        return Summary("xsoilcnn.Applicability", facts, pd.DataFrame({"weight": core.weights}, names))
+        return Summary("xsoilcnn.Applicability", facts, self.weights_.to_frame())
 
 
 def profile_values(dissimilarity: Dissimilarity, variable: str) -> np.ndarray:
@@ -229,6 +236,13 @@ def profile_values(dissimilarity: Dissimilarity, variable: str) -> np.ndarray:
     if variable == "di":
         return np.where(dissimilarity.train_di <= dissimilarity.threshold, dissimilarity.train_di, np.nan)
     return np.where(dissimilarity.train_lpd > 0, dissimilarity.train_lpd, np.nan)
+
+
+def _fit_with_weights(
+    encoding: Encoding, reference: np.ndarray, weights: np.ndarray, folds: Sequence[Fold]
+) -> Dissimilarity:
+    """Fit the DI with a user's weights, of which 0 ignores a predictor altogether."""
+    return replace(Dissimilarity.fit(encoding, reference, weights, folds), has_given_weights=True)
 
 
 def _read_training_table(table: pd.DataFrame, categorical: Sequence[str]) -> tuple[Sequence[Predictor], np.ndarray]:
@@ -248,7 +262,9 @@ def _read_training_table(table: pd.DataFrame, categorical: Sequence[str]) -> tup
 def _resolve_weights(weights: Weights, predictors: Sequence[Predictor]) -> np.ndarray:
     """Convert a ``weights=`` argument into one number per predictor, none below 0."""
     names = [predictor.name for predictor in predictors]
-    if weights is None:
+    if isinstance(weights, str) and weights != "equal":
+        raise ValueError(f"weights must be 'equal', or a number for each predictor, not {weights!r}.")
+    if weights is None or isinstance(weights, str):
         return np.ones(len(names))
     if isinstance(weights, Mapping | pd.Series):
         weight_by_name = {str(name): weight for name, weight in weights.items()}

@@ -106,7 +106,7 @@ def _serialise(fitted: FittedModel) -> dict[str, bytes]:
     learner = fitted.final.learner
     dissimilarity = fitted.primary_cv.dissimilarity
     binaries = _Binaries()
-    binaries.arrays["di"] = {"reference": dissimilarity.reference}
+    binaries.arrays["di"] = {"reference": dissimilarity.reference, "weights": dissimilarity.weights}
     n_rows = len(dissimilarity.reference)
     settings = {
         "recipe": json.loads(fitted.recipe.to_json()),
@@ -151,7 +151,8 @@ def _deserialise(files: Mapping[str, bytes], trusted: Collection[str]) -> Fitted
 
     # All cross-validations share the reference rows, and each has its own folds and training DI.
     reference = binaries.arrays["di"]["reference"]
-    weights = np.ones(len(final.encoding.predictors))
+    # Before format version 3, all predictors had the same weight.
+    weights = binaries.arrays["di"].get("weights", np.ones(len(final.encoding.predictors)))
     shared = Dissimilarity(final.encoding.unclipped(), reference, weights, (), settings["mean_distance"], np.empty(0))
     out_of_fold = tables["out_of_fold"]
     sources = {}
