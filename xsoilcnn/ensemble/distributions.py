@@ -100,7 +100,7 @@ def fit_distribution(
     blocks = bisect_points(training_places(fitted)[rows.position], N_BISECTIONS)
     errors = _errors(fitted, rows)
     spread, held_out_spread = fit_spread(conditions, errors, parts, blocks, kriging_covariance(fitted, target))
-    shape, scores = fit_shape(_standardised(fitted, rows, held_out_spread), parts)
+    shape, scores = fit_shape(_standardised(fitted, rows, held_out_spread), parts, blocks)
     if calibration_rows is not None:
         rows = calibration_rows
         scores = normal_scores(shape, _standardised(fitted, rows, spread.at(_conditions(fitted, rows, source))))

@@ -12,6 +12,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from xsoilcnn._core.compute import kernel
+from xsoilcnn.uncertainty.spread import effective_rows
 
 N_KNOTS = 9
 N_FITTED_LEVELS = 11
@@ -26,8 +27,14 @@ LAST_SCORE = 9.0
 MIN_RISE = 1e-3
 # How much of the change with the prediction may be kept. Held-out errors choose.
 LOCAL_SHARES = (0.0, 0.5, 1.0)
-# The levels above the median, and mirrored below it, at which the calibration is that of finite-sample ranks.
-UPPER_LEVELS = tuple(Fraction(level, 1000) for level in [*range(550, 951, 50), 975, 990, 995, 999])
+# The central intervals whose calibration is that of finite-sample ranks. Those between them are interpolated.
+INTERVAL_LEVELS = tuple(Fraction(level, 1000) for level in [*range(100, 800, 100), *range(750, 951, 50), 975, 980, 990])
+# The shape is drawn towards the normal one, as if by so many independent rows.
+PRIOR_ROWS = 30
+# With more than this share of the rows on a bound, the shape is plainly not normal, and stays as it is.
+MIN_MASS_ON_BOUND = 0.05
+# A mean error is kept only in so far as its square exceeds this multiple of what chance would give.
+BIAS_EVIDENCE = 4.0
 # Where two levels have one rank, the outer lies at least this share of their distance in normal scores beyond it.
 MIN_CALIBRATED_RISE = 0.1
 
@@ -87,18 +94,22 @@ class Shape(NamedTuple):
         return np.interp(predicted, self.knots, np.arange(len(self.knots)))
 
 
-def fit_shape(rows: StandardisedErrors, parts: np.ndarray) -> tuple[Shape, np.ndarray]:
-    """Fit the shape. Also return each row's normal score, by a shape that was fitted without its part."""
+def fit_shape(rows: StandardisedErrors, parts: np.ndarray, blocks: np.ndarray) -> tuple[Shape, np.ndarray]:
+    """Fit the shape. Also return each row's normal score, by a shape that was fitted without its part.
+
+    Errors that are alike within `blocks` count as fewer, so a few clusters cannot impose their own bias or skew.
+    """
+    trust = _trust(rows, blocks)
     losses = np.zeros(len(LOCAL_SHARES))
     scores = np.empty((len(LOCAL_SHARES), len(parts)))
     for part in np.unique(parts):
         is_held_out = parts == part
         held_out = rows.take(is_held_out)
-        for position, shape in enumerate(_candidate_shapes(rows.take(~is_held_out))):
+        for position, shape in enumerate(_candidate_shapes(rows.take(~is_held_out), trust)):
             losses[position] += _pinball_loss(shape, held_out)
             scores[position, is_held_out] = normal_scores(shape, held_out)
     best = losses.argmin()
-    return _candidate_shapes(rows)[best], scores[best]
+    return _candidate_shapes(rows, trust)[best], scores[best]
 
 
 def normal_scores(shape: Shape, rows: StandardisedErrors) -> np.ndarray:
@@ -112,30 +123,27 @@ def normal_scores(shape: Shape, rows: StandardisedErrors) -> np.ndarray:
 
 
 def calibrate_shape(shape: Shape, scores: np.ndarray, votes: np.ndarray) -> Shape:
-    """Move each level of `shape` to the conformal quantile of the held-out normal `scores`, which have these `votes`.
+    """Stretch `shape` so that each central interval is the conformal one for the held-out normal `scores`.
 
-    Ranks are rounded away from the median, so a new row lies beyond a quantile no more often than its level says.
+    A new row then lies outside an interval no more often than its level says. `votes` weigh the rows.
     """
-    order = np.argsort(scores)
-    ascending = scores[order]
-    middle = _weighted_quantiles(ascending, votes[order], np.array([0.5]))[0]
-    above = _conformal_tail(ascending, votes[order], middle)
-    below = -_conformal_tail(-ascending[::-1], votes[order][::-1], -middle)
-    upper_scores = np.append(ndtri(np.array(UPPER_LEVELS, float)), LAST_SCORE)
-    quantiles = shape.at_levels(np.r_[below[::-1], middle, above])
+    order = np.argsort(np.abs(scores))
+    reaches = _conformal_reaches(np.abs(scores[order]), votes[order])
+    quantiles = shape.at_levels(np.r_[-reaches[::-1], 0, reaches])
+    upper_scores = np.append(ndtri((1 + np.array(INTERVAL_LEVELS, float)) / 2), LAST_SCORE)
     levels = np.r_[-upper_scores[::-1], 0, upper_scores]
     return Shape(shape.knots, levels, _rising(quantiles, levels))
 
 
-def _conformal_tail(ascending: np.ndarray, votes: np.ndarray, median: float) -> np.ndarray:
-    """Return the calibrated score for each of `UPPER_LEVELS`, and then for `LAST_SCORE`."""
+def _conformal_reaches(ascending: np.ndarray, votes: np.ndarray) -> np.ndarray:
+    """Return the absolute score that each of `INTERVAL_LEVELS` reaches to, and then that for `LAST_SCORE`."""
     votes_so_far = np.cumsum(votes)
     # The new row has a vote too.
     n_votes = round(votes_so_far[-1]) + 1
-    tail = [median]
+    tail = [0.0]
     previous_nominal = 0.0
-    for level in UPPER_LEVELS:
-        nominal = ndtri(float(level))
+    for level in INTERVAL_LEVELS:
+        nominal = ndtri(float(1 + level) / 2)
         step = nominal - previous_nominal
         # The tolerance absorbs rounding in sums of fractional votes.
         rank = np.searchsorted(votes_so_far, float(level * n_votes) - 1e-9 * n_votes)
@@ -148,7 +156,24 @@ def _conformal_tail(ascending: np.ndarray, votes: np.ndarray, median: float) -> 
     return np.append(tail[1:], tail[-1] + LAST_SCORE - previous_nominal)
 
 
-def _candidate_shapes(rows: StandardisedErrors) -> list[Shape]:
+class _Trust(NamedTuple):
+    """The shares that are kept of the errors' mean, and of their departure from the normal shape."""
+
+    bias: float
+    shape: float
+
+
+def _trust(rows: StandardisedErrors, blocks: np.ndarray) -> _Trust:
+    if np.mean(rows.censoring != 0) > MIN_MASS_ON_BOUND:
+        return _Trust(bias=1.0, shape=1.0)
+    errors = rows.errors
+    evidence = effective_rows(errors, blocks) * errors.mean() ** 2
+    chance = BIAS_EVIDENCE * errors.var()
+    n_rows = effective_rows(np.abs(errors), blocks)
+    return _Trust(bias=1 - chance / evidence if evidence > chance else 0.0, shape=n_rows / (n_rows + PRIOR_ROWS))
+
+
+def _candidate_shapes(rows: StandardisedErrors, trust: _Trust) -> list[Shape]:
     """Return a shape for each of `LOCAL_SHARES`, from one pooled distribution to kernel-weighted quantiles."""
     rows = rows.take(np.argsort(rows.errors, kind="stable"))
     n_rows = len(rows.errors)
@@ -167,7 +192,13 @@ def _candidate_shapes(rows: StandardisedErrors) -> list[Shape]:
     kernels = (np.exp(-np.square((ranks - rank) / bandwidth) / 2) for rank in _middle_ranks(by_size, knots))
     local = np.array([quantiles(weights + 1e-12) for weights in kernels])
     pooled = quantiles(np.ones(n_rows))
-    return [_with_tails(knots, scores, pooled + share * (local - pooled)) for share in LOCAL_SHARES]
+    bias = rows.errors.mean()
+    normal = rows.errors.std() * scores
+    shapes = []
+    for share in LOCAL_SHARES:
+        centred = pooled + share * (local - pooled) - bias
+        shapes.append(_with_tails(knots, scores, trust.bias * bias + normal + trust.shape * (centred - normal)))
+    return shapes
 
 
 def _middle_ranks(ascending: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ profile, and one of the dissimilarity index (DI). Each is raised to an exponent 
 factor vanishes where it is noise.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ from xsoilcnn.learners.kriging import Covariance
 from xsoilcnn.learners.trees import Trees, grow_trees
 
 N_TREES = 48
+# A split tries this many cuts, several in each feature if those are few. Often only one tells the size of errors.
+N_CANDIDATES = 24
 # Each tree learns from this share of the parts, and is judged on the others.
 SHARE_OF_PARTS = 0.6
 MIN_LEAF = 8
@@ -37,10 +39,11 @@ class Prior(NamedTuple):
     highest: float
 
 
+# Clusters tell little of how errors grow away from them, so some growth is assumed until errors say otherwise.
 PRIORS = {
-    "trees": Prior(0.2, 0.5, 1.6),
-    "kriging": Prior(1.0, 0.2, 1.5),
-    "distance": Prior(0.0, 0.3, 2.0),
+    "trees": Prior(0.2, 0.7, 2.0),
+    "kriging": Prior(1.1, 0.2, 1.5),
+    "distance": Prior(0.25, 0.3, 2.0),
     "di": Prior(0.3, 0.3, 1.5),
 }
 
@@ -98,8 +101,7 @@ class Spread:
         spread = self.by_distance.at(conditions.distance) * self.by_di.at(conditions.di)
         if not self.exponent:
             return spread
-        table = np.concatenate([conditions.channels, conditions.predicted[:, None]], axis=1, dtype=np.float32)
-        sizes = np.maximum(self.trees.predict(table), MIN_SIZE, dtype=np.float64)
+        sizes = np.maximum(self.trees.predict(_features(conditions)), MIN_SIZE, dtype=np.float64)
         return spread * sizes**self.exponent
 
 
@@ -136,8 +138,11 @@ def fit_spread(
     by_di = Curve(dis, np.exp(exponents["di"] * log_di))
     held_out = by_distance.at(conditions.distance) * by_di.at(conditions.di) * held_out_sizes ** exponents["trees"]
     unit = float(np.sqrt(np.mean(np.square(errors / held_out)))) or np.finfo(np.float32).tiny
-    spread = Spread(trees, exponents["trees"], by_distance, by_di)
-    return replace(spread, by_distance=Curve(distances, unit * by_distance.factors)), unit * held_out
+    return Spread(trees, exponents["trees"], Curve(distances, unit * by_distance.factors), by_di), unit * held_out
+
+
+def _features(conditions: Conditions) -> np.ndarray:
+    return np.concatenate([conditions.channels, conditions.predicted[:, None]], axis=1, dtype=np.float32)
 
 
 def _typical(values: np.ndarray) -> float:
@@ -174,29 +179,30 @@ def _grow_size_trees(conditions: Conditions, sizes: np.ndarray, parts: np.ndarra
     """Grow extremely randomised trees. Also return each row's size by the trees that never saw its part."""
     rng = np.random.default_rng(0)
     n_channels = conditions.channels.shape[1]
-    copies = np.tile(conditions.predicted[:, None], 1 + n_channels // CHANNELS_PER_COPY)
-    table = np.concatenate([conditions.channels, copies], axis=1, dtype=np.float32)
+    table = _features(conditions)
+    offered = np.append(np.arange(n_channels), np.full(1 + n_channels // CHANNELS_PER_COPY, n_channels))
+    offered = np.tile(offered, max(1, N_CANDIDATES // len(offered))).astype(np.uint32)
     n_parts = parts.max() + 1
     n_learned = max(1, round(SHARE_OF_PARTS * n_parts))
     is_learned = np.array([rng.permutation(n_parts) < n_learned for _ in range(N_TREES)])
     # Every part is left out by some tree.
     is_learned[:n_parts] = (np.arange(n_parts) + np.arange(n_parts)[:, None]) % n_parts < n_learned
 
-    # Rows are drawn part by part in turn, so that no tree is left without any.
+    # Each part keeps a row, so that no tree is left without any.
     order = rng.permutation(len(sizes))
     _, first_of_parts = np.unique(parts[order], return_index=True)
     rows = np.union1d(order[:MAX_ROWS_FOR_TREES], order[first_of_parts])
     trees = grow_trees(
-        table[rows],
+        table[rows][:, offered],
         sizes[rows],
         weights=is_learned[:, parts[rows]],
-        n_candidates=max(2, table.shape[1] // 3),
+        n_candidates=N_CANDIDATES,
         min_leaf=max(MIN_LEAF, len(rows) // MAX_LEAVES),
         rng=rng,
         random_cuts=True,
     )
-    # A map needs only one copy of the prediction.
-    trees = trees._replace(feature=np.minimum(trees.feature, np.uint32(n_channels)))
+    # A map needs only one copy of each feature.
+    trees = trees._replace(feature=offered[trees.feature])
 
     held_out = np.ones(len(sizes))
     for part in range(n_parts):
