@@ -82,6 +82,7 @@ class Bench(NamedTuple):
 
 
 def write_json(path, content):
+    """Write a file whole or not at all, so that a stopped run leaves none in part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_suffix(f".{os.getpid()}")
     unfinished.write_text(json.dumps(content, default=float))
@@ -92,10 +93,12 @@ def write_json(path, content):
 
 
 def rmse(errors):
+    """The root of the errors' mean square."""
     return math.sqrt(np.mean(np.square(errors)))
 
 
 def is_covered(bands, truth):
+    """A flat mask of the cells whose 90% interval holds the truth."""
     return (bands.pi90_lower.values.ravel() <= truth) & (truth <= bands.pi90_upper.values.ravel())
 
 
@@ -141,16 +144,19 @@ def measure_totals(model, maps, soil):
 
 
 def landscape(case):
+    """The simulated landscape that has the case's number."""
     return yardstick("truth").Landscape(FIRST_SEED + case.number)
 
 
 def survey_and_map(bench, case, land, soil, **options):
+    """The cells that the case's design samples, the model of them, and its map."""
     cells = getattr(land, DESIGNS[case.design])(N_PROFILES)
     model = bench.fit(land.cube(), land.survey(soil, cells), "z", **options)
     return cells, model, land.cube().dsm.predict(model).compute()
 
 
 def plain_field(bench, case):
+    """The claimed error, the intervals and the totals, for a soil with normal errors."""
     land = landscape(case)
     soil = land.plain()
     cells, model, maps = survey_and_map(bench, case, land, soil)
@@ -159,6 +165,7 @@ def plain_field(bench, case):
 
 
 def noisy_zone(bench, case):
+    """The coverage where the soil is noisy, and where it is quiet."""
     land = landscape(case)
     soil, is_noisy = land.patchy_noise()
     _, _, maps = survey_and_map(bench, case, land, soil)
@@ -167,6 +174,7 @@ def noisy_zone(bench, case):
 
 
 def skewed_soil(bench, case):
+    """The mean, the intervals and the totals, for a log-normal soil."""
     land = landscape(case)
     soil = land.skewed()
     _, model, maps = survey_and_map(bench, case, land, soil, transform="log")
@@ -175,6 +183,7 @@ def skewed_soil(bench, case):
 
 
 def idle_layers(bench, case):
+    """The share inside the AOA, when one layer among many drives the soil."""
     n_idle, is_even = IDLE_CASES[case.design]
     land = landscape(case)
     soil, cells, is_extrapolated = land.one_driver(n_idle, N_PROFILES)
@@ -199,6 +208,7 @@ def amazon():
 
 
 def amazon_sample(bench, case):
+    """The claims of a model of one sample, at cells drawn from the whole basin."""
     cube, cells = amazon()
     rng = np.random.default_rng(FIRST_SEED + case.number)
     chances = None
@@ -236,6 +246,7 @@ def quantile_forest(samples, modelled, train, test):
 
 
 def score_distribution(observed, quantiles, lower, upper):
+    """The CRPS from quantiles at `PROBABILITIES`, and the score and coverage of the 90% interval."""
     excess = observed[:, None] - quantiles
     pinball = np.maximum(PROBABILITIES * excess, (PROBABILITIES - 1) * excess)
     interval = xs.coverage(observed, lower, upper).iloc[0]
@@ -243,6 +254,7 @@ def score_distribution(observed, quantiles, lower, upper):
 
 
 def quantile_band(probability):
+    """The name of a quantile's band, such as q02p5."""
     whole, tenths = divmod(round(1000 * probability), 10)
     return f"q{whole:02}p{tenths}" if tenths else f"q{whole:02}"
 
@@ -377,9 +389,9 @@ def survey_figures(results):
     """Yield each survey's scores over the forest's, pooled over its held-out rows, and their geometric means."""
     ratios = {"CRPS": [], "interval score": []}
     for design, rows in results.groupby("design", sort=False):
-        for measure, so_far in ratios.items():
-            so_far.append((rows.rows @ rows[measure]) / (rows.rows @ rows[f"forest's {measure}"]))
-            yield "surveys", design, f"{measure} / quantile forest", len(rows), so_far[-1], np.nan
+        for measure, by_survey in ratios.items():
+            by_survey.append((rows.rows @ rows[measure]) / (rows.rows @ rows[f"forest's {measure}"]))
+            yield "surveys", design, f"{measure} / quantile forest", len(rows), by_survey[-1], np.nan
         yield "surveys", design, "coverage", len(rows), np.average(rows.coverage, weights=rows.rows), np.nan
     for measure, values in ratios.items():
         if values:
@@ -390,14 +402,17 @@ def survey_figures(results):
 def figures(results):
     """Every figure beside its target."""
     is_survey = results.part == "surveys"
-    lines = []
+    rows = []
     for *label, n_fits, value, error in [*field_figures(results[~is_survey]), *survey_figures(results[is_survey])]:
         limits = target_range(*label)
-        target = "" if limits is None else "{:g} to {:g}".format(*limits)
-        verdict = "" if limits is None else "met" if limits[0] <= value <= limits[1] else "MISSED"
-        lines.append([*label, n_fits, value, error, target, verdict])
+        target = ""
+        verdict = ""
+        if limits is not None:
+            target = "{:g} to {:g}".format(*limits)
+            verdict = "met" if limits[0] <= value <= limits[1] else "MISSED"
+        rows.append([*label, n_fits, value, error, target, verdict])
     columns = ["part", "design", "measure", "fits", "value", "se", "target", "verdict"]
-    return pd.DataFrame(lines, columns=columns).set_index(columns[:3])
+    return pd.DataFrame(rows, columns=columns).set_index(columns[:3])
 
 
 class Truthfulness:
@@ -433,6 +448,7 @@ class Truthfulness:
 
 
 def main():
+    """Run the cases that the command line asks for, and print their figures."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
     parser.add_argument("--fields", type=int, default=10, help="fields for each design; the other parts scale with it")

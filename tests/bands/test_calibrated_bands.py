@@ -98,7 +98,9 @@ def test_a_bands_attributes_are_enough_to_rebuild_it(survey, linear):
 def test_the_check_measures_the_maps_own_bands_on_the_test_rows(survey, runs, linear, weighting):
     check = linear.check_intervals()
     tested = survey[1].isel(sample=runs[0].plan.test)
-    assert len(check.summary) == 2 * (2 * 2 * 2 * 2 + 2 * 2)
+    widths = check.summary.index.get_level_values("width")
+    assert (widths != "distribution").sum() == 2 * (2 * 2 * 2 * 2 + 2 * 2)
+    assert check.summary.index[0] == ("soc", 0.9, "split", "distribution", "point", "block")
     for method in ("cv", "cv_plus", "split"):
         names = [f"pi90_{method}_level_di_{side}" for side in ("lower", "upper")]
         try:

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from sklearn.metrics import mean_pinball_loss
+from sklearn.metrics import brier_score_loss, mean_pinball_loss
 
 import xsoilcnn as xs
 from tests.helpers import make_cube, make_points
@@ -56,6 +56,13 @@ def test_scores_are_those_of_the_cells_under_the_points(maps, sample):
         assert table["soc", area, "q97p5", "coverage"] == pytest.approx((rows.soc <= rows.q97p5).mean())
         loss = mean_pinball_loss(rows.soc, rows.q97p5, alpha=0.975)
         assert table["soc", area, "q97p5", "pinball_loss"] == pytest.approx(loss)
+
+
+def test_probabilities_get_a_brier_score(maps, sample):
+    chance = maps.ensemble_median / 20
+    summary = xr.Dataset({"above_9p5": chance, "below_9p5": 1 - chance}).dsm.validate(sample, "soc", crs=CRS).summary
+    expected = brier_score_loss(sample.soc > 9.5, sample.ensemble_median / 20)
+    assert summary.estimate.xs("brier_score", level="metric").tolist() == pytest.approx([expected, expected])
 
 
 def test_areas_and_inclusion_weights_give_the_stratified_estimate(maps, sample):

@@ -70,7 +70,9 @@ def predict(
         map keeps it. Derived layers are computed again from the cube's layers.
     bands : str or iterable of str, optional
         The bands to map. By default ``ensemble_median``, ``ensemble_sd``, ``smeared_mean`` (for log transforms),
-        ``pi90_lower``, ``pi90_upper``, ``di`` and ``aoa``. Others include ``ensemble_mean``, ``valid_mask``,
+        ``pi90_lower``, ``pi90_upper``, ``di`` and ``aoa``. The predictive distribution also gives any quantile
+        (``q05``, ``q50``, ``q97p5``), ``prediction_sd``, and the probability of passing a threshold (``above_5p5``,
+        ``below_m0p5``), where p is the decimal point and m a minus. Others include ``ensemble_mean``, ``valid_mask``,
         ``lpd``, ``di_predictor``, ``pi95_upper`` and ``pi90_cv_plus_constant_lower``. docs/maps.md lists them all.
     store : str or path-like, optional
         The path or URL of a Zarr store to fill. Use it for large maps: memory stays bounded, and repeating the call
@@ -296,6 +298,8 @@ def smear(
 ) -> xr.DataArray:
     """Turn the map's ``ensemble_median`` into a map of means, which may be summed.
 
+    It knows only the median. The ``smeared_mean`` that ``predict`` maps also follows each cell's own spread.
+
     Parameters
     ----------
     model : Model
@@ -421,7 +425,7 @@ def validate(
         The column that names the points that were drawn together, such as a transect. By default each point is a
         draw of its own or, in a map with time steps, each place.
     bands : str or iterable of str, optional
-        The bands to score. By default all predictions, intervals and quantiles. A name that is not one of
+        The bands to score. By default all that predict the target or its distribution. A name that is not one of
         xsoilcnn's bands is scored as a prediction, so a map from elsewhere can be compared.
     x, y : str, optional
         The coordinate columns. By default the geometry, or columns with the usual names.

@@ -12,7 +12,7 @@ from xsoilcnn._core.storage import Location, StorageOptions
 from xsoilcnn.applicability.error_profile import ErrorProfile, Variable
 from xsoilcnn.applicability.estimator import Applicability, Weights
 from xsoilcnn.bands.catalogue import calibration_table, model_bands
-from xsoilcnn.ensemble import calibration, verification
+from xsoilcnn.ensemble import verification
 from xsoilcnn.ensemble.fitted_model import FittedModel
 from xsoilcnn.ensemble.queries import model_applicability, model_smearing, resolve_target
 from xsoilcnn.ensemble.storage import load_fitted_model, save_fitted_model
@@ -178,7 +178,8 @@ class Model:
         samples : xarray.Dataset
             Samples from ``cube.dsm.prepare`` or `from_table`, with the model's predictors and its largest window.
         bands : str or iterable of str, optional
-            The bands to compute. By default those of ``cube.dsm.predict``.
+            The bands to compute, such as ``q05``, ``prediction_sd`` or ``above_5p5``. The names and the default are
+            those of ``cube.dsm.predict``.
         weighting : {"point", "group"}, default "point"
             Whether each point or each group of the folds has the same weight when the intervals are calibrated.
         device : str or torch.device, optional
@@ -203,9 +204,9 @@ class Model:
         return predict_samples(samples, self._fitted, band_set)
 
     def check_intervals(self, levels: Sequence[float] = (0.9, 0.95)) -> verification.IntervalCheck:
-        """Measure the coverage and width of every kind of interval that the model has.
+        """Measure how well the model's intervals, quantiles and predictive distribution hold.
 
-        Intervals are measured on the test rows. Without any, each fold is measured with a calibration from the others.
+        They are measured on the test rows. Without any, each fold is measured with a calibration from the others.
 
         Parameters
         ----------
@@ -215,14 +216,17 @@ class Model:
         Returns
         -------
         IntervalCheck
-            The measurements, overall and by stratum.
+            The coverage, width and score of every kind of interval, overall and by stratum, with the map's default
+            first. It also has the distribution's CRPS, the coverage of its quantiles, and a PIT plot.
         """
-        return verification.check_intervals(self._fitted, levels, calibration.available_interval_kinds(self._fitted))
+        return verification.check_intervals(self._fitted, levels, verification.all_interval_kinds(self._fitted))
 
     def smearing(
         self, method: SmearingMethod = "global", *, target: str | None = None, source: str | None = None
     ) -> Smearing:
         """Estimate the factor that turns the median of a log-transformed target into a mean.
+
+        It gives bands such as ``smeared_mean_global``. The default ``smeared_mean`` follows each cell's own spread.
 
         Parameters
         ----------
@@ -241,9 +245,9 @@ class Model:
         return model_smearing(self._fitted, method, resolve_target(self._fitted, target), source)
 
     def check_smearing(self, *, source: str | None = None) -> pd.DataFrame:
-        """Measure the bias of the total that the median and each smeared mean give.
+        """Measure the bias of the total that the median and each kind of mean give.
 
-        It is measured on the test rows. Without any, each fold is measured with a factor from the others.
+        It is measured on the test rows. Without any, each fold is measured with a calibration from the others.
 
         Parameters
         ----------
@@ -253,7 +257,8 @@ class Model:
         Returns
         -------
         pandas.DataFrame
-            A row for each target and surface, with the bias overall and by fifth of the prediction.
+            A row for each target and surface, with the bias overall and by fifth of the prediction. The surface
+            "distribution" is the map's ``smeared_mean``. In a model that has no such row, that is "global".
         """
         return verification.check_smearing(self._fitted, source)
 
@@ -427,12 +432,12 @@ class Model:
         save_fitted_model(self._fitted, Location(path, storage_options), overwrite)
 
     def report(self) -> str:
-        """Write a report of the selection, scores, intervals and hyperparameters.
+        """Write a report of the selection, scores, intervals, predictive distribution and hyperparameters.
 
         Returns
         -------
         str
-            The report in Markdown, with the picture of `plot` embedded.
+            The report in Markdown, with a picture of `plot` and of the PIT embedded.
         """
         return report.markdown(self._fitted)
 

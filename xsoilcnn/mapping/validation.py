@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 INTERVAL_NAME = re.compile(r"pi(?P<percent>\d+(?:p\d+)?)(?:_\w+?)?_(?P<side>lower|upper)(?:_\w+)?")
 QUANTILE_NAME = re.compile(r"q(?P<percent>\d+(?:p\d+)?)(?:_\w+)?")
+PROBABILITY_NAME = re.compile(r"(?P<side>above|below)_(?P<threshold>m?\d+(?:p\d+)?)(?:_\w+)?")
 INDEX = ["target", "area", "band", "metric"]
 # The columns of the matched rows that are no bands.
 ROW_COLUMNS = ["sample", "target", "x", "y", "observed", "reason"]
@@ -150,14 +151,15 @@ def _choose_bands(maps: xr.Dataset, bands: str | Iterable[str] | None) -> list[s
         if name in [*ROW_COLUMNS, "weight"]:
             raise ValueError(f"The band {name!r} has the name of a column of the result. Rename it.")
         if starts_with_band_name(name) and not _can_be_scored(name, available):
-            raise ValueError(f"{name!r} is no prediction, interval or quantile, so it has no score. Leave it out.")
+            raise ValueError(f"{name!r} is no prediction, interval, quantile or probability, so it has no score.")
     return list(dict.fromkeys(names))
 
 
 def _can_be_scored(name: str, available: Sequence[str]) -> bool:
     if INTERVAL_NAME.fullmatch(name):
         return _other_bound(name) in available
-    return name.startswith(tuple(mean_band_names())) or bool(QUANTILE_NAME.fullmatch(name))
+    is_prediction = name.startswith(tuple(mean_band_names()))
+    return is_prediction or bool(QUANTILE_NAME.fullmatch(name) or PROBABILITY_NAME.fullmatch(name))
 
 
 def _other_bound(name: str) -> str:
@@ -165,8 +167,8 @@ def _other_bound(name: str) -> str:
     return name.replace("_lower", "_upper", 1) if "_lower" in name else name.replace("_upper", "_lower", 1)
 
 
-def _probability(name: re.Match[str]) -> float:
-    return float(name["percent"].replace("p", ".")) / 100
+def _parse_number(text: str) -> float:
+    return float(text.replace("p", ".").replace("m", "-"))
 
 
 # Their scores
@@ -179,13 +181,17 @@ def _score_bands(rows: pd.DataFrame, names: Sequence[str], design: SamplingDesig
         values = rows[name].to_numpy()
         interval = INTERVAL_NAME.fullmatch(name)
         quantile = QUANTILE_NAME.fullmatch(name)
+        probability = PROBABILITY_NAME.fullmatch(name)
         if interval and interval["side"] == "upper":
             continue
         if interval:
             upper = rows[_other_bound(name)].to_numpy()
-            scores = _score_interval(design, observed, values, upper, _probability(interval))
+            scores = _score_interval(design, observed, values, upper, _parse_number(interval["percent"]) / 100)
         elif quantile:
-            scores = _score_quantile(design, observed, values, _probability(quantile))
+            scores = _score_quantile(design, observed, values, _parse_number(quantile["percent"]) / 100)
+        elif probability:
+            is_above = observed > _parse_number(probability["threshold"])
+            scores = _score_probability(design, is_above if probability["side"] == "above" else ~is_above, values)
         else:
             scores = _score_prediction(design, observed, values)
         band = name.replace("_lower", "", 1) if interval else name
@@ -221,6 +227,11 @@ def _score_quantile(
         "coverage": design.mean(_is_at_most(observed, quantile)),
         "pinball_loss": design.mean(pinball_loss(observed, quantile, probability)),
     }
+
+
+def _score_probability(design: SamplingDesign, has_happened: np.ndarray, probability: np.ndarray) -> dict[str, Score]:
+    errors = probability - has_happened
+    return {"bias": design.mean(errors), "brier_score": design.mean(errors**2)}
 
 
 def _is_at_most(first: np.ndarray, second: np.ndarray) -> np.ndarray:

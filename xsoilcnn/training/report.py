@@ -11,9 +11,8 @@ import pandas as pd
 
 from xsoilcnn._core.checks import join_names
 from xsoilcnn._core.display import Summary, axes_or_new, escape_mathtext, format_number, markdown_list, markdown_table
-from xsoilcnn.ensemble.calibration import available_interval_kinds, default_interval_kind
 from xsoilcnn.ensemble.fitted_model import FittedModel
-from xsoilcnn.ensemble.verification import check_intervals, describe_checked_rows
+from xsoilcnn.ensemble.verification import all_interval_kinds, check_intervals, describe_checked_rows, map_interval_kind
 from xsoilcnn.evaluation.metrics import ccc, nse, rmse
 from xsoilcnn.evaluation.ranking import metric_direction
 from xsoilcnn.evaluation.tables import Breakdown, score_table
@@ -28,13 +27,17 @@ REPORT_FILE = "report.md"
 PICTURE_FILE = "observed_predicted.png"
 # The report lists this many dropped points for each reason.
 MAX_DROPPED_LISTED = 50
-MAX_PANELS_PER_ROW = 3
+MAX_TARGETS_PER_ROW = 2
 # Observed against predicted gets log axes if the largest value is over this many times the smallest.
 LOG_AXES_RATIO = 20
 
 CONTRIBUTIONS_CAPTION = (
     "Out-of-fold RMSE on the modelled scale, and its difference from a plain forest on the same folds, with a 95% "
     "interval from resampling spatial blocks."
+)
+DISTRIBUTION_CAPTION = (
+    "On the same rows: the continuous ranked probability score (CRPS), and the share at or below each quantile. "
+    "The picture above has the probability integral transform (PIT), which is flat if the distribution is right."
 )
 RULE_WORDS = {"one_se": "by the one-standard-error rule", "rank1": "the best", "manual": "by hand"}
 # The label and the colour of each role's points.
@@ -58,8 +61,13 @@ def markdown(fitted: FittedModel, picture: str | None = None) -> str:
     ]
     if compared_models(fitted):
         blocks += ["## Members", CONTRIBUTIONS_CAPTION, markdown_table(contributions(fitted))]
-    intervals = check_intervals(fitted, [0.9], available_interval_kinds(fitted))
-    blocks += ["## Intervals", f"Checked on {describe_checked_rows(fitted)}.", markdown_table(intervals.summary)]
+    # Intervals that weigh groups are left to `Model.check_intervals`, since each kind is calibrated again by fold.
+    check = check_intervals(fitted, [0.9], [kind for kind in all_interval_kinds(fitted) if kind.weighting == "point"])
+    caption = f"Checked on {describe_checked_rows(fitted)}. The first interval of a target is the map's default."
+    blocks += ["## Intervals", caption, markdown_table(check.summary)]
+    if len(check.scores):
+        blocks += ["## Predictive distribution", DISTRIBUTION_CAPTION]
+        blocks += [markdown_table(check.scores), markdown_table(_quantile_coverage(check.quantiles))]
     blocks += ["## Hyperparameters", markdown_table(hyperparameters(fitted))]
     n_dropped = len(fitted.dropped)
     if n_dropped:
@@ -69,6 +77,12 @@ def markdown(fitted: FittedModel, picture: str | None = None) -> str:
             blocks.append(f"The first {MAX_DROPPED_LISTED} for each reason; `model.dropped` has all {n_dropped}.")
         blocks.append(markdown_table(listed))
     return "\n\n".join(blocks) + "\n"
+
+
+def _quantile_coverage(quantiles: pd.DataFrame) -> pd.DataFrame:
+    """Return the quantiles' coverage with a row for each target, and the names of their bands as columns."""
+    table = quantiles.coverage.unstack("level", sort=False)
+    return table.rename(columns=lambda level: f"q{100 * level:02.0f}")
 
 
 def html(fitted: FittedModel) -> str:
@@ -116,7 +130,7 @@ def _training_facts(fitted: FittedModel) -> dict[str, str]:
 
 def _interval_facts(fitted: FittedModel) -> dict[str, str]:
     """Say how well the default 90% interval covers each target."""
-    check = check_intervals(fitted, [0.9], [default_interval_kind(fitted)])
+    check = check_intervals(fitted, [0.9], [map_interval_kind(fitted)])
     facts = {}
     if check.notes:
         facts["90% interval"] = f"not checked ({check.notes[0]})"
@@ -248,15 +262,19 @@ def plot_predictions(fitted: FittedModel, target: str, ax: "Axes | None") -> "Ax
 
 
 def _predictions_png(fitted: FittedModel) -> bytes:
-    """Draw observed against predicted, with a panel for each target."""
+    """Draw two panels for each target: observed against predicted, and the PIT."""
     from matplotlib.figure import Figure
 
     targets = fitted.recipe.targets
-    n_rows = math.ceil(len(targets) / MAX_PANELS_PER_ROW)
-    n_columns = min(MAX_PANELS_PER_ROW, len(targets))
+    check = check_intervals(fitted, [], [])
+    checked_targets = set(check.pit.target)
+    n_rows = math.ceil(len(targets) / MAX_TARGETS_PER_ROW)
+    n_columns = 2 * min(MAX_TARGETS_PER_ROW, len(targets))
     figure = Figure(figsize=(4.4 * n_columns, 4.4 * n_rows), layout="constrained")
-    for position, target in enumerate(targets, 1):
-        plot_predictions(fitted, target, figure.add_subplot(n_rows, n_columns, position))
+    for position, target in enumerate(targets):
+        plot_predictions(fitted, target, figure.add_subplot(n_rows, n_columns, 2 * position + 1))
+        if target in checked_targets:
+            check.plot_pit(figure.add_subplot(n_rows, n_columns, 2 * position + 2), target=target)
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=90)
     return picture.getvalue()
