@@ -20,7 +20,7 @@ from xsoilcnn.folds.designs import SpatialCV
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.protocol import Learner
 from xsoilcnn.learners.registry import ModelChoice, ParamGrid
-from xsoilcnn.training.choice import Choice, Select, SelectionStore, summarise_run
+from xsoilcnn.training.choice import Choice, ChoiceStore, Select, summarise_run
 from xsoilcnn.training.data import UserClamp
 from xsoilcnn.training.final import finalize, fit_provisional_model
 from xsoilcnn.training.optimism import Optimism, score_test_grid
@@ -50,7 +50,7 @@ class Run(Summarised):
 
     def __init__(self, search: SearchResult, samples: xr.Dataset) -> None:
         self._search = search
-        self._selection_store = SelectionStore(search)
+        self._selection_store = ChoiceStore(search)
         self._samples = samples
 
     @property

@@ -93,7 +93,7 @@ def _fill_store(cube: xr.Dataset, location: Location, side: int, verify: bool, p
 
     # The workers share the list of jobs, and `itemgetter(part)` finds one in it.
     workers = Workers(jobs, progress, durable=True)
-    is_done = [find_intact_tiles(job, workers, itemgetter(part), verify) for part, job in enumerate(jobs)]
+    is_done = [find_intact_tiles(job, workers, verify, itemgetter(part)) for part, job in enumerate(jobs)]
     if state == "complete" and not all(mask.all() for mask in is_done):
         stores.mark_unfinished(location)
         state = "unfinished"
@@ -128,7 +128,7 @@ def _plan_jobs(
     for n_steps, all_names in sorted(names_by_n_steps.items()):
         for start in range(0, len(all_names), layers_per_part):
             names = all_names[start : start + layers_per_part]
-            n_outputs = {renamed.get(name, name): 0 for name in names}
+            n_outputs = dict.fromkeys(renamed.get(name, name) for name in names)
             store = TileStore(location, layers.coords, (side, side), n_steps, n_outputs, marks_name=f"part{len(jobs)}")
             jobs.append(TileJob(layers, names, whole_grid, halo=0, function=_unchanged, store=store))
     return jobs

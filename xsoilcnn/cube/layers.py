@@ -20,7 +20,7 @@ from xsoilcnn.cube.derived import DerivedLayer
 from xsoilcnn.cube.packing import PACKING_ATTRIBUTES, UNSCALED, Packing, flags_mark_gaps, is_as_read, scaling_of
 from xsoilcnn.cube.predictors import HISTORY_KEY, Predictor, find_missing
 from xsoilcnn.cube.stores import require_complete
-from xsoilcnn.cube.tiles import choose_tile, map_tiles
+from xsoilcnn.cube.tiles import lazy_tile_shape, map_tiles
 from xsoilcnn.geo.coordinates import Chunks, GridCoords
 from xsoilcnn.geo.grid import Grid, GridSlice
 
@@ -158,7 +158,7 @@ class Layers:
         """
         variable = self._first_on_grid()
         if variable is None or not variable.chunksizes:
-            return self.coords.chunks(choose_tile(self.grid.shape, depth))
+            return self.coords.chunks(lazy_tile_shape(self.grid.shape, depth))
         y, x = self.coords.dims
         return self._flip_chunks((variable.chunksizes[y], variable.chunksizes[x]))
 
@@ -166,12 +166,12 @@ class Layers:
         """Return a tile shape that suits `depth` values per cell, and the cube's own chunks if it can."""
         variable = self._first_on_grid()
         if variable is None:
-            return choose_tile(self.grid.shape, depth)
+            return lazy_tile_shape(self.grid.shape, depth)
         largest = {dim: max(sizes) for dim, sizes in variable.chunksizes.items()}
         sides = largest or variable.encoding.get("preferred_chunks", {})
         y, x = self.coords.dims
         existing = (sides[y], sides[x]) if y in sides and x in sides else None
-        return choose_tile(self.grid.shape, depth, existing)
+        return lazy_tile_shape(self.grid.shape, depth, existing)
 
     # Other views of the same cube
 
@@ -414,7 +414,7 @@ def chunks_with_rim(sizes: tuple[int, ...], before: int, total: int) -> tuple[in
 def _derive_block(
     layer: DerivedLayer, inputs: Sequence[Predictor], grid: Grid, block: np.ndarray, transform: Affine
 ) -> np.ndarray:
-    """Compute a derived layer from a block of its inputs, whose first cell inside the halo lies at `transform`."""
+    """Compute a derived layer from a block of its inputs, where `transform` places the block without its halo."""
     span = GridSlice(
         top=round((grid.north - transform.f) / grid.cell_height),
         left=round((transform.c - grid.west) / grid.cell_width),
@@ -426,7 +426,7 @@ def _derive_block(
     if values.shape != (span.rows, span.columns):
         raise ValueError(
             f"The derived layer {layer.name!r} returned the shape {values.shape} for a block of {block.shape}. "
-            f"It must return the cells inside the halo: {(span.rows, span.columns)}."
+            f"It must return the block's cells without the halo: {(span.rows, span.columns)}."
         )
     return values[None]
 

@@ -22,7 +22,7 @@ from xsoilcnn.cube.raster_metadata import LEGEND_TYPE
 from xsoilcnn.cube.rasters import RasterFile
 from xsoilcnn.cube.resample import Resampler
 from xsoilcnn.cube.sources import OpenedSource, RasterSource, open_sources, read_grid_coords
-from xsoilcnn.cube.tiles import choose_tile
+from xsoilcnn.cube.tiles import lazy_tile_shape
 from xsoilcnn.geo.coordinates import Chunks, GridCoords
 from xsoilcnn.geo.grid import Grid
 
@@ -171,7 +171,7 @@ def _automatic_tile_shape(sources: Sequence[OpenedSource], grid: Grid, is_first_
     if is_first_grid and isinstance(contents[0], Layers):
         n_rows, n_columns = contents[0].tile_shape(n_layers)
     else:
-        n_rows, n_columns = choose_tile(grid.shape, n_layers)
+        n_rows, n_columns = lazy_tile_shape(grid.shape, n_layers)
     rasters = [content for content in contents if isinstance(content, RasterFile)]
     has_strips = any(raster.is_striped and raster.shape[1:] == grid.shape for raster in rasters)
     if has_strips and grid.columns > 2 * n_columns:

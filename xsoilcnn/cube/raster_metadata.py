@@ -140,7 +140,7 @@ def read_saga_header(raster: Any) -> dict[str, str]:
 
 
 def saga_scaling(header: Mapping[str, str]) -> dict[str, float]:
-    """Return the scale and the offset in a SAGA header, as CF's attributes. A scale of 0 stands for none."""
+    """Return the scale and the offset in a SAGA header, as CF's attributes. A scale of 0 means none."""
     return {"scale_factor": float(header.get("Z_FACTOR", 1)) or 1.0, "add_offset": float(header.get("Z_OFFSET", 0))}
 
 

@@ -100,8 +100,13 @@ class TileJob:
 JobGetter = Callable[[Any], TileJob]
 
 
+def _shared_job(shared: TileJob) -> TileJob:
+    """Return the job where it is all that the workers share, as for a map."""
+    return shared
+
+
 def write_missing_tiles(
-    job: TileJob, workers: Workers[Any], is_done: np.ndarray, label: str, get_job: JobGetter
+    job: TileJob, workers: Workers[Any], is_done: np.ndarray, label: str, get_job: JobGetter = _shared_job
 ) -> None:
     """Make and write the tiles that `is_done` does not mark. `label` is shown on the progress bar."""
     store = job.store
@@ -123,7 +128,9 @@ def write_missing_tiles(
         raise ValueError(f"Another call wrote tiles of another cube to {store.location}. Choose a new store.")
 
 
-def find_intact_tiles(job: TileJob, workers: Workers[Any], get_job: JobGetter, verify: bool) -> np.ndarray:
+def find_intact_tiles(
+    job: TileJob, workers: Workers[Any], verify: bool, get_job: JobGetter = _shared_job
+) -> np.ndarray:
     """Mark the tiles that need not be made again, and refuse a cube whose cells are not those that they came from.
 
     Unless `verify`, only `SPOT_CHECKS` random finished tiles are checked.

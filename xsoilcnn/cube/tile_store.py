@@ -44,8 +44,8 @@ class TileStore(Caching):
         The rows and columns of a tile.
     n_steps : int
         The number of time steps, or 0 if the variables have no time axis.
-    n_outputs : mapping of str to int
-        For each variable, its number of outputs (targets and depths), or 0 if it has no axis for them.
+    n_outputs : mapping of str to int or None
+        For each variable, its number of outputs (targets and depths), or None if it has no axis for them.
     marks_name : str
         The name of the array of marks, in the progress group.
     """
@@ -54,7 +54,7 @@ class TileStore(Caching):
     coords: GridCoords
     tile: tuple[int, int]
     n_steps: int
-    n_outputs: Mapping[str, int]
+    n_outputs: Mapping[str, int | None]
     marks_name: str = "tiles"
 
     # Workers open their own connections.
@@ -147,7 +147,7 @@ class TileStore(Caching):
         selection = self._selection(index)
         start = 0
         for name, n_outputs in self.n_outputs.items():
-            stop = start + max(1, n_outputs)
+            stop = start + (n_outputs or 1)
             planes = self.coords.flip(values[start:stop])
             array = self._arrays[name]
             outputs_shape = array.shape[: -len(selection)]

@@ -47,7 +47,7 @@ def ring_numbers(window: int) -> np.ndarray:
 # Tiles
 
 
-def choose_tile(shape: tuple[int, int], n_layers: int, existing: tuple[int, int] | None = None) -> tuple[int, int]:
+def lazy_tile_shape(shape: tuple[int, int], n_layers: int, existing: tuple[int, int] | None = None) -> tuple[int, int]:
     """Return the rows and columns of a tile, for a grid of `shape` with `n_layers` values in each cell.
 
     The `existing` chunks are kept unless they are slivers, or too large to hold.
@@ -57,6 +57,7 @@ def choose_tile(shape: tuple[int, int], n_layers: int, existing: tuple[int, int]
         is_wide_enough = all(side >= min(MIN_TILE_SIDE, size) for side, size in zip(existing, shape, strict=True))
         if is_wide_enough and n_cells <= MAX_TILE_CELLS and n_cells * n_layers <= MAX_TILE_VALUES:
             return existing
+    # Larger tiles mean fewer tasks and less halo, where the grid still gives enough of them and they fit in memory.
     side = 512 if n_layers <= 100 and max(shape) > 2048 else 256
     return min(side, shape[0]), min(side, shape[1])
 
@@ -70,8 +71,8 @@ def map_tiles(
     ----------
     function : callable
         Called as ``function(block, transform, **arguments)``. `block` is one time step of a tile with its halo, of
-        shape (n_predictors, n_rows + 2 * halo, n_columns + 2 * halo), and `transform` places its first cell inside
-        the halo. It returns float32 of shape (n_planes, n_rows, n_columns).
+        shape (n_predictors, n_rows + 2 * halo, n_columns + 2 * halo), and `transform` places the tile's own
+        first cell, which is not that of its halo. It returns float32 of shape (n_planes, n_rows, n_columns).
     stack : dask array of shape (n_steps, n_predictors, grid.rows, grid.columns)
         Each chunk holds one time step and every predictor.
     grid : Grid

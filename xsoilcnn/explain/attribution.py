@@ -95,7 +95,7 @@ class Attribution(NamedTuple):
 
 
 def choose_coalition_estimator(variables: Variables) -> Literal["exact", "sampled"]:
-    """Return the estimator that "auto" stands for where gradients are not used."""
+    """Return the estimator that "auto" means where gradients are not used."""
     return "exact" if len(variables) <= MAX_CHEAP_EXACT_VARIABLES else "sampled"
 
 

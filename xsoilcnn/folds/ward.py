@@ -56,7 +56,7 @@ def _find_merges(centres: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarra
     # These hold one entry per column of `centres`.
     sizes = np.ones(n_points)
     roots = np.arange(n_points)
-    heights = np.zeros(n_points)
+    last_merge_cost = np.zeros(n_points)
     cost_from_tip = np.empty(n_points)
 
     chain = np.zeros(n_points + 1, np.int64)
@@ -82,8 +82,8 @@ def _find_merges(centres: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarra
         low = min(tip, partner)
         high = max(tip, partner)
         # A merge never costs less than those within its parts, so that sorting by cost keeps merges in order.
-        heights[low] = max(cost_from_tip[partner], heights[low], heights[high])
-        costs[merge] = heights[low]
+        last_merge_cost[low] = max(cost_from_tip[partner], last_merge_cost[low], last_merge_cost[high])
+        costs[merge] = last_merge_cost[low]
         kept[merge] = roots[low]
         absorbed[merge] = roots[high]
 
@@ -95,7 +95,7 @@ def _find_merges(centres: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarra
         sizes[low] += sizes[high]
         sizes[high] = sizes[last]
         roots[high] = roots[last]
-        heights[high] = heights[last]
+        last_merge_cost[high] = last_merge_cost[last]
         for link in range(chain_length):
             if chain[link] == last:
                 chain[link] = high

@@ -1,4 +1,4 @@
-"""The part of a grid that an `extent=` argument stands for."""
+"""The part of a grid that an `extent=` argument selects."""
 
 import math
 from dataclasses import dataclass

@@ -32,7 +32,7 @@ class Patches:
     all_coordinates : ndarray of shape (n_samples, 2)
         The x and y of all samples, in the model's CRS.
     rows : ndarray of shape (n_rows,)
-        The positions, among all samples, of those that these patches stand for.
+        The positions, among all samples, of these patches.
     encoding : Encoding
         How raw predictors become channels.
     device : str
@@ -225,9 +225,9 @@ class Tile:
     channels : ndarray of shape (height + 2 * halo, width + 2 * halo, n_channels)
         The encoded cells. A missing cell is exactly 0.
     valid : ndarray of shape (height, width)
-        Which cells inside the halo are to be predicted.
+        Which of the tile's own cells, without the halo, are to be predicted.
     transform : affine.Affine
-        From the column and row inside the halo to the cube's CRS.
+        From the column and row of the tile's own cells, without the halo, to the cube's CRS.
     hardware : Hardware
         The `device` and `precision` at which a network should compute.
     to_model : pyproj.Transformer or None
@@ -254,6 +254,26 @@ class Tile:
             x, y = self.to_model.transform(x, y)
         return np.column_stack([x, y])
 
+    def windows(self, window: int) -> np.ndarray:
+        """Return a view of the patch around each of the tile's own cells, laid out as by `Patches.take`.
+
+        Parameters
+        ----------
+        window : int
+            The odd side of the patches, up to the largest of the family's `used_windows`.
+
+        Returns
+        -------
+        ndarray of shape (height, width, window, window, n_channels)
+            A read-only view, which takes no memory until it is indexed, as with ``[tile.valid]``.
+        """
+        margin = self.halo - window // 2
+        if margin < 0:
+            raise ValueError(f"A window of {window} is wider than this tile's halo allows. List it in used_windows.")
+        height, width = self.valid.shape
+        views = np.lib.stride_tricks.sliding_window_view(self.channels, (window, window), axis=(0, 1))
+        return np.moveaxis(views[margin : margin + height, margin : margin + width], 2, -1)
+
 
 def context_windows(widest: int) -> tuple[int, ...]:
     """Return a near, a middling and a wide window, none of them wider than `widest`.
@@ -277,7 +297,7 @@ def patch_means(patches: np.ndarray, windows: Sequence[int]) -> np.ndarray:
 def cell_means(channels: np.ndarray, cells: np.ndarray, windows: Sequence[int], halo: int) -> np.ndarray:
     """Return the window means round some `cells` of a tile's `channels`, laid out as by `Patches.means`.
 
-    `cells` holds rows and columns inside the `halo`, in row-major order, and has the shape ``(n_cells, 2)``.
+    `cells` holds rows and columns, not counting the `halo`, in row-major order. Its shape is ``(n_cells, 2)``.
     """
     corners = np.ascontiguousarray(cells + halo - windows[-1] // 2)
     return _window_means(channels[None], corners, np.array(windows))

@@ -199,39 +199,41 @@ class Learner(ABC):
 
     Examples
     --------
-    Ridge regression on the values of the centre cell:
+    Ridge regression on every cell of a window of 3:
 
     >>> from dataclasses import dataclass
     >>> import numpy as np
     >>> import xsoilcnn as xs
+    >>> def flat_patches(patches):
+    ...     return np.concatenate([batch.reshape(len(batch), -1) for batch in patches.batches(3)])
     >>> class LineEngine(xs.Engine):
     ...     def __init__(self, members):
     ...         self.slopes = np.stack([member.arrays["slopes"] for member in members])
     ...         self.intercepts = np.stack([member.arrays["intercepts"] for member in members])
     ...
     ...     def predict_patches(self, patches):
-    ...         return self.predict(patches.means((1,)))
+    ...         return self.predict(flat_patches(patches))
     ...
     ...     def predict_tile(self, tile):
-    ...         rows, columns = np.nonzero(tile.valid)
-    ...         return self.predict(tile.channels[rows + tile.halo, columns + tile.halo])
+    ...         windows = tile.windows(3)[tile.valid]
+    ...         return self.predict(windows.reshape(len(windows), -1))
     ...
-    ...     def predict(self, centres):
-    ...         return centres @ self.slopes + self.intercepts[:, None]
+    ...     def predict(self, features):
+    ...         return features @ self.slopes + self.intercepts[:, None]
     >>> @dataclass(frozen=True)
     ... class Line(xs.Learner):
     ...     family = "line"
-    ...     used_windows = (1,)
+    ...     used_windows = (3,)
     ...     is_random = False
     ...
     ...     penalty: float = 1.0
     ...
     ...     def fit(self, patches, targets, groups, seed):
-    ...         centres = patches.means((1,))
+    ...         features = flat_patches(patches)
     ...         intercepts = np.nanmean(targets, axis=0)
     ...         anomalies = np.nan_to_num(targets - intercepts)
-    ...         normal = centres.T @ centres + self.penalty * np.eye(patches.n_channels)
-    ...         slopes = np.linalg.solve(normal, centres.T @ anomalies)
+    ...         normal = features.T @ features + self.penalty * np.eye(features.shape[1])
+    ...         slopes = np.linalg.solve(normal, features.T @ anomalies)
     ...         return xs.Member(seed, {"slopes": slopes, "intercepts": intercepts})
     ...
     ...     def engine(self, members, n_channels, n_targets):

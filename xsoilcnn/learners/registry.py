@@ -1,4 +1,4 @@
-"""The models by name, and the configurations that a ``model=`` argument stands for."""
+"""The models by name, and the configurations that a ``model=`` argument names."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ MAX_CONFIGURATIONS = 10_000
 
 @dataclass(frozen=True)
 class RegisteredModel:
-    """What a name stands for: a default configuration and, if not its family's, the space to search round it."""
+    """What a name means: a default configuration and, if not its family's, the space to search round it."""
 
     default: Learner
     space: SearchSpace | None = None

@@ -14,7 +14,7 @@ from xsoilcnn.cube.blocks import read_block
 from xsoilcnn.cube.tile_jobs import BYTES_PER_VALUE, TileJob
 from xsoilcnn.cube.tile_store import TileIndex
 from xsoilcnn.mapping.request import MapRequest
-from xsoilcnn.mapping.stored import choose_tile_shape, make_tile_job
+from xsoilcnn.mapping.stored import make_tile_job, store_tile_shape
 
 MAX_SURVEYED_TILES = 100
 # Python with torch loaded, and a network's features for one piece of a tile.
@@ -69,7 +69,7 @@ class Estimate(Summarised):
 
 def estimate_cost(request: MapRequest, n_timed_tiles: int, progress: bool | None) -> Estimate:
     """Survey random tiles for data, time the fullest of them, and extrapolate to the whole map."""
-    job = make_tile_job(request, Location(None), choose_tile_shape(request))
+    job = make_tile_job(request, Location(None), store_tile_shape(request))
     workers = Workers(job, progress, durable=True)
     n_steps = job.store.shape[0]
     n_cells = n_steps * request.extent.rows * request.extent.columns

@@ -33,8 +33,15 @@ PREDICTOR_TOLERANCE_SD = 0.01
 # A cell whose centre is further than this from that of a training cell belongs to another grid.
 CENTRE_TOLERANCE_CELLS = 0.05
 
-# A map's `probe` attribute when the user opted out.
-SWITCHED_OFF = "switched off"
+
+@dataclass(frozen=True)
+class SkippedProbe:
+    """No probe. The `reason` becomes the map's `probe` attribute."""
+
+    reason: str
+
+
+SWITCHED_OFF = SkippedProbe("switched off")
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,16 +155,16 @@ def _report_failures(n_failing: int, n_with_data: int, changed_layers: list[str]
 # Choosing the profiles
 
 
-def plan_probe(fitted: FittedModel, layers: Layers, map_cells: GridSlice) -> Probe | str:
+def plan_probe(fitted: FittedModel, layers: Layers, map_cells: GridSlice) -> Probe | SkippedProbe:
     """Return a probe of training profiles within `map_cells`, or else the reason why none can be probed."""
     training = fitted.training
     if "cell_x" not in training:
-        return "none: the model was trained on a table"
+        return SkippedProbe("none: the model was trained on a table")
     rows, columns, is_on_map = _locate_training_cells(fitted, layers.grid, map_cells)
     steps = _locate_training_steps(fitted, layers)
     candidates = np.flatnonzero(is_on_map & (steps >= 0))
     if not len(candidates):
-        return "none: no training profile lies on this cube's cells and dates"
+        return SkippedProbe("none: no training profile lies on this cube's cells and dates")
 
     n_gaps = training.gaps.to_numpy()
     without_gaps = candidates[n_gaps[candidates] == 0]
@@ -183,10 +190,10 @@ def plan_probe(fitted: FittedModel, layers: Layers, map_cells: GridSlice) -> Pro
     )
 
 
-def describe_probe(probe: Probe | str) -> str:
+def describe_probe(probe: Probe | SkippedProbe) -> str:
     """Return a map's `probe` attribute: what is checked, or the reason why nothing is."""
-    if isinstance(probe, str):
-        return probe
+    if isinstance(probe, SkippedProbe):
+        return probe.reason
     return (
         f"before any tile, {len(probe.cells)} training profiles are compared where the cube has data; "
         "a third differing stops the map"

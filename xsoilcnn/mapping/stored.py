@@ -19,7 +19,7 @@ from xsoilcnn.cube.tile_store import TileStore
 from xsoilcnn.ensemble.fitted_model import FittedModel
 from xsoilcnn.ensemble.storage import full_digest
 from xsoilcnn.geo.grid import GridSlice
-from xsoilcnn.mapping.probe import SWITCHED_OFF, Probe, describe_probe, plan_probe
+from xsoilcnn.mapping.probe import SWITCHED_OFF, Probe, SkippedProbe, describe_probe, plan_probe
 from xsoilcnn.mapping.request import MapRequest
 from xsoilcnn.mapping.tile import predict_tile
 
@@ -38,7 +38,7 @@ def map_to_store(
     return stores.open_store(location)
 
 
-def choose_tile_shape(request: MapRequest) -> tuple[int, int]:
+def store_tile_shape(request: MapRequest) -> tuple[int, int]:
     """Return the user's tile shape, or else a square that fits a task's memory."""
     side = tile_that_fits(request.values_per_cell, request.halo)
     return request.tile_shape or (side, side)
@@ -47,7 +47,7 @@ def choose_tile_shape(request: MapRequest) -> tuple[int, int]:
 def make_tile_job(request: MapRequest, location: Location, tile_shape: tuple[int, int]) -> TileJob:
     """Return the job that writes the requested map to `location`."""
     # A band with one plane has no axis for targets.
-    n_outputs = {band.name: len(band.planes) if len(band.planes) > 1 else 0 for band in request.bands.bands}
+    n_outputs = {band.name: len(band.planes) if len(band.planes) > 1 else None for band in request.bands.bands}
     return TileJob(
         request.layers.select(request.predictor_names),
         request.predictor_names,
@@ -68,15 +68,16 @@ def _write_store(
     progress: bool | None,
 ) -> None:
     """Begin, resume or repair the store. Nothing is written until the cube has passed every check."""
-    record, state = stores.match_record(location, _map_record(request, fitted), {"tile": choose_tile_shape(request)})
+    record, state = stores.match_record(location, _map_record(request, fitted), {"tile": store_tile_shape(request)})
     job = make_tile_job(request, location, tuple(record["tile"]))
     workers = Workers(job, progress, durable=True)
 
     is_laid_out = stores.is_laid_out([job.store], state)
     is_done = np.zeros(job.store.shape, bool)
     if is_laid_out:
-        is_done = find_intact_tiles(job, workers, _only_job, verify)
-    if state == "complete" and is_done.all():
+        is_done = find_intact_tiles(job, workers, verify)
+    was_complete = state == "complete"
+    if was_complete and is_done.all():
         return
 
     probe = plan_probe(fitted, request.layers, request.extent) if fitted and use_probe else SWITCHED_OFF
@@ -86,12 +87,14 @@ def _write_store(
         probe.check(request.bands, np.array(patches))
 
     if not is_laid_out:
+        # The store is new, or has lost an array.
         stores.lay_out_store(record, _blank_map(request, fitted, probe), [job.store], state)
         # A store whose layout was repaired keeps the tiles that it had.
-        is_done = find_intact_tiles(job, workers, _only_job, verify)
-    elif state == "complete":
+        is_done = find_intact_tiles(job, workers, verify)
+    elif was_complete:
+        # It has lost some tiles, and must not pass for whole until they are made again.
         stores.mark_unfinished(location)
-    write_missing_tiles(job, workers, is_done, "Mapping", _only_job)
+    write_missing_tiles(job, workers, is_done, "Mapping")
     stores.mark_complete(location)
 
 
@@ -116,7 +119,7 @@ def _map_record(request: MapRequest, fitted: FittedModel | None) -> dict[str, An
 
 
 def _applicability_digest(bands: BandSet) -> str:
-    """Return the digest that stands for the model in a map of applicability alone."""
+    """Return the digest that takes the place of the model's in a map of applicability alone."""
     dissimilarity = bands.dissimilarity
     assert dissimilarity is not None
     encoding = dissimilarity.encoding
@@ -127,18 +130,13 @@ def _applicability_digest(bands: BandSet) -> str:
     return digest(channels, dissimilarity.reference, dissimilarity.weights, dissimilarity.train_di)
 
 
-def _blank_map(request: MapRequest, fitted: FittedModel | None, probe: Probe | str) -> xr.Dataset:
+def _blank_map(request: MapRequest, fitted: FittedModel | None, probe: Probe | SkippedProbe) -> xr.Dataset:
     """Return the map's layout and attributes, with NaN values that take no memory."""
     shape = (request.bands.n_planes, max(1, request.n_steps), request.extent.rows, request.extent.columns)
     blank = request.to_dataset(np.broadcast_to(np.float32("nan"), shape))
     if not fitted:
         return blank
     return add_map_metadata(fitted, blank).assign_attrs(probe=describe_probe(probe))
-
-
-def _only_job(shared: TileJob) -> TileJob:
-    """Return the job from what the workers share, which for a map is just that job."""
-    return shared
 
 
 def _read_patch(cell: list[int], window: int, job: TileJob) -> np.ndarray:

@@ -20,7 +20,7 @@ from xsoilcnn.tables.cells import row_name
 DepthLayer = tuple[float, float]
 DepthColumns = Literal["auto"] | tuple[str, str] | None
 
-# Up to this share of rows that break a set of layers are slips. More make it a table of horizons.
+# If at most this share of the rows do not fit the layers, they are taken for typos. Otherwise the rows are horizons.
 MAX_STRAY_SHARE = 0.05
 
 
@@ -83,7 +83,8 @@ def find_layers(
 
     _refuse_stray_rows(table, bounds, names)
     finding = f"The columns {join_names(names)} hold horizons that overlap or lack a depth, not standard layers"
-    if not is_automatic or share_at_one_depth(upper, lower) < 1 - MAX_POOLED_SHARE:
+    is_mostly_one_depth = share_at_one_depth(upper, lower) >= 1 - MAX_POOLED_SHARE
+    if not is_automatic or not is_mostly_one_depth:
         raise ValueError(f"{finding}. Put the table through xs.harmonize_depths first. depth=None pools all depths.")
     warn_user(f"{finding}. Most share a depth, so they are pooled. depth=None confirms that.")
     return None
@@ -179,5 +180,5 @@ def _lie_one_below_another(layers: np.ndarray) -> bool:
     """Return whether sorted, distinct (top, bottom) pairs each have a thickness, and go down from the surface."""
     if not np.isfinite(layers).all():
         return False
-    go_down = (np.diff(layers.ravel(), prepend=0) >= 0).all()
-    return bool(go_down and np.diff(layers).all())
+    tops, bottoms = layers.T
+    return bool((tops >= 0).all() and (bottoms > tops).all() and (tops[1:] >= bottoms[:-1]).all())

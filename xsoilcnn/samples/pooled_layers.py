@@ -41,7 +41,7 @@ DEPTH_WORDS = {"depth", "layer", "horizon", "hzn", "tiefe", "top", "hzdept", "uh
 # Up to this share of the rows may lie at other depths, as revisits and slips do.
 MAX_POOLED_SHARE = 0.2
 MAX_LAYERS = 12
-# A column stands for layers if it explains this share of the target's variance within places, and beyond chance.
+# A column marks layers if it explains this share of the target's variance within places, and beyond chance.
 MIN_EXPLAINED = 0.2
 MIN_F_RATIO = 10
 

@@ -11,7 +11,7 @@ from pyproj import CRS
 
 from xsoilcnn.geo.grid import Grid
 from xsoilcnn.soilgrids.catalogue import Layer
-from xsoilcnn.soilgrids.ranges import ROWS_PER_BAND
+from xsoilcnn.soilgrids.ranges import ROWS_PER_BLOCK
 from xsoilcnn.soilgrids.server import PermanentError, Server
 
 # SoilGrids' projection. The files name it by a private code, which PROJ rejects.
@@ -81,10 +81,10 @@ class Mosaic:
         """Return a tile's stored integers at `fractions` of its height and width, of shape (n_points, 2)."""
         corner, size = self.tile_rectangles[tile].reshape(2, 2)
         rows, columns = np.floor(corner + fractions * size + EDGE_TOLERANCE_CELLS).astype(np.int64).T
-        bands, rows_in_band = np.divmod(rows, ROWS_PER_BAND)
-        needed_bands, band_positions = np.unique(bands, return_inverse=True)
-        cells = np.concatenate(self.server.bands(self.paths[tile], needed_bands.tolist()))
-        return cells[band_positions * ROWS_PER_BAND + rows_in_band, columns]
+        blocks, rows_in_block = np.divmod(rows, ROWS_PER_BLOCK)
+        needed_blocks, block_positions = np.unique(blocks, return_inverse=True)
+        cells = np.concatenate(self.server.bands(self.paths[tile], needed_blocks.tolist()))
+        return cells[block_positions * ROWS_PER_BLOCK + rows_in_block, columns]
 
 
 def _parse_vrt(folder: str, content: bytes) -> tuple[Grid, list[str], np.ndarray, np.ndarray]:

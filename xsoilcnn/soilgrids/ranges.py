@@ -14,15 +14,15 @@ import rasterio
 from rasterio.errors import RasterioError
 from rasterio.windows import Window
 
-# SoilGrids' tiles are stored in strips of their whole width, so they are fetched and cached in bands of rows.
-ROWS_PER_BAND = 16
+# SoilGrids' tiles are stored in strips of their whole width, so they are fetched and cached in blocks of rows.
+ROWS_PER_BLOCK = 16
 # The first request is for so many bytes, which hold the header of such a tile and its list of strips.
 HEADER_BYTES = 8192
 LITTLE_ENDIAN_TIFF = b"II*\0"
 
 
-def read_bands(url: str, bands: Sequence[int], timeout: float) -> list[np.ndarray]:
-    """Return the cells of some bands of rows, whose numbers are in rising order.
+def read_row_blocks(url: str, blocks: Sequence[int], timeout: float) -> list[np.ndarray]:
+    """Return the cells of some blocks of rows, whose numbers are in rising order.
 
     A file that is not laid out in strips after its header is fetched whole.
     """
@@ -32,18 +32,18 @@ def read_bands(url: str, bands: Sequence[int], timeout: float) -> list[np.ndarra
         header, file_size = _fetch_range(session, url, 0, HEADER_BYTES, timeout)
         # A copy of the file, with zeros for what is not fetched.
         content = bytearray(header.ljust(file_size, b"\0"))
-        byte_ranges = _byte_ranges_of_bands(content, bands)
+        byte_ranges = _byte_ranges_of_blocks(content, blocks)
         if not byte_ranges and file_size > HEADER_BYTES:
             byte_ranges = [(HEADER_BYTES, file_size)]
         for start, stop in byte_ranges:
             fetched, _ = _fetch_range(session, url, start, stop, timeout)
             content[start:stop] = fetched
     with _open_in_memory(content) as tile:
-        return [tile.read(1, window=Window(0, band * ROWS_PER_BAND, tile.width, ROWS_PER_BAND)) for band in bands]
+        return [tile.read(1, window=Window(0, block * ROWS_PER_BLOCK, tile.width, ROWS_PER_BLOCK)) for block in blocks]
 
 
-def _byte_ranges_of_bands(content: bytearray, bands: Sequence[int]) -> list[tuple[int, int]]:
-    """Return the ranges of bytes that hold the bands, joined where they touch; or none if the header does not tell."""
+def _byte_ranges_of_blocks(content: bytearray, blocks: Sequence[int]) -> list[tuple[int, int]]:
+    """Return the ranges of bytes that hold the blocks, joined where they touch; or none if the header does not tell."""
     directory_offset = int.from_bytes(content[4:8], "little")
     if content[:4] != LITTLE_ENDIAN_TIFF or directory_offset > HEADER_BYTES // 2:
         return []
@@ -54,8 +54,8 @@ def _byte_ranges_of_bands(content: bytearray, bands: Sequence[int]) -> list[tupl
         if strip_width < tile.width or not 0 < first_start <= HEADER_BYTES:
             return []
         strips: set[int] = set()
-        for band in bands:
-            rows = range(band * ROWS_PER_BAND, min((band + 1) * ROWS_PER_BAND, tile.height))
+        for block in blocks:
+            rows = range(block * ROWS_PER_BLOCK, min((block + 1) * ROWS_PER_BLOCK, tile.height))
             strips.update(row // strip_height for row in rows)
         return _join_touching([_byte_range_of_strip(tile, strip) for strip in sorted(strips)])
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from xsoilcnn._core.checks import as_float, as_integer
 from xsoilcnn._core.storage import Location
-from xsoilcnn.soilgrids.ranges import read_bands
+from xsoilcnn.soilgrids.ranges import read_row_blocks
 
 Result = TypeVar("Result")
 
@@ -103,34 +103,36 @@ class Server:
         return parsed
 
     def bands(self, path: str, wanted: Sequence[int]) -> list[np.ndarray]:
-        """Fetch some bands of 16 rows of a GeoTIFF, or take them from the cache.
+        """Fetch some blocks of 16 rows of a GeoTIFF, or take them from the cache.
 
         Parameters
         ----------
         path : str
             The file's path under `base_url`.
         wanted : sequence of int
-            The numbers of the bands, from 0 at the top and in rising order. Only their bytes are requested.
+            The numbers of the blocks, from 0 at the top and in rising order. Only their bytes are requested.
 
         Returns
         -------
         list of ndarray of shape (16, n_columns)
-            The stored values of each band. The file's last band may have fewer rows.
+            The stored values of each block. The file's last block may have fewer rows.
         """
-        values_by_band = {}
-        for band in wanted:
-            cached = self._read_cache(f"{path}#{band}")
+        values_by_block = {}
+        for block in wanted:
+            cached = self._read_cache(f"{path}#{block}")
             if cached:
-                values_by_band[band] = np.load(io.BytesIO(cached))
-        missing = [band for band in wanted if band not in values_by_band]
+                values_by_block[block] = np.load(io.BytesIO(cached))
+        missing = [block for block in wanted if block not in values_by_block]
         if missing:
-            fetched = self._with_retries(path, lambda: read_bands(f"{self.base_url}/{path}", missing, self.timeout))
-            for band, values in zip(missing, fetched, strict=True):
-                values_by_band[band] = values
+            fetched = self._with_retries(
+                path, lambda: read_row_blocks(f"{self.base_url}/{path}", missing, self.timeout)
+            )
+            for block, values in zip(missing, fetched, strict=True):
+                values_by_block[block] = values
                 buffer = io.BytesIO()
                 np.save(buffer, values)
-                self._write_cache(f"{path}#{band}", buffer.getvalue())
-        return [values_by_band[band] for band in wanted]
+                self._write_cache(f"{path}#{block}", buffer.getvalue())
+        return [values_by_block[block] for block in wanted]
 
     def _with_retries(self, path: str, request: Callable[[], Result]) -> Result:
         """Call `request` until it succeeds, fails for good, or has used up the retries."""

@@ -43,7 +43,7 @@ def split_words(name: object) -> list[str]:
 
 
 def find_column(name: str, columns: Collection[str]) -> str:
-    """Return the column that `name` stands for: itself, or else its only other spelling.
+    """Return the column that `name` refers to: itself, or else its only other spelling.
 
     If there is none, `name` is returned as it is.
     """

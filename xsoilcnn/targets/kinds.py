@@ -57,7 +57,7 @@ class TargetKind(ABC):
 
     @abstractmethod
     def metrics(self, scale: ScaleName = None) -> tuple[str, ...]:
-        """Return the names of the metrics that apply on `scale`, where None stands for native units."""
+        """Return the names of the metrics that apply on `scale`, where None means native units."""
 
     def normalise(self, observed: np.ndarray) -> tuple[np.ndarray, int]:
         """Bring measurements of shape (n_rows, len(targets)) into the form in which they are stored.

@@ -40,7 +40,7 @@ class Choice:
     time: str
 
 
-class SelectionStore:
+class ChoiceStore:
     """Holds the frozen choice of a `search`, in memory and in its folder.
 
     The choice cannot change, since choosing again after seeing a test score would be choosing on the test set.
@@ -62,12 +62,12 @@ class SelectionStore:
 
     @property
     def chosen(self) -> str:
-        """The first configuration of the frozen choice; until there is one, that of the default rule."""
+        """The first configuration of the frozen choice, or the default rule's pick if nothing is frozen."""
         choice = self.choice
         return choice.configs[0] if choice else self.search.select_by_rule(DEFAULT_RULE)
 
     def freeze(self, select: Select) -> Choice:
-        """Freeze what `select` stands for. Later calls may only take some of those configurations."""
+        """Record the configurations that `select` picks. Later calls may only take some of those."""
         frozen = self.choice
         if frozen and select is None:
             return frozen
@@ -87,7 +87,7 @@ class SelectionStore:
         return self._choice
 
     def _resolve(self, select: Select) -> tuple[str, tuple[str, ...]]:
-        """Return the rule and the finished configurations that `select` stands for."""
+        """Return the rule and the finished configurations that `select` picks."""
         if select is None:
             select = DEFAULT_RULE
         if isinstance(select, str) and select in RULES:
@@ -100,7 +100,7 @@ class SelectionStore:
         return "manual", configs
 
 
-def summarise_run(store: SelectionStore) -> Summary:
+def summarise_run(store: ChoiceStore) -> Summary:
     """Return what a `Run` prints: its folds, its tasks, its choice and its best configurations."""
     search = store.search
     plan = search.plan

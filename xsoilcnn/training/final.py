@@ -16,7 +16,7 @@ from xsoilcnn.ensemble.distributions import with_distributions
 from xsoilcnn.ensemble.fitted_model import CVResult, FittedModel, ReservedCells, SeedEnsemble
 from xsoilcnn.folds.plan import FoldPlan
 from xsoilcnn.learners.protocol import Learner, Member
-from xsoilcnn.training.choice import Choice, Select, SelectionStore
+from xsoilcnn.training.choice import Choice, ChoiceStore, Select
 from xsoilcnn.training.contributions import with_contributions
 from xsoilcnn.training.data import TrainingData
 from xsoilcnn.training.dissimilarity import fit_dissimilarity, folds_within
@@ -41,7 +41,7 @@ ROWS_PER_READ = 1000
 
 
 def finalize(
-    store: SelectionStore,
+    store: ChoiceStore,
     seeds: Seeds,
     *,
     select: Select,

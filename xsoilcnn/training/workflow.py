@@ -19,7 +19,7 @@ from xsoilcnn.samples.declarations import Names
 from xsoilcnn.samples.prepare import prepare
 from xsoilcnn.samples.recipe import RECIPE_ATTRIBUTE
 from xsoilcnn.tables.files import TableSource, read_table
-from xsoilcnn.training.choice import Select, SelectionStore
+from xsoilcnn.training.choice import ChoiceStore, Select
 from xsoilcnn.training.final import finalize
 from xsoilcnn.training.folder import holds_early_run, with_early_stack
 from xsoilcnn.training.search import cross_validate
@@ -83,7 +83,7 @@ def prepare_train_finalize(
     if train_options["tune_length"] > 1 and len(search.grid) == 1:
         warn_user("tune_length has no effect, since this model has nothing to search. Try model='cnn'.")
 
-    store = SelectionStore(search)
+    store = ChoiceStore(search)
     models = finalize(store, seeds, select=select, sources={}, cv_plus=cv_plus, progress=train_options["progress"])
     return samples, models
 

@@ -93,9 +93,9 @@ def choose_columns(
 
 
 def find_columns(names: Sequence[str], labels: Sequence[str], subject: str) -> list[str]:
-    """Return the `names` that the `labels` stand for. `subject` says what a label is, for errors.
+    """Return the `names` that the `labels` refer to. `subject` says what a label is, for errors.
 
-    A variable stands for its means, at every depth. A column's full name stands for that column.
+    A variable refers to its means, at every depth. A column's full name refers to that column.
     """
     columns = parse_columns(names)
     labels = respell(labels, names)

@@ -9,7 +9,7 @@ from xsoilcnn._core.checks import join_names
 from xsoilcnn.bands.band_kinds import starts_with_band_name
 from xsoilcnn.cube.layers import Layers
 from xsoilcnn.cube.predictors import is_categorical
-from xsoilcnn.cube.tiles import choose_tile
+from xsoilcnn.cube.tiles import lazy_tile_shape
 from xsoilcnn.soilgrids.catalogue import PROPERTIES
 from xsoilcnn.zones.columns import parse_columns
 
@@ -77,7 +77,7 @@ class SoilLayers:
             )
         selected = self.layers.select(names)
         if selected.is_in_memory(names):
-            tile_shape = choose_tile(selected.grid.shape, len(names), TILE_SHAPE)
+            tile_shape = lazy_tile_shape(selected.grid.shape, len(names), TILE_SHAPE)
         else:
             tile_shape = selected.tile_shape(len(names))
         return selected.stack(names, selected.coords.chunks(tile_shape))

@@ -1,7 +1,7 @@
 """Draw a spatially even sample of a cube's complete cells, in one pass and whatever its chunks.
 
 Every cell has a rank in Bayer's dither matrix, whose lowest ranks form a lattice of any wanted density. So the lowest
-ranks among the complete cells are even over the land, however little of the grid that is. Each chunk can put up its
+ranks among the complete cells are even over the land, however little of the grid that is. Each chunk can offer its
 own lowest ranks as candidates, without knowing the other chunks.
 """
 
@@ -18,7 +18,7 @@ from xsoilcnn.geo.grid import Grid
 # Takes values of shape (n_layers, n_cells), and returns the layers that a cell must have, with NaN for what is missing.
 Mask = Callable[[np.ndarray], np.ndarray]
 
-# A rank has twice as many bits, which a float64 holds exactly.
+# A rank has the bits of both axes, 52 in all, which a float64 holds exactly.
 BITS_PER_AXIS = 26
 
 
@@ -82,9 +82,11 @@ def _chunk_candidates(
 ) -> np.ndarray:
     """Return the rank, row, column and values of a chunk's `size` lowest complete cells, as (3 + n_layers, n_cells)."""
     # Bayer's rank interleaves the reversed bits of (row xor column) with those of the row.
-    ranks = ((row_bits[:, None] ^ column_bits) << 1 | row_bits[:, None]) + 0.5
+    xor_bits = row_bits[:, None] ^ column_bits
+    # Adding a half keeps rank 0 from escaping the division below.
+    ranks = ((xor_bits << 1) | row_bits[:, None]) + 0.5
     if grid.crs.is_geographic:
-        # Cells shrink towards the poles, and their chance with them.
+        # Cells shrink towards the poles, so they are drawn less often there.
         _, latitudes = grid.centres(rows, columns)
         ranks /= np.cos(np.radians(latitudes.clip(-90, 90)))[:, None]
     ranks = ranks.ravel()
