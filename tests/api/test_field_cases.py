@@ -274,7 +274,7 @@ def test_15_a_constant_predictor_is_dropped_by_name(cube, points):
     assert "flat" in with_constant.dsm.prepare(points, "soc", windows=3).predictor
     with pytest.warns(UserWarning, match="constant.*'flat'") as caught:
         model = quick_fit(with_constant, points)
-    assert len(caught) == 1
+    assert sum("'flat'" in str(warning.message) for warning in caught) == 1
     assert "flat" not in model.predictors
     maps = cube.dsm.predict(model).compute()
     assert np.isfinite(maps.di).all()

@@ -45,6 +45,6 @@ def test_caches_that_each_process_builds_are_left_out_and_others_travel():
     owner = WithConnection()
     assert vars(pickle.loads(pickle.dumps(owner))) == {}
     owner.connection = threading.Lock()
-    owner.importance_table = [1, 2]
+    owner.table = [1, 2]
     assert vars(pickle.loads(pickle.dumps(owner))) == {"table": [1, 2]}
     assert "connection" in vars(owner)

@@ -2,6 +2,7 @@
 
 import gzip
 import zipfile
+from contextlib import nullcontext
 
 import geopandas as gpd
 import numpy as np
@@ -221,8 +222,10 @@ def write_with_legend(path, kind):
 def test_a_legend_marks_classes_and_a_ramp_does_not(tmp_path, kind):
     path = write_with_legend(tmp_path / "cover.tif", kind)
     finer = on_grid({"a": np.zeros((20, 20))}, cell=50)
-    blended = not np.isin(xs.open_predictors(tmp_path, like=finer).cover, [11, 21, 41]).all()
-    assert blended == (kind in {"ramp", "Esri's counts"})
+    is_ramp = kind in {"ramp", "Esri's counts"}
+    with nullcontext() if is_ramp else pytest.warns(xs.XsoilcnnWarning, match="'cover' has a legend"):
+        cover = xs.open_predictors(tmp_path, like=finer).cover
+    assert np.isin(cover, [11, 21, 41]).all() != is_ramp
     assert "predictor_type" not in xs.open_predictors(path, continuous="cover").cover.attrs
 
 
@@ -289,12 +292,12 @@ def test_earth_engines_tiles_are_joined_image_by_image(caplog, tmp_path, chunks)
         write_tif(tmp_path / f"s2-{row:010}-{column:010}.tif", [piece, -piece], names=["red", "nir"], **place)
         if (row, column) != (0, 0):
             write_tif(tmp_path / f"dem{row:010}-{column:010}.tif", piece, **place)
-    cube = xs.open_predictors(tmp_path, chunks=chunks)
+    with pytest.warns(xs.XsoilcnnWarning, match="The tiles of 'dem' cover 64%"):
+        cube = xs.open_predictors(tmp_path, chunks=chunks)
     assert_on_clean_grid(cube)
     gappy = CELLS.copy()
     gappy[:8, :8] = np.nan
     np.testing.assert_array_equal(cube[["dem", "red", "nir"]].to_dataarray(), [gappy, CELLS, -CELLS])
-    assert "The tiles of 'dem' cover 64%" in caplog.text
 
 
 def test_other_tiles_are_called_tiles(tmp_path):

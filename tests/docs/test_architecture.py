@@ -32,8 +32,3 @@ def test_the_architecture_page_names_files_that_exist():
     paths = re.findall(r"`(\w+/[\w/]+\.py)`", page)
     assert len(paths) > 20
     assert [path for path in paths if not (ROOT / "xsoilcnn" / path).exists()] == []
-
-
-def test_the_api_reference_lists_every_export():
-    reference = " ".join(file.read_text(encoding="utf-8") for file in (ROOT / "docs/api").iterdir())
-    assert [name for name in xs.__all__ if not re.search(rf"(:: |\.){name}\b", reference)] == []

@@ -18,7 +18,7 @@ def test_getting_started_runs_as_it_stands(tmp_path, monkeypatch):
 
 
 def test_the_reference_has_every_public_name():
-    pages = "\n".join(page.read_text("utf-8") for page in (DOCS / "api").glob("*.rst"))
+    pages = "\n".join(page.read_text("utf-8") for page in (DOCS / "api").iterdir())
     assert set(xs.__all__) <= set(re.findall(r"^\.\. auto\w+:: (?:[\w.]+\.)?(\w+)", pages, re.MULTILINE))
 
 

@@ -8,6 +8,9 @@ from sklearn.linear_model import Ridge
 import xsoilcnn as xs
 from tests.helpers import quick_fit
 
+# Other tests ignore some of these warnings.
+pytestmark = pytest.mark.filterwarnings("error::xsoilcnn.XsoilcnnWarning")
+
 
 def test_clean_inputs_get_no_advice(cube, points, caplog):
     model = quick_fit(cube, points, model=Ridge())
@@ -19,8 +22,8 @@ def test_undeclared_classes(cube, points, caplog):
     cube["use"] = (cube.geology.dims, np.unique(cube.geology, return_inverse=True)[1].reshape(cube.geology.shape) + 1)
     cube.dsm.prepare(points, "soc", windows=1, categorical="use")
     assert not caplog.records
-    cube.dsm.prepare(points, "soc", windows=1)
-    assert "a few whole numbers: 'use'" in caplog.text
+    with pytest.warns(xs.XsoilcnnWarning, match="a few whole numbers: 'use'"):
+        cube.dsm.prepare(points, "soc", windows=1)
 
 
 def test_pooled_rows_are_told_unless_asked_for(cube, points, caplog):
@@ -28,15 +31,14 @@ def test_pooled_rows_are_told_unless_asked_for(cube, points, caplog):
     model = quick_fit(cube, thrice, model=Ridge(), depth=None)
     assert not caplog.records
     assert "360 rows at 120 places" in model.report()
-    cube.dsm.prepare(thrice, "soc", windows=1)
-    assert "360 rows lie at 120 places" in caplog.text
+    with pytest.warns(xs.XsoilcnnWarning, match="360 rows lie at 120 places"):
+        cube.dsm.prepare(thrice, "soc", windows=1)
 
 
-def test_a_table_that_reaches_beyond_the_rasters(cube, points, caplog):
+def test_a_table_that_reaches_beyond_the_rasters(cube, points):
     cube.isel(x=slice(15)).dsm.prepare(points, "soc", windows=1)
-    assert "from_table" not in caplog.text
-    cube.isel(x=slice(15)).dsm.prepare(points.assign(**dict.fromkeys(cube, 1)), "soc", windows=1)
-    assert "from_table" in caplog.text
+    with pytest.warns(xs.XsoilcnnWarning, match="from_table"):
+        cube.isel(x=slice(15)).dsm.prepare(points.assign(**dict.fromkeys(cube, 1)), "soc", windows=1)
 
 
 def test_the_gappy_layer_is_named(cube, points, caplog):
@@ -46,11 +48,12 @@ def test_the_gappy_layer_is_named(cube, points, caplog):
     assert "(most often 'ndvi')" in caplog.text
 
 
-def test_a_model_without_skill_says_so(cube, points, caplog):
+def test_a_model_without_skill_says_so(cube, points):
     points["soc"] = np.random.default_rng(0).lognormal(size=len(points))
-    model = quick_fit(cube, points, model=xs.RandomForest(10), transform="log")
+    with pytest.warns(xs.XsoilcnnWarning, match="no better than by its mean"):
+        model = quick_fit(cube, points, model=xs.RandomForest(10), transform="log")
     assert model.scores.nse["soc", "cv", "log"] < 0
-    assert "no better than by its mean" in caplog.text and "No skill" in repr(model)
+    assert "No skill" in repr(model)
     assert model.scores[["mqi", "bias_pct"]].isna().all(axis=1).tolist() == [False, True]
 
 

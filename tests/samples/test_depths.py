@@ -79,8 +79,8 @@ def test_rows_stay_as_they_are_unless_they_are_layers(caplog):
     assert CUBE.dsm.prepare(layers[layers.top == 0], "soc", windows=1).dsm.recipe.targets == ("soc",)
     assert xs.from_table(layers, "soc", ["top", "ph"]).sizes["sample"] == len(layers)
     assert not caplog.text
-    assert CUBE.dsm.prepare(uneven[uneven.top == 0], "soc", windows=1).sizes["sample"] == 30
-    assert "Most share a depth, so they are pooled" in caplog.text
+    with pytest.warns(xs.XsoilcnnWarning, match="Most share a depth, so they are pooled"):
+        assert CUBE.dsm.prepare(uneven[uneven.top == 0], "soc", windows=1).sizes["sample"] == 30
     for depth in ("auto", ("top", "bottom")):
         with pytest.raises(ValueError, match="through xs.harmonize_depths first. depth=None pools"):
             CUBE.dsm.prepare(uneven, "soc", windows=1, depth=depth)

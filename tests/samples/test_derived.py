@@ -99,7 +99,7 @@ def test_values_do_not_depend_on_chunks_directions_or_spans(seed, window, wraps)
     turned = cube.isel(y=slice(None, None, down), x=slice(None, None, across))
     layers = layers_with(turned.chunk(y=int(rng.integers(3, 18)), x=int(rng.integers(4, 25))), *derived)
     tile = int(rng.integers(4, 18)), int(rng.integers(5, 25))
-    np.testing.assert_array_equal(layers.stack(names, layers.frame.chunks(tile))[0], expected)
+    np.testing.assert_array_equal(layers.stack(names, layers.coords.chunks(tile))[0], expected)
 
     span = GridSlice(*map(int, rng.integers((-2, -2, 3, 3), (17, 24, 20, 26))))
     padded = np.pad(expected, [(0, 0), (50, 50), (0, 0)], constant_values=np.nan)

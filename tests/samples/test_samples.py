@@ -240,7 +240,10 @@ def test_bad_arguments_name_cause_and_remedy(cube, soc, options, message):
 def test_misplaced_points_say_where_they_are(cube, points):
     with pytest.raises(ValueError, match=r"120 dropped as 'outside the grid'.*Check crs="):
         cube.dsm.prepare(as_table(points), "soc", windows=3, crs="EPSG:32634")
-    with pytest.raises(ValueError, match=r"0 of 120 points.*look swapped"):
+    with (
+        pytest.raises(ValueError, match=r"0 of 120 points.*look swapped"),
+        pytest.warns(xs.XsoilcnnWarning, match="mislabelled"),
+    ):
         cube.dsm.prepare(as_table(points), "soc", windows=3, x="y", y="x", crs=UTM)
     with pytest.raises(ValueError, match="several pairs"):
         cube.dsm.prepare(as_table(points).assign(lon=1, lat=2), "soc", windows=3, crs=UTM)

@@ -132,9 +132,9 @@ def test_stored_numbers_are_sure_beside_blank_words_and_decimal_commas(tmp_path)
     np.testing.assert_array_equal(read_table(tmp_path / "a.xlsx").bd, [1.234, 1.345, np.nan])
 
 
-def test_an_exact_name_wins_with_a_warning(caplog):
-    np.testing.assert_array_equal(prepared(CLEAN.assign(SOC=1)).soc, CLEAN.soc)
-    assert "'soc', 'SOC' are named alike" in caplog.text
+def test_an_exact_name_wins_with_a_warning():
+    with pytest.warns(xs.XsoilcnnWarning, match="'soc', 'SOC' are named alike"):
+        np.testing.assert_array_equal(prepared(CLEAN.assign(SOC=1)).soc, CLEAN.soc)
 
 
 @pytest.mark.parametrize("names", [("POINT_X", "POINT_Y"), ("Easting (m)", "Northing (m)"), ("x_coord", "y_coord")])
@@ -143,14 +143,15 @@ def test_usual_names_for_coordinates(names):
     np.testing.assert_array_equal([samples.x, samples.y], CLEAN[["x", "y"]].T)
 
 
-def test_na_is_a_label_among_text_unless_the_file_quotes_its_text(tmp_path, caplog):
-    table = read_table(written(tmp_path, "country,erosion,soc\nNA,None,NA\nZA,Slight,2\n,,3\n"))
+def test_na_is_a_label_among_text_unless_the_file_quotes_its_text(tmp_path):
+    with pytest.warns(xs.XsoilcnnWarning, match="counts as a label") as caught:
+        table = read_table(written(tmp_path, "country,erosion,soc\nNA,None,NA\nZA,Slight,2\n,,3\n"))
     assert table.astype(object).where(table.notna(), "?").to_numpy().tolist() == [
         ["NA", "None", "?"],
         ["ZA", "Slight", 2],
         ["?", "?", 3],
     ]
-    assert "'country' holds 'NA' in 1 rows, from row 2" in caplog.text
+    assert "'country' holds 'NA' in 1 rows, from row 2" in str(caught[0].message)
     assert read_table(written(tmp_path, '"rock","soc"\nNA,1\n"marl",2\n')).rock.isna().tolist() == [True, False]
 
 
@@ -256,7 +257,7 @@ def in_degrees(lon, lat):
     return pd.DataFrame({"lon": lon, "lat": lat, "soc": 1.0, "rain": np.arange(len(lon))})
 
 
-def test_swapped_points_of_which_some_land_on_the_grid(caplog):
+def test_swapped_points_of_which_some_land_on_the_grid():
     cube = indexed_cube(10, 20, west=10, north=20, cell=1, crs=4326)
     lon, lat = np.linspace(10.5, 29.5, 20), np.full(20, 15.5)
     with pytest.raises(ValueError, match="10 of 20 points.*20 would.*latitude look swapped.*x='lat', y='lon'"):
@@ -265,11 +266,12 @@ def test_swapped_points_of_which_some_land_on_the_grid(caplog):
         cube.dsm.prepare(
             gpd.GeoDataFrame({"soc": lon}, geometry=gpd.points_from_xy(lat, lon, crs=4326)), "soc", windows=1
         )
-    mended = cube.dsm.prepare(in_degrees(lat, lon), "soc", windows=1, crs=4326, x="lat", y="lon")
+    with pytest.warns(xs.XsoilcnnWarning, match="look swapped, unless the columns are mislabelled"):
+        mended = cube.dsm.prepare(in_degrees(lat, lon), "soc", windows=1, crs=4326, x="lat", y="lon")
     assert mended.grid_column.values.tolist() == list(range(20))
     lon[-1], lat[-1] = lat[-1], lon[-1]
-    assert cube.dsm.prepare(in_degrees(lon, lat), "soc", windows=1, crs=4326).sizes["sample"] == 19
-    assert "such as row 19, would be on it with x and y exchanged" in caplog.text
+    with pytest.warns(xs.XsoilcnnWarning, match="such as row 19, would be on it with x and y exchanged"):
+        assert cube.dsm.prepare(in_degrees(lon, lat), "soc", windows=1, crs=4326).sizes["sample"] == 19
 
 
 def test_swapped_points_on_a_world_grid_fall_in_the_sea():
@@ -283,18 +285,17 @@ def test_swapped_points_on_a_world_grid_fall_in_the_sea():
     assert world.dsm.prepare(in_degrees(lon, lat), "soc", windows=1, crs=4326).sizes["sample"] == 6
 
 
-def test_swapped_points_without_a_grid(caplog):
+def test_swapped_points_without_a_grid():
     with pytest.raises(ValueError, match=r"\(-30, 140\) in row 1.*look swapped"):
         xs.from_table(in_degrees([-31, -30], [80, 140]), "soc", "rain", crs=4326)
     with pytest.raises(ValueError, match="not degrees"):
         xs.from_table(CLEAN.assign(rain=1), "soc", "rain", crs=4326)
     swapped = CLEAN.assign(x=CLEAN.y, y=CLEAN.x, rain=1)
     xs.from_table(CLEAN.assign(rain=1), "soc", "rain", crs=UTM)
-    assert "swapped" not in caplog.text
-    xs.from_table(swapped, "soc", "rain", crs=UTM)
-    assert "Easting and northing look swapped" in caplog.text
-    xs.KNNDM(swapped, k=2, test_frac=0).plan(prepared(CLEAN))
-    assert "0 of 30 points lie in the samples' surroundings" in caplog.text
+    with pytest.warns(xs.XsoilcnnWarning, match="Easting and northing look swapped"):
+        xs.from_table(swapped, "soc", "rain", crs=UTM)
+    with pytest.warns(xs.XsoilcnnWarning, match="0 of 30 points lie in the samples' surroundings"):
+        xs.KNNDM(swapped, k=2, test_frac=0).plan(prepared(CLEAN))
 
 
 def test_groups_and_zoned_variables_match_in_any_case(tmp_path):

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import re
 import zipfile
+from contextlib import nullcontext
 
 import numpy as np
 import openpyxl
@@ -35,7 +36,8 @@ from xsoilcnn.tables.files import read_table
 def test_encodings(tmp_path, encoding, words):
     table = CLEAN.assign(rock=words)
     path = written(tmp_path, table.to_csv(index=False, sep=";", decimal=",", lineterminator="\r\n").encode(encoding))
-    xr.testing.assert_identical(prepared(path), prepared(table))
+    with pytest.warns(xs.XsoilcnnWarning, match=f"Read as {encoding}") if encoding.startswith("cp") else nullcontext():
+        xr.testing.assert_identical(prepared(path), prepared(table))
 
 
 @given(st.text(st.characters(min_codepoint=0xA1, max_codepoint=0x4FF, categories=["L", "S"]), min_size=1, max_size=3))

@@ -143,10 +143,10 @@ def open_predictors(
             if "time" in variables[name].dims:
                 times_by_source[opened.label] = layers.times.values
 
-    cube = coords.dataset(variables)
-    if times_by_source:
-        cube = cube.assign_coords(time=_shared_times(times_by_source))
-    return cube
+    if not times_by_source:
+        return coords.dataset(variables)
+    times = _shared_times(times_by_source)
+    return coords.dataset(variables).assign_coords(time=times)
 
 
 def _layer_settings(

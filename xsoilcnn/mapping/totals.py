@@ -1,5 +1,6 @@
 """A map's totals by region, with intervals."""
 
+import logging
 from typing import Any
 
 import dask.array as da
@@ -8,7 +9,6 @@ import pandas as pd
 import xarray as xr
 
 from xsoilcnn._core.checks import as_float, join_names, require_choice, require_known
-from xsoilcnn._core.warnings import warn_user
 from xsoilcnn.bands.axes import band_units, target_positions
 from xsoilcnn.bands.band_kinds import mean_band_names
 from xsoilcnn.cube.axes import with_regular_axes
@@ -21,6 +21,8 @@ from xsoilcnn.geo.regions import Regions
 from xsoilcnn.mapping.zonal import RegionSums, sum_by_region
 from xsoilcnn.targets.units import SQUARE_METRES, normalise_units
 from xsoilcnn.uncertainty.aggregation import ErrorField
+
+logger = logging.getLogger(__name__)
 
 COLUMNS = ["area", "mean", "total", "lower", "upper", "outside_aoa", "unmapped_area"]
 # A polygon's area and the sum of its cells' differ by this share through rounding and the curvature of their edges.
@@ -238,7 +240,9 @@ def _report_gaps(table: pd.DataFrame) -> None:
     is_missing = table["total"].isna()
     is_partial = ~is_missing & (table["unmapped_area"] > 0.01 * table["area"])
     if is_missing.any() or is_partial.any():
-        warn_user(
-            f"Of {len(table)} totals, {is_missing.sum()} have no mapped cell, and {is_partial.sum()} leave over 1% of "
-            "their region out. See unmapped_area."
+        logger.warning(
+            "Of %d totals, %d have no mapped cell, and %d leave over 1%% of their region out. See unmapped_area.",
+            len(table),
+            is_missing.sum(),
+            is_partial.sum(),
         )
