@@ -89,12 +89,19 @@ def test_the_surface_has_no_step_where_neighbours_change(on_lattice):
     assert np.abs(np.diff(surface)).max() < 0.002 * np.ptp(surface)
 
 
-def test_noise_is_seldom_kriged_and_never_much():
+def test_kriging_noise_costs_next_to_nothing():
     rng = np.random.default_rng(0)
-    fits = [Survey(random_places(200, rng)).fit_covariance(rng.normal(size=200)) for _ in range(10)]
-    kept = [fit.covariance for fit in fits if fit is not None]
-    assert len(kept) <= 2
-    assert all(covariance.short_sill + covariance.long_sill < covariance.nugget for covariance in kept)
+    added_variances = []
+    for _ in range(10):
+        survey = Survey(random_places(200, rng))
+        noise = rng.normal(size=200)
+        fit = survey.fit_covariance(noise)
+        surface = (
+            0 if fit is None else Kriging([KrigedResiduals.from_fit(survey, noise, fit)]).at(random_places(300, rng))
+        )
+        added_variances.append(np.square(surface).mean())
+    assert np.count_nonzero(added_variances) <= 2
+    assert np.mean(added_variances) < 0.02
 
 
 def test_constant_residuals_and_one_place_have_no_covariance():

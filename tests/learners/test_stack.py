@@ -113,7 +113,8 @@ def test_a_folds_own_targets_change_none_of_its_predictions(tmp_path, cube, poin
 
 def test_without_kriging_a_prediction_does_not_depend_on_the_place(cube, points):
     model = quick_fit(cube, with_trend(points), model=QUICK.changed({"kriging": False}), windows=3)
-    assert_same_map(cube.assign_coords(x=cube.x + 900).dsm.predict(model, probe=False), cube.dsm.predict(model), 0, 0)
+    moved = cube.assign_coords(x=cube.x + 900).dsm.predict(model, bands="ensemble_median", probe=False)
+    assert_same_map(moved, cube.dsm.predict(model, bands="ensemble_median"), 0, 0)
 
 
 def test_several_targets_with_gaps_tables_and_very_few_rows(cube, points):

@@ -14,6 +14,8 @@ JITTER = 1e-3
 INTERCEPT_VARIANCE = 100.0
 FIRST_VARIANCE = 0.2
 N_VARIANCE_UPDATES = 5
+# The least standard deviation of the noise, so that an exact fit stays well conditioned.
+MIN_NOISE = 0.01
 
 
 def fit_trend(
@@ -59,17 +61,20 @@ def fit_trend(
         n_first = 1 + linear_blocks[0].shape[1]
         first = design[:, :n_first]
         residuals = target - first @ _ridge(first, target, block_of_column[:n_first], n_updates=0)
-        fit = survey.fit_covariance(residuals.numpy())
-        columns = torch.column_stack([target, design]).numpy()
-        if fit is None:
-            whitened = torch.from_numpy(columns) / residuals.square().mean().sqrt().clamp(min=0.01)
-        else:
-            whitened = torch.from_numpy(survey.whiten(columns, residuals.numpy(), fit.covariance))
+        whitened = _whiten(torch.column_stack([target, design]), residuals, survey)
         coefficients = _ridge(whitened[:, 1:], whitened[:, 0], block_of_column, N_VARIANCE_UPDATES)
         coefficients[-len(to_features) :] = to_features @ coefficients[-len(to_features) :]
         in_units = coefficients.numpy() * scale
     in_units[0] += mean
     return in_units
+
+
+def _whiten(columns: torch.Tensor, residuals: torch.Tensor, survey: Survey) -> torch.Tensor:
+    """Transform the `columns` of a regression so that its `residuals` would be independent, with a variance of 1."""
+    fit = survey.fit_covariance(residuals.numpy())
+    if fit is None:
+        return columns / residuals.square().mean().sqrt().clamp(min=MIN_NOISE)
+    return torch.from_numpy(survey.whiten(columns.numpy(), residuals.numpy(), fit.covariance))
 
 
 def _ridge(design: torch.Tensor, target: torch.Tensor, block_of_column: torch.Tensor, n_updates: int) -> torch.Tensor:
