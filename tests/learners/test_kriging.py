@@ -139,7 +139,7 @@ def test_the_kernel_ridge_gives_no_credit_to_a_smooth_predictor_for_a_spatial_pa
     least_squares = []
     for seed in range(4):
         rng = np.random.default_rng(seed)
-        places = 0.1 * random_places(200, rng) + np.repeat(random_places(5, rng), 40, axis=0)
+        places = 0.1 * random_places(200, rng) + np.repeat(0.3 * np.arange(5), 40)[:, None] * [1, 0, 0]
         table = pd.DataFrame({"x": 1e4 * places[:, 0], "y": 1e4 * places[:, 1], "b": rng.normal(size=200)})
         table["a"] = np.repeat(rng.normal(size=5), 40) + rng.normal(0, 0.3, 200)
         table["z"] = table.b + np.repeat(rng.normal(0, 2, 5), 40) + rng.normal(0, 0.3, 200)

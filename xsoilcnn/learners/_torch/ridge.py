@@ -61,6 +61,9 @@ def fit_trend(
         n_first = 1 + linear_blocks[0].shape[1]
         first = design[:, :n_first]
         residuals = target - first @ _ridge(first, target, block_of_column[:n_first], n_updates=0)
+        # Least squares has taken some of that pattern for a trend, which a first generalised fit gives back.
+        whitened = _whiten(torch.column_stack([target, first]), residuals, survey)
+        residuals = target - first @ _ridge(whitened[:, 1:], whitened[:, 0], block_of_column[:n_first], n_updates=0)
         whitened = _whiten(torch.column_stack([target, design]), residuals, survey)
         coefficients = _ridge(whitened[:, 1:], whitened[:, 0], block_of_column, N_VARIANCE_UPDATES)
         coefficients[-len(to_features) :] = to_features @ coefficients[-len(to_features) :]
