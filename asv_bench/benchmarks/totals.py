@@ -103,24 +103,25 @@ class Coverage:
 class Speed:
     """A map in memory, cut into irregular regions."""
 
-    params = [[500, 3000], [10, 1000]]
-    param_names = ["side", "regions"]
+    params = [[500, 3000], [10, 1000], [False, True]]
+    param_names = ["side", "regions", "kriged"]
     timeout = 300
 
-    def setup(self, side, regions):
+    def setup(self, side, regions, kriged):
         logging.disable(logging.WARNING)
         rng = np.random.default_rng(0)
         cube = as_cube(covariate=rng.normal(size=(side, side)).astype("float32"))
         row, column = rng.integers(side, size=(2, 2000))
         soc = 20 + cube.covariate.values[row, column] + np.sin(30 * row / side) + rng.normal(size=2000)
         points = pd.DataFrame({"x": cube.x[column], "y": cube.y[row], "soc": soc})
-        self.model = cube.dsm.fit(points, "soc", crs=CRS, model=Ridge(), windows=1, seeds=1, n_seeds=1)
+        family = xs.Stack(members={"ridge": Ridge()}) if kriged else Ridge()
+        self.model = cube.dsm.fit(points, "soc", crs=CRS, model=family, windows=1, seeds=1, n_seeds=1)
         self.maps = cube.dsm.predict(self.model, bands="ensemble_mean").compute()
         whole, seeds = squares(1, side)[0], shapely.multipoints(points[["x", "y"]][:regions].to_numpy())
         cells = shapely.get_parts(shapely.voronoi_polygons(seeds, extend_to=whole))
         self.regions = gpd.GeoSeries(shapely.intersection(cells, whole), crs=CRS)
 
-    def track_cpu_seconds(self, side, regions):
+    def track_cpu_seconds(self, side, regions, kriged):
         return cpu_seconds(lambda: self.maps.dsm.totals(self.regions, self.model), repeats=1)
 
     track_cpu_seconds.unit = "seconds"

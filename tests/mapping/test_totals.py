@@ -20,7 +20,8 @@ from tests.samples.test_depths import CUBE, OPTIONS, SOIL, make_layers
 from xsoilcnn.bands.band_set import BandSet
 from xsoilcnn.mapping.totals import error_field
 from xsoilcnn.targets.scales import Transform
-from xsoilcnn.uncertainty.aggregation import BlockMoments, ErrorField, block_sums
+from xsoilcnn.uncertainty.aggregation import ErrorField
+from xsoilcnn.uncertainty.block_moments import BlockMoments, block_sums
 from xsoilcnn.uncertainty.variogram import Variogram
 
 EQUAL_AREA = "EPSG:3035"
@@ -46,6 +47,7 @@ def in_degrees(*shapes):
     return gpd.GeoSeries(shapes, crs=4326)
 
 
+@pytest.mark.filterwarnings("ignore:Of 1 totals")
 @given(st.integers(0, 2**16), st.integers(7, 40), st.integers(7, 40), st.booleans())
 def test_totals_equal_cell_by_cell_intersections_for_any_chunks(model_and_maps, seed, rows, columns, ascending):
     model, maps = model_and_maps
@@ -80,7 +82,7 @@ def test_the_interval_equals_the_double_sum_over_cells_and_profiles(model_and_ma
     weights = shapely.area(shapely.box(x - 50, y - 50, x + 50, y + 50) & shape) * maps.smeared_mean.values.ravel()
     points = np.vstack([np.column_stack([x, y]), model.predictions[["x", "y"]]])
     signed = np.r_[weights / weights.sum(), np.full(200, -1 / 200)]
-    semivariance = model.variogram()(cdist(points, points)) - model.variogram().nugget + field.nugget
+    semivariance = model.variogram()(cdist(points, points)) - model.variogram().nugget + field.fields[0].nugget
     np.fill_diagonal(semivariance, 0)
     spread = np.sqrt(np.log1p(field.bias**2 - signed @ semivariance @ signed))
     assert np.log(row.upper / row.lower) == pytest.approx(2 * 1.6449 * spread, rel=0.02)
@@ -174,26 +176,28 @@ def test_polar_regions_and_interrupted_maps(model_and_maps):
 def test_a_projection_that_stretches_areas_does_not_stretch_totals(model_and_maps):
     mercator = map_of_ones((60, 50), west=1.1e6, north=8.65e6, cell=5000, crs=3857)
     box = shapely.box(10, 60, 11, 61)
-    table = mercator.dsm.totals(in_degrees(box, shapely.box(-170, -61, -169, -60)), model_and_maps[0])
+    with pytest.warns(UserWarning, match="1 have no mapped cell"):
+        table = mercator.dsm.totals(in_degrees(box, shapely.box(-170, -61, -169, -60)), model_and_maps[0])
     true = abs(Geod(ellps="WGS84").geometry_area_perimeter(box.segmentize(0.01))[0])
     np.testing.assert_allclose(table[["area", "unmapped_area"]], [[true, 0], [np.nan, true]], rtol=1e-4)
     assert table.outside_aoa.isna().all()
 
 
-def test_regions_off_the_map_are_missing_and_half_off_ones_say_so(model_and_maps, tmp_path, caplog):
+def test_regions_off_the_map_are_missing_and_half_off_ones_say_so(model_and_maps, tmp_path):
     model, maps = model_and_maps
     moved = shapely.affinity.translate
     bow_tie = shapely.Polygon([(WEST, NORTH), (WEST + 200, NORTH - 200), (WEST + 200, NORTH), (WEST, NORTH - 200)])
     shapes = {"half": moved(WHOLE, 1850), "beside": moved(WHOLE, 3700), "far": moved(WHOLE, 1e5), "none": None}
     regions = gpd.GeoDataFrame({"name": [*shapes, "crossed"]}, geometry=[*shapes.values(), bow_tie], crs=EQUAL_AREA)
     regions.to_crs(4326).to_file(tmp_path / "regions.gpkg")
-    table = maps.dsm.totals(tmp_path / "regions.gpkg", model, label="name", area_units="ha")
+    with pytest.warns(UserWarning, match="3 have no mapped cell, and 1 leave"):
+        table = maps.dsm.totals(tmp_path / "regions.gpkg", model, label="name", area_units="ha")
     assert table.loc[["beside", "far", "none"], :"outside_aoa"].isna().all(axis=None)
     np.testing.assert_allclose(table.unmapped_area, [555, 1110, 1110, 0, 0], rtol=1e-3)
     np.testing.assert_allclose(table["area"][["half", "crossed"]], [555, 2], rtol=1e-3)
     assert set(table.total_units) == {"t"}
-    assert "3 have no mapped cell, and 1 leave" in caplog.text
-    assert maps.dsm.totals(shapes["far"], model).total.isna().all()
+    with pytest.warns(UserWarning, match="1 have no mapped cell"):
+        assert maps.dsm.totals(shapes["far"], model).total.isna().all()
 
 
 def test_a_map_in_tonnes_a_hectare_sums_to_tonnes_whatever_the_areas_units(model_and_maps):
@@ -225,10 +229,11 @@ def test_targets_depths_and_times_each_get_a_row():
     assert table.index.names == ["region", "target", "depth", "year"]
     np.testing.assert_allclose(table["mean"], maps.smeared_mean.mean(["y", "x"]).values.ravel(), rtol=1e-5)
     np.testing.assert_allclose(table.outside_aoa[:2], 1 - maps.aoa.mean(["y", "x"]), atol=1e-5)
-    for name, band in [("clay", "smeared_mean"), ("ph", "ensemble_median")]:
+    medians = maps.sel(target=["ph"]).dsm.totals([shape], model, band="ensemble_median")
+    for name, band, among_all in [("clay", "smeared_mean", table), ("ph", "ensemble_median", medians)]:
         alone = maps.sel(target=name, depth="5-15cm", year=2030).dsm.totals(shape, model, band=band)
         np.testing.assert_allclose(
-            alone.loc[0, :"outside_aoa"].astype(float), table.loc[0, name, "5-15cm", 2030][:6].astype(float)
+            alone.loc[0, :"outside_aoa"].astype(float), among_all.loc[0, name, "5-15cm", 2030][:6].astype(float)
         )
 
 

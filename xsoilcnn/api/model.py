@@ -400,6 +400,8 @@ class Model:
     def variogram(self, target: str | None = None) -> Variogram:
         """Return the variogram of the out-of-fold residuals, on which the intervals of ``maps.dsm.totals`` rest.
 
+        For a model that kriges its residuals, they are those before kriging.
+
         Parameters
         ----------
         target : str, optional

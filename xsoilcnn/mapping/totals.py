@@ -14,13 +14,15 @@ from xsoilcnn.bands.band_kinds import mean_band_names
 from xsoilcnn.cube.axes import with_regular_axes
 from xsoilcnn.cube.stores import require_complete
 from xsoilcnn.ensemble import calibration
+from xsoilcnn.ensemble.distributions import held_out_distributions
 from xsoilcnn.ensemble.fitted_model import FittedModel
 from xsoilcnn.ensemble.storage import require_made_by
 from xsoilcnn.geo.coordinates import GridCoords
 from xsoilcnn.geo.regions import Regions
 from xsoilcnn.mapping.zonal import RegionSums, sum_by_region
 from xsoilcnn.targets.units import SQUARE_METRES, normalise_units
-from xsoilcnn.uncertainty.aggregation import ErrorField
+from xsoilcnn.training.contributions import COLUMN_PREFIX
+from xsoilcnn.uncertainty.aggregation import ErrorField, KrigingRows
 
 logger = logging.getLogger(__name__)
 
@@ -99,22 +101,38 @@ def error_field(fitted: FittedModel, target: int) -> ErrorField:
 
 def _fit_error_field(fitted: FittedModel, target: int) -> ErrorField:
     names = fitted.recipe.targets
-    estimator = calibration.fit_mean(fitted, "global", None, target)
-    rows_by_target = {
-        position: calibration.select_rows(fitted.primary_cv.rows, names[position], "cv")
-        for position in estimator.inputs
-    }
-    means = estimator.from_medians(*(rows.predicted.to_numpy() for rows in rows_by_target.values()))
-    rows = rows_by_target[target]
+    rows = calibration.select_rows(fitted.primary_cv.rows, names[target], "cv")
     return ErrorField.fit(
         fitted.space.embed(rows.x.to_numpy(), rows.y.to_numpy()),
         rows.observed.to_numpy(),
-        means,
+        _held_out_means(fitted, target),
         rows.fold.to_numpy(),
         fitted.target_set[target],
         fitted.final.clamps[target],
         names[target],
+        _kriging_rows(fitted, target, rows),
     )
+
+
+def _held_out_means(fitted: FittedModel, target: int) -> np.ndarray:
+    """Return the mean at each out-of-fold row of a target, as the map's default mean would have it."""
+    if fitted.distributions and fitted.target_set[target].name:
+        return held_out_distributions(fitted, target).mean
+    estimator = calibration.fit_mean(fitted, "global", None, target)
+    names = [fitted.recipe.targets[position] for position in estimator.inputs]
+    rows_by_input = [calibration.select_rows(fitted.primary_cv.rows, name, "cv") for name in names]
+    return estimator.from_medians(*(rows.predicted.to_numpy() for rows in rows_by_input))
+
+
+def _kriging_rows(fitted: FittedModel, target: int, held_out: pd.DataFrame) -> KrigingRows | None:
+    """Return what the errors of a kriged target depend on, or None if it is not kriged."""
+    part = fitted.final.learner.part_before_kriging(fitted.final.members, target)
+    if part is None:
+        return None
+    # Some designs hold out only a few of the profiles.
+    profiles = fitted.training_predictions(fitted.recipe.targets[target]).dropna(subset="observed")
+    points = fitted.space.embed(profiles.x.to_numpy(), profiles.y.to_numpy())
+    return KrigingRows(held_out[COLUMN_PREFIX + part].to_numpy(), held_out.predicted.to_numpy(), points)
 
 
 # The band that is summed

@@ -20,7 +20,8 @@ from xsoilcnn._core.workers import as_shared_task, chunk_edges, merge_in_tree
 from xsoilcnn.geo.geodesy import Space, cell_areas
 from xsoilcnn.geo.grid import Grid, GridSlice, transformer
 from xsoilcnn.geo.regions import clip_to_cells, covered_cells
-from xsoilcnn.uncertainty.aggregation import ErrorSize, block_sums
+from xsoilcnn.uncertainty.aggregation import ErrorSize
+from xsoilcnn.uncertainty.block_moments import block_sums
 
 # About how many blocks a region is divided into, and the most that its outline may cross.
 BLOCKS_PER_REGION = 400
