@@ -36,7 +36,9 @@ def test_normal_errors_have_the_known_crps_and_a_flat_pit(lognormal, calibration
     assert check.scores.crps_modelled["soc"] == pytest.approx(NOISE_SD / np.sqrt(np.pi), rel=0.07)
     assert kstest(check.pit.pit, "uniform").pvalue > 0.05
     coverage = check.quantiles.coverage["soc"]
-    np.testing.assert_allclose(coverage, coverage.index, atol=0.03)
+    levels = coverage.index.to_numpy()
+    standard_errors = np.sqrt(levels * (1 - levels) / check.scores.n["soc"])
+    np.testing.assert_array_less(np.abs(coverage - levels), 2.5 * standard_errors)
 
 
 @pytest.mark.parametrize("calibration_frac", [0, 0.2])
