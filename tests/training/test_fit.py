@@ -1,6 +1,8 @@
 """`fit` spells out the keywords of its three steps, and must keep up with them."""
 
+import tarfile
 from inspect import signature
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 import xarray as xr
 
 import xsoilcnn as xs
+from tests import stored
 from tests.helpers import quick_fit
 from xsoilcnn.api.fit import fit
 from xsoilcnn.api.run import train
@@ -18,6 +21,8 @@ from xsoilcnn.training import workflow
 DIFFERENT_DEFAULTS = {"points": None, "target": None, "windows": None, "model": "auto", "tune_length": 1}
 # It chooses these by the cube and the model.
 DIFFERENT_DEFAULTS |= {"resampling": None, "n_seeds": None, "seeds": None}
+# What ``xs.Stack().digest`` gave while runs had format version 2.
+DIGEST_OF_EARLY_STACK = "55358fe3d4ae866b"
 
 
 def parameters_of(function):
@@ -78,3 +83,67 @@ def test_derived_layers_count_towards_the_size_of_default_patches(monkeypatch, c
 def test_a_misspelled_keyword_is_named(cube, points):
     with pytest.raises(TypeError, match="unexpected keyword argument 'transfrom'"):
         cube.dsm.fit(points, "soc", transfrom="log")
+
+
+def test_fit_matches_its_folds_to_a_cube_and_says_so(cube, points):
+    options = {"model": xs.RandomForest(2), "n_seeds": 1, "seeds": 1}
+    model = cube.dsm.fit(points, "soc", windows=1, **options)
+    samples = cube.dsm.prepare(points, "soc", windows=1)
+    plan = xs.MatchedCV(cube, test_frac=0).plan(samples)
+    for fold, (_, validation) in enumerate(plan.folds):
+        assert set(model.predictions.query(f"fold == {fold}").index) == set(plan.ids[validation])
+    assert len(model.predictions) == len(points)
+    assert "the scores speak for places" in repr(model)
+    assert "the scores speak for unsampled blocks" in repr(samples.dsm.fit(**options))
+
+
+@pytest.fixture
+def choices_of_fit(monkeypatch, cube, points):
+    """Calls `fit` without training, and returns the model, folds and seeds that it chose."""
+    chosen = SimpleNamespace()
+
+    def cross_validate(samples, model, *, resampling, n_seeds, **options):
+        vars(chosen).update(model=model, resampling=resampling, n_seeds=n_seeds)
+
+    def finalize(store, seeds, **options):
+        chosen.seeds = len(seeds)
+        return {}
+
+    monkeypatch.setattr(workflow, "cross_validate", cross_validate)
+    monkeypatch.setattr(workflow, "SelectionStore", lambda search: None)
+    monkeypatch.setattr(workflow, "finalize", finalize)
+
+    def choices(**options):
+        cube.dsm.fit(points, "soc", windows=3, select=[], **options)
+        return chosen
+
+    return choices
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, (1, 3)), ({"model": "rf"}, (3, 10)), ({"model": ["auto", "cnn"]}, (3, 10)), ({"n_seeds": 2}, (2, 3))],
+    ids=str,
+)
+def test_default_seeds_follow_the_family(choices_of_fit, options, expected):
+    chosen = choices_of_fit(**options)
+    assert (chosen.n_seeds, chosen.seeds) == expected
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_an_early_run_keeps_the_defaults_of_its_time(choices_of_fit, tmp_path, version):
+    with tarfile.open(Path(stored.__file__).parent / version / "run.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    [record] = tmp_path.rglob("run.json")
+    chosen = choices_of_fit(output_dir=record.parent)
+    assert (chosen.resampling, chosen.n_seeds, chosen.seeds) == (xs.SpatialCV(test_frac=0), 3, 10)
+    assert chosen.model.digest == DIGEST_OF_EARLY_STACK
+
+
+def test_a_new_run_resumes_with_the_new_defaults(monkeypatch, cube, points, tmp_path):
+    options = {"model": xs.RandomForest(2), "windows": 1, "n_seeds": 1, "seeds": 1, "output_dir": tmp_path}
+    first = cube.dsm.fit(points, "soc", **options)
+    monkeypatch.setattr(xs.RandomForest, "fit", lambda *arguments: pytest.fail("A unit was trained again"))
+    again = cube.dsm.fit(points, "soc", **options)
+    assert again.predictions.equals(first.predictions)
+    assert "kNNDM" in repr(again)

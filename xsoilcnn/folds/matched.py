@@ -148,12 +148,15 @@ class MatchedCV(Design):
 
 def _with_fewer_folds_if_too_near(matched: PlaceFolds, match: Callable[[int], PlaceFolds]) -> PlaceFolds:
     """Try fewer folds, since a survey with fewer clusters than folds must split some, and so validates too near."""
+    to_beat = MAX_MISMATCH_LEFT * matched.mismatch(matched.held_out_distances)
     for k in range(matched.k - 1, FEWEST_FOLDS - 1, -1):
         if matched.map_distances.mean() <= TOO_NEAR_RATIO * matched.held_out_distances.mean():
             break
         fewer = match(k)
-        if fewer.mismatch(fewer.held_out_distances) < MAX_MISMATCH_LEFT * matched.mismatch(matched.held_out_distances):
+        mismatch = fewer.mismatch(fewer.held_out_distances)
+        if mismatch < to_beat:
             matched = fewer
+            to_beat = mismatch
     return matched
 
 
