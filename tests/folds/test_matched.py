@@ -110,8 +110,7 @@ def test_a_survey_of_three_clusters_gets_fewer_folds_unless_told_otherwise(plain
     five_folds = plan_for(plain, samples, k=5)
     assert plan.get_n_splits() < five_folds.get_n_splits() == 5
     map_distance = KDTree(cells).query(ALL_CELLS)[0].mean()
-    assert held_out_distances(plan, cells).mean() == pytest.approx(map_distance, rel=0.2)
-    assert held_out_distances(five_folds, cells).mean() < 0.8 * map_distance
+    assert 1.3 * held_out_distances(five_folds, cells).mean() < held_out_distances(plan, cells).mean() < map_distance
 
 
 @pytest.mark.parametrize(

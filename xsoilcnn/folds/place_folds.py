@@ -20,7 +20,7 @@ N_CLUSTER_COUNTS = 20
 N_REGIONS = 24
 N_SWEEPS = 2
 # Distances are measured from at most this many rows, each to this many neighbours at each scale.
-N_PROBES = 2000
+N_PROBES = 1000
 N_LISTED_NEIGHBOURS = 128
 N_QUANTILES = 500
 # A fold holds at most this share of each target's rows, and at least this part of an even share of all rows.
@@ -89,7 +89,8 @@ def match_places(
         whole_regions = [np.full(len(places), fold) for fold in range(k)]
         search = _Search(splits + cluster_splits + whole_regions, regions, counts, k, probes, map_distances)
     choice = search.best_choice(moves)
-    return PlaceFolds(search.fold_of_site(choice)[site_of_row], search.distances(choice), map_distances)
+    fold_of_row = search.fold_of_site(choice)[site_of_row].astype(np.int64)
+    return PlaceFolds(fold_of_row, search.distances(choice), map_distances)
 
 
 def distance_mismatch(distances: np.ndarray, map_quantiles: np.ndarray) -> float:
@@ -130,11 +131,15 @@ class _Probes:
                 listed = listed[first_in_square]
                 lists.append(self._list_neighbours(places, listed))
 
+        # A thin list adds nothing within the reach of the list before it, so those entries go last.
+        reaches = [distances[:, -1:].copy() for distances, _ in lists]
+        for (distances, _), reach in zip(lists[1:], reaches, strict=False):
+            np.copyto(distances, reaches[-1], where=distances < reach)
         distances = np.hstack([distances for distances, _ in lists])
         neighbours = np.hstack([neighbours for _, neighbours in lists])
         order = np.argsort(distances, axis=1, kind="stable")
         self.distances = np.take_along_axis(distances, order, axis=1)
-        self.neighbours = np.take_along_axis(neighbours, order, axis=1)
+        self.neighbours = np.take_along_axis(neighbours, order, axis=1).astype(np.int32)
 
     def _list_neighbours(self, places: np.ndarray, listed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         from scipy.spatial import KDTree
@@ -182,6 +187,9 @@ class _Search:
         for is_moved in np.tile(moves, (N_SWEEPS, 1)):
             for split in range(n_splits):
                 choice = np.where(is_moved, split, best)
+                # The shares are far quicker to check than the distances.
+                if self.excess(choice) > best_cost[0]:
+                    continue
                 cost = self._cost(choice)
                 if cost < best_cost:
                     best = choice
@@ -194,39 +202,40 @@ class _Search:
     def excess(self, choice: np.ndarray) -> float:
         """Return how far the folds' shares of the rows pass their limits."""
         shares = self._shares[choice, np.arange(self._n_regions)].sum(axis=0)
-        # A fold that is empty, or that holds all of a target, cannot be trained or scored at all.
-        if shares[:, 0].min() == 0 or shares.max() > 1 - 1e-9:
+        if shares[:, 0].min() == 0:
             return np.inf
+        # A fold that holds all of a target cannot be trained, which outweighs any lopsidedness.
+        untrainable = shares.size * np.count_nonzero(shares > 1 - 1e-9)
         too_much = np.maximum(0, shares - self._max_shares).sum()
         too_little = np.maximum(0, self._min_share - shares[:, 0]).sum()
-        return round(float(too_much + too_little), 9)
+        return round(float(untrainable + too_much + too_little), 9)
 
     def distances(self, choice: np.ndarray) -> np.ndarray:
         """Return each probe's distance to the nearest site of another fold."""
         probes = self._probes
-        return _distances_to_other_folds(
-            probes.sites, probes.neighbours, probes.distances, self._splits, self._regions, choice
-        )
+        return _distances_to_other_folds(probes.sites, probes.neighbours, probes.distances, self.fold_of_site(choice))
 
     def fold_of_site(self, choice: np.ndarray) -> np.ndarray:
         """Return each site's fold."""
-        return self._splits[choice[self._regions], np.arange(len(self._regions))].astype(np.int64)
+        return _follow_splits(self._splits, self._regions, choice)
+
+
+@kernel
+def _follow_splits(splits: np.ndarray, regions: np.ndarray, choice: np.ndarray) -> np.ndarray:
+    fold_of_site = np.empty(len(regions), splits.dtype)
+    for site, region in enumerate(regions):
+        fold_of_site[site] = splits[choice[region], site]
+    return fold_of_site
 
 
 @kernel
 def _distances_to_other_folds(
-    sites: np.ndarray,
-    neighbours: np.ndarray,
-    distances: np.ndarray,
-    splits: np.ndarray,
-    regions: np.ndarray,
-    choice: np.ndarray,
+    sites: np.ndarray, neighbours: np.ndarray, distances: np.ndarray, fold_of_site: np.ndarray
 ) -> np.ndarray:
     result = distances[:, -1].copy()
     for probe, site in enumerate(sites):
-        fold = splits[choice[regions[site]], site]
         for rank, neighbour in enumerate(neighbours[probe]):
-            if splits[choice[regions[neighbour]], neighbour] != fold:
+            if fold_of_site[neighbour] != fold_of_site[site]:
                 result[probe] = distances[probe, rank]
                 break
     return result
