@@ -60,9 +60,9 @@ def test_a_model_without_skill_says_so(cube, points):
 def test_samples_are_fitted_as_their_cube_would(cube, points):
     options = {"model": xs.RandomForest(10), "n_seeds": 1, "seeds": 1}
     samples = cube.dsm.prepare(points, "soc", windows=5)
-    pd.testing.assert_frame_equal(
-        samples.dsm.fit(**options).scores, cube.dsm.fit(points, "soc", windows=5, **options).scores
-    )
+    # Samples lack the cube that the default folds are matched to.
+    from_samples = samples.dsm.fit(resampling=xs.MatchedCV(cube), **options)
+    pd.testing.assert_frame_equal(from_samples.scores, cube.dsm.fit(points, "soc", windows=5, **options).scores)
     with pytest.raises(TypeError, match="prepared already"):
         samples.dsm.fit(transform="log")
     with pytest.raises(TypeError, match="give the points and the target"):
