@@ -128,11 +128,12 @@ def test_training_rows_are_scored_only_when_asked(model):
 def test_the_calibration_table_has_the_numbers_of_each_band_and_target(cube, points):
     points["ph"] = np.log(points.soc) + np.random.default_rng(0).normal(size=len(points))
     model = quick_fit(cube, points, ["soc", "ph"], model=Ridge(), transform={"soc": "log"})
-    table = model.calibration(["pi90_cv_constant_upper", "smeared_mean", "ensemble_sd", "aoa"])
+    table = model.calibration(["pi90_cv_constant_upper", "smeared_mean_global", "q95", "ensemble_sd", "aoa"])
     rows = model.predictions
     errors = np.log((rows.observed / rows.predicted)[rows.target == "soc"])
     assert table.score_quantile["pi90_cv_constant_upper", "soc"] == pytest.approx(np.sort(errors.abs())[108])
-    assert table.smearing_factor["smeared_mean", "soc"] == pytest.approx(np.exp(errors).mean())
+    assert table.smearing_factor["smeared_mean_global", "soc"] == pytest.approx(np.exp(errors).mean())
+    assert table.calibration_rows["q95", "ph"] == len(points)
     assert table.threshold["aoa", "ph"] == model.applicability().threshold_
     assert "ensemble_sd" not in table.index
 

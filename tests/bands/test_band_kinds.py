@@ -21,7 +21,7 @@ def test_each_row_of_the_table_answers_to_its_name():
 
 
 def test_totals_prefer_a_smeared_mean():
-    smeared = ["smeared_mean", "smeared_mean_total", "smeared_mean_level"]
+    smeared = ["smeared_mean", "smeared_mean_total", "smeared_mean_level", "smeared_mean_global"]
     assert mean_band_names() == [*smeared, "ensemble_mean", "ensemble_median"]
 
 
@@ -47,7 +47,11 @@ def work_done_for(band_set, fitted):
         work.append(Needs.REFERENCE_ROWS)
         return np.full((4, len(fitted.recipe.predictors)), 10, np.float32)
 
-    assert np.isfinite(band_set.compute(np.ones(4, bool), predict, centres)).all()
+    def locate():
+        work.append(Needs.PLACES)
+        return np.zeros((4, 2))
+
+    assert np.isfinite(band_set.compute(np.ones(4, bool), predict, centres, locate)).all()
     return work
 
 
@@ -55,13 +59,13 @@ def work_done_for(band_set, fitted):
 def test_a_band_does_only_the_work_that_it_declares(model, name):
     fitted = fitted_model_of(model)
     band_set = model_bands(fitted, name)
-    declared = {need for need in (Needs.MEMBERS, Needs.REFERENCE_ROWS) if need in band_set.bands[0].needs}
+    declared = {need for need in (Needs.MEMBERS, Needs.REFERENCE_ROWS, Needs.PLACES) if need in band_set.bands[0].needs}
     assert set(work_done_for(band_set, fitted)) == declared
 
 
 def test_all_bands_share_one_prediction_and_one_search(model):
     fitted = fitted_model_of(model)
-    assert work_done_for(model_bands(fitted, NAMES), fitted) == [Needs.MEMBERS, Needs.REFERENCE_ROWS]
+    assert work_done_for(model_bands(fitted, NAMES), fitted) == [Needs.MEMBERS, Needs.REFERENCE_ROWS, Needs.PLACES]
 
 
 @pytest.mark.parametrize(("names", "is_sent"), [(["di", "aoa", "valid_mask"], False), (["di", "ensemble_sd"], True)])
@@ -73,7 +77,10 @@ def test_members_travel_only_for_a_band_that_needs_them(model, names, is_sent):
 
 @pytest.mark.parametrize(
     ("names", "is_sent"),
-    [(["ensemble_median", "smeared_mean", "pi90_cv_constant_upper", "valid_mask"], False), (["pi90_upper"], True)],
+    [
+        (["ensemble_median", "smeared_mean_global", "pi90_cv_constant_upper", "valid_mask"], False),
+        (["pi90_upper"], True),
+    ],
 )
 def test_reference_rows_travel_only_for_a_band_that_needs_them(model, names, is_sent):
     fitted = fitted_model_of(model)

@@ -8,7 +8,7 @@ import xarray as xr
 from sklearn.linear_model import LinearRegression
 
 import xsoilcnn as xs
-from tests.helpers import UTM, forbid_computing, make_cube, make_points, quick_fit
+from tests.helpers import UTM, fitted_model, forbid_computing, make_cube, make_points, quick_fit
 
 LINEAR = xs.Regressor(LinearRegression(), features="centre")
 BLOCKS = xs.SpatialCV(k=4, test_frac=0.2, calibration_frac=0.15)
@@ -42,7 +42,8 @@ def rank(values, percent):
 
 def test_each_source_calibrates_its_own_bands_in_one_pass(survey, runs, linear):
     rows = {"": runs[0].predictions, "_random": runs[1].predictions}
-    names = [f"{band}{source}" for band in ("pi80_cv_constant_upper", "smeared_mean", "aoa") for source in rows]
+    bands = ("pi80_cv_constant_upper", "smeared_mean_global", "aoa", "q95")
+    names = [f"{band}{source}" for band in bands for source in rows]
     maps = survey[0].dsm.predict(linear, bands=["ensemble_median", "smeared_mean_split", "di", *names]).compute()
     assert linear.sources == ["block", "random"]
     for source, held_out in rows.items():
@@ -50,7 +51,9 @@ def test_each_source_calibrates_its_own_bands_in_one_pass(survey, runs, linear):
         np.testing.assert_allclose(upper, maps.ensemble_median * np.exp(rank(abs(log_errors(held_out)), 80)), rtol=1e-5)
         assert upper.calibration_rows == len(held_out)
         factor = np.exp(log_errors(held_out)).mean()
-        np.testing.assert_allclose(maps[f"smeared_mean{source}"], maps.ensemble_median * factor, rtol=1e-5)
+        np.testing.assert_allclose(maps[f"smeared_mean_global{source}"], maps.ensemble_median * factor, rtol=1e-5)
+    assert (maps.q95.method, maps.q95_random.method) == ("split", "cv")
+    assert maps.q95_random.calibration_rows == len(rows["_random"])
     assert maps.aoa_random.threshold != maps.aoa.threshold
     np.testing.assert_array_equal(maps.aoa_random, maps.di <= maps.aoa_random.threshold)
     calibration = linear.predictions.query("role == 'calibration'")
@@ -83,7 +86,7 @@ def test_cv_plus_bands_equal_brute_force_with_each_folds_model(tmp_path, survey,
 
 def test_a_bands_attributes_are_enough_to_rebuild_it(survey, linear):
     maps = survey[0].dsm.predict(linear).compute()
-    band = maps.pi90_upper
+    band = survey[0].dsm.predict(linear, bands="pi90_split_level_di_upper").pi90_split_level_di_upper.compute()
     level = np.log(maps.ensemble_median)
     assert (band.method, band.width) == ("split", "level_di")
     reach = np.maximum(
@@ -177,13 +180,14 @@ def test_each_target_has_its_own_calibration(tmp_path, cube, points):
     model = quick_fit(
         cube, points.assign(noisy=points.soc * np.tile([0.3, 3], 60)), ["soc", "noisy"], model=LINEAR, transform="log"
     )
-    maps = cube.dsm.predict(model, bands=["ensemble_median", "smeared_mean", "pi90_cv_plus_level_di_upper"]).compute()
+    bands = ["ensemble_median", "smeared_mean", "smeared_mean_global", "q95", "pi90_cv_plus_level_di_upper"]
+    maps = cube.dsm.predict(model, bands=bands).compute()
     ratios = (maps / maps.ensemble_median).mean(["x", "y"])
     assert (
         (ratios.sel(target="noisy") > 1.3 * ratios.sel(target="soc")).drop_vars("ensemble_median").to_dataarray().all()
     )
-    np.testing.assert_allclose(maps.dsm.smear(model), maps.smeared_mean, rtol=1e-6)
-    np.testing.assert_allclose(maps.sel(target="noisy").dsm.smear(model), maps.smeared_mean[1], rtol=1e-6)
+    np.testing.assert_allclose(maps.dsm.smear(model), maps.smeared_mean_global, rtol=1e-6)
+    np.testing.assert_allclose(maps.sel(target="noisy").dsm.smear(model), maps.smeared_mean_global[1], rtol=1e-6)
     maps.to_netcdf(tmp_path / "maps.nc")
 
 
@@ -202,8 +206,10 @@ def test_bands_that_cannot_be_calibrated_are_refused(cube, points, model):
         with pytest.raises(ValueError, match=message):
             cube.dsm.predict(refusing_model, **options)
     assert "smeared_mean" not in cube.dsm.predict(regions)
+    small = quick_fit(cube, points[:25], model=LINEAR, transform="log")
+    assert "smeared_mean" in cube.dsm.predict(small)
     with pytest.warns(UserWarning, match="smeared_mean is left out.*needs 30"):
-        cube.dsm.predict(quick_fit(cube, points[:25], transform="log"))
+        cube.dsm.predict(xs.Model(replace(fitted_model(small), distributions={})))
 
 
 def test_a_source_must_be_the_same_model_on_the_same_rows(survey, runs):

@@ -163,7 +163,7 @@ def test_only_what_is_asked_for_is_computed(monkeypatch, cube, model):
         return calls.count("predict_tile"), calls.count("find_neighbours")
 
     assert count_calls() == (4, 4)
-    assert count_calls(bands=["pi90_cv_constant_lower", "smeared_mean"]) == (4, 0)
+    assert count_calls(bands=["pi90_cv_constant_lower", "smeared_mean_global"]) == (4, 0)
     assert count_calls(bands=["pi90_cv_plus_constant_lower", "pi95_cv_plus_constant_upper"]) == (4 * 3, 0)
     assert count_calls(bands="aoa") == (0, 4)
     cube.ndvi[:20] = np.nan

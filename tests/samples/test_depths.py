@@ -203,7 +203,8 @@ def test_each_target_has_its_own_scale_and_equals_a_model_of_its_own(fitted):
     for name, transform in [("soc", "log"), ("ph", None)]:
         alone = CUBE.dsm.predict(quick_fit(CUBE, layers[layers.top == 5], name, model=Ridge(), transform=transform))
         assert_same_map(alone.compute(), maps[list(alone)].sel(target=name, depth="5-15cm"))
-    np.testing.assert_array_equal(maps.smeared_mean.sel(target="ph"), maps.ensemble_median.sel(target="ph"))
+    by_factor = CUBE.dsm.predict(model, bands="smeared_mean_global").smeared_mean_global
+    np.testing.assert_array_equal(by_factor.sel(target="ph"), maps.ensemble_median.sel(target="ph"))
     assert model.check_smearing().index.unique("target").tolist() == [f"soc_{depth}" for depth in DEPTHS]
 
 
@@ -301,8 +302,9 @@ def test_one_property_has_depths_but_no_target_dimension_and_keeps_time(tmp_path
 
 def test_smearing_a_map_follows_its_labels(fitted):
     model, maps = fitted
+    maps = CUBE.dsm.predict(model, bands=["ensemble_median", "smeared_mean_global"]).compute()
     part = maps.isel(target=[3, 0, 1, 2], depth=[2, 0]).transpose("y", "depth", "x", "target").chunk(x=20)
-    xr.testing.assert_allclose(part.dsm.smear(model), part.smeared_mean)
+    xr.testing.assert_allclose(part.dsm.smear(model), part.smeared_mean_global)
     with pytest.raises(ValueError, match="depends on all parts"):
         maps.sel(target="clay").dsm.smear(model)
     with pytest.raises(ValueError, match="depths are not the model's"):

@@ -129,10 +129,9 @@ def _target_of(fitted: FittedModel, rows: pd.DataFrame) -> int:
 
 def _conditions(fitted: FittedModel, rows: pd.DataFrame, source: str | None) -> Conditions:
     target = _target_of(fitted, rows)
-    dissimilarity = cv_named(fitted, source).dissimilarity
     if rows.role.iloc[0] == "cv":
-        channels = dissimilarity.reference[rows.position]
-        distance = held_out_distances(fitted, target, dissimilarity.folds)[rows.position]
+        channels = cv_named(fitted, source).dissimilarity.reference[rows.position]
+        distance = held_out_distances(fitted, target, source or fitted.primary_source)[rows.position]
     elif fitted.reserved_cells is not None:
         positions = fitted.reserved.index.unique().get_indexer(rows.index)
         channels = fitted.reserved_cells.channels[positions]

@@ -6,7 +6,6 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from xsoilcnn.ensemble.fitted_model import FittedModel
-from xsoilcnn.folds.plan import Fold
 from xsoilcnn.learners.kriging import Covariance, Survey, as_places
 from xsoilcnn.learners.stack_engine import kriging_part
 
@@ -41,14 +40,14 @@ def nearest_profile(fitted: FittedModel, target: int) -> NearestProfile:
     return fitted.memo[key]
 
 
-def held_out_distances(fitted: FittedModel, target: int, folds: tuple[Fold, ...]) -> np.ndarray:
-    """Return each training row's distance to the nearest measurement of a target that its fold was trained on."""
+def held_out_distances(fitted: FittedModel, target: int, source: str) -> np.ndarray:
+    """Return each training row's distance to the nearest measurement of a target that its fold of `source` learned."""
     is_measured = _is_measured(fitted, target)
-    key = (held_out_distances, id(folds), is_measured.tobytes())
+    key = (held_out_distances, source, is_measured.tobytes())
     if key not in fitted.memo:
         places = training_places(fitted)
         distances = np.zeros(len(places))
-        for train, validation in folds:
+        for train, validation in fitted.sources[source].dissimilarity.folds:
             profiles = np.unique(places[train[is_measured[train]]], axis=0)
             if len(profiles):
                 distances[validation], _ = KDTree(profiles).query(places[validation])

@@ -18,6 +18,8 @@ N_KNOTS = 9
 N_FITTED_LEVELS = 11
 # The kernel's standard deviation, as a share of the ranks of the prediction, is this over the cube root of the rows.
 BANDWIDTH = 2.4
+# A mass on a bound changes far more quickly with the prediction than a skew does.
+BANDWIDTH_WITH_MASS = 0.6
 # Quantiles are fitted no further out than this level, or than this many rows from the end.
 OUTERMOST_LEVEL = 0.01
 MIN_ROWS_BEYOND = 2
@@ -100,8 +102,8 @@ def fit_shape(rows: StandardisedErrors, parts: np.ndarray, blocks: np.ndarray) -
     Errors that are alike within `blocks` count as fewer, so a few clusters cannot impose their own bias or skew.
     """
     trust = _trust(rows, blocks)
-    losses = np.zeros(len(LOCAL_SHARES))
-    scores = np.empty((len(LOCAL_SHARES), len(parts)))
+    losses = np.zeros(len(trust.local_shares))
+    scores = np.empty((len(trust.local_shares), len(parts)))
     for part in np.unique(parts):
         is_held_out = parts == part
         held_out = rows.take(is_held_out)
@@ -157,24 +159,35 @@ def _conformal_reaches(ascending: np.ndarray, votes: np.ndarray) -> np.ndarray:
 
 
 class _Trust(NamedTuple):
-    """The shares that are kept of the errors' mean, and of their departure from the normal shape."""
+    """How closely a shape follows the errors.
+
+    `bias` and `shape` are the shares that are kept of their mean, and of their departure from the normal shape.
+    `bandwidth` is the standard deviation of the kernel, as a share of the ranks of the prediction.
+    `local_shares` are the candidates for how much of the change with the prediction is kept.
+    """
 
     bias: float
     shape: float
+    bandwidth: float
+    local_shares: tuple[float, ...] = LOCAL_SHARES
 
 
 def _trust(rows: StandardisedErrors, blocks: np.ndarray) -> _Trust:
     if np.mean(rows.censoring != 0) > MIN_MASS_ON_BOUND:
-        return _Trust(bias=1.0, shape=1.0)
+        return _Trust(bias=1.0, shape=1.0, bandwidth=BANDWIDTH_WITH_MASS / math.cbrt(len(blocks)), local_shares=(1.0,))
     errors = rows.errors
     evidence = effective_rows(errors, blocks) * errors.mean() ** 2
     chance = BIAS_EVIDENCE * errors.var()
     n_rows = effective_rows(np.abs(errors), blocks)
-    return _Trust(bias=1 - chance / evidence if evidence > chance else 0.0, shape=n_rows / (n_rows + PRIOR_ROWS))
+    return _Trust(
+        bias=1 - chance / evidence if evidence > chance else 0.0,
+        shape=n_rows / (n_rows + PRIOR_ROWS),
+        bandwidth=BANDWIDTH / math.cbrt(len(blocks)),
+    )
 
 
 def _candidate_shapes(rows: StandardisedErrors, trust: _Trust) -> list[Shape]:
-    """Return a shape for each of `LOCAL_SHARES`, from one pooled distribution to kernel-weighted quantiles."""
+    """Return a shape for each local share, from one pooled distribution to kernel-weighted quantiles."""
     rows = rows.take(np.argsort(rows.errors, kind="stable"))
     n_rows = len(rows.errors)
     outermost = -ndtri(np.clip(MIN_ROWS_BEYOND / n_rows, OUTERMOST_LEVEL, 0.2))
@@ -188,14 +201,13 @@ def _candidate_shapes(rows: StandardisedErrors, trust: _Trust) -> list[Shape]:
     if len(knots) == 1:
         knots = np.append(knots, knots + 1)
     ranks = _middle_ranks(by_size, rows.predicted)
-    bandwidth = BANDWIDTH / math.cbrt(n_rows)
-    kernels = (np.exp(-np.square((ranks - rank) / bandwidth) / 2) for rank in _middle_ranks(by_size, knots))
+    kernels = (np.exp(-np.square((ranks - rank) / trust.bandwidth) / 2) for rank in _middle_ranks(by_size, knots))
     local = np.array([quantiles(weights + 1e-12) for weights in kernels])
     pooled = quantiles(np.ones(n_rows))
     bias = rows.errors.mean()
     normal = rows.errors.std() * scores
     shapes = []
-    for share in LOCAL_SHARES:
+    for share in trust.local_shares:
         centred = pooled + share * (local - pooled) - bias
         shapes.append(_with_tails(knots, scores, trust.bias * bias + normal + trust.shape * (centred - normal)))
     return shapes
