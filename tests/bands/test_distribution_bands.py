@@ -68,7 +68,7 @@ def test_the_calibration_set_is_covered_to_its_conformal_rank():
     assert is_covered[run.plan.calibration].sum() == np.ceil(0.8 * (len(run.plan.calibration) + 1))
 
 
-def test_a_mass_at_zero_is_predicted_where_it_is():
+def test_a_mass_at_zero_is_as_likely_as_predicted():
     def censored(n, seed):
         table = zoned_samples(n, seed, shift=0.5)[1]
         table["z"] = table.z.clip(0)
@@ -77,8 +77,9 @@ def test_a_mass_at_zero_is_predicted_where_it_is():
     model = censored(1000, 0)[0].dsm.train(xs.RandomForest(30), resampling=xs.RandomCV(test_frac=0), n_seeds=1)
     samples, table = censored(4000, 1)
     bands = model.finalize(seeds=1).predict(samples, bands=["q05", "below_0", "below_m1"]).to_dataframe()
-    by_third = bands.assign(is_zero=table.z.values == 0).groupby(pd.qcut(table.a, 3, labels=False).values)
+    by_third = bands.assign(is_zero=table.z.values == 0).groupby(pd.qcut(bands.below_0, 3, labels=False))
     np.testing.assert_allclose(by_third.below_0.mean(), by_third.is_zero.mean(), atol=0.1)
+    assert np.ptp(by_third.is_zero.mean()) > 0.6
     np.testing.assert_array_equal(bands.q05 == 0, bands.below_0 >= 0.05)
     assert bands.q05.min() == bands.below_m1.max() == 0
 

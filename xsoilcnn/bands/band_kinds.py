@@ -221,15 +221,15 @@ class SmearedMean(BandKind):
         attrs["summable"] = "yes"
         attrs["comment"] = "The mean of the predictive distribution, which undoes the bias of the transform."
         planes = []
-        for own in errors:
-            parts = [errors[part] for part in fitted.target_set.modelled_with(own.target)]
-            planes.append(partial(self._distribution_plane, own, parts))
+        for target_errors in errors:
+            parts = [errors[part] for part in fitted.target_set.modelled_with(target_errors.target)]
+            planes.append(partial(self._distribution_plane, target_errors, parts))
         return Band(request.name, attrs, tuple(planes), DISTRIBUTION_NEEDS)
 
     def _distribution_plane(
-        self, own: TargetErrors, parts: Sequence[TargetErrors], distribution: NumericDistribution
+        self, target_errors: TargetErrors, parts: Sequence[TargetErrors], distribution: NumericDistribution
     ) -> np.ndarray:
-        mean = distribution.cells(own).mean
+        mean = distribution.cells(target_errors).mean
         if len(parts) == 1:
             return mean
         # Each part of a composition has a distribution of its own, so their means sum only nearly to 100.
@@ -283,7 +283,9 @@ class IntervalBound(BandKind):
 
     def _from_distribution(self, request: BandRequest, kind: IntervalKind, level: Fraction) -> Band:
         errors, _ = _target_errors(request)
-        calibration.require_votes(min(own.distribution.n_votes for own in errors), level, kind, request.name)
+        calibration.require_votes(
+            min(target_errors.distribution.n_votes for target_errors in errors), level, kind, request.name
+        )
         side = request.options["side"]
         quantile = (1 + level) / 2 if side == "upper" else (1 - level) / 2
         attrs = self._attributes(request.fitted, kind, level, side) | {"width": "distribution"}
@@ -445,7 +447,7 @@ def _target_errors(request: BandRequest) -> tuple[list[TargetErrors], dict[str, 
         "weighting": request.weighting,
         "calibration_source": source or fitted.primary_source,
     }
-    return errors, attrs | calibration_attributes([own.distribution.numbers for own in errors])
+    return errors, attrs | calibration_attributes([target_errors.distribution.numbers for target_errors in errors])
 
 
 def _distribution_band(
@@ -453,7 +455,7 @@ def _distribution_band(
 ) -> Band:
     """Return the band that `read` takes from each target's predictive distribution."""
     errors, numbers = _target_errors(request)
-    planes = tuple(partial(_read_distribution, read, own) for own in errors)
+    planes = tuple(partial(_read_distribution, read, target_errors) for target_errors in errors)
     return Band(request.name, attrs | numbers, planes, DISTRIBUTION_NEEDS)
 
 

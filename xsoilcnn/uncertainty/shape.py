@@ -285,7 +285,7 @@ def between_knots(position: float, n_knots: int) -> tuple[int, float]:
 @kernel
 def _find_scores(positions: np.ndarray, errors: np.ndarray, scores: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
     """Invert each cell's quantiles by a binary search. Beyond the table, its last step goes on."""
-    found = np.empty(len(errors))
+    cell_scores = np.empty(len(errors))
     for cell in range(len(errors)):
         knot, weight = between_knots(positions[cell], len(quantiles))
         before = quantiles[knot]
@@ -300,5 +300,5 @@ def _find_scores(positions: np.ndarray, errors: np.ndarray, scores: np.ndarray, 
                 high = middle
         at_low = before[low] + weight * (after[low] - before[low])
         at_high = before[high] + weight * (after[high] - before[high])
-        found[cell] = scores[low] + (scores[high] - scores[low]) * (errors[cell] - at_low) / (at_high - at_low)
-    return found
+        cell_scores[cell] = scores[low] + (scores[high] - scores[low]) * (errors[cell] - at_low) / (at_high - at_low)
+    return cell_scores
