@@ -200,9 +200,14 @@ def test_each_target_has_its_own_scale_and_equals_a_model_of_its_own(fitted):
     assert model.scores.n["soc_15-30cm", "cv", "log"] == 100
     assert model.scores.loc["ph_0-5cm"].index.unique("scale").tolist() == ["native"]
     layers = make_layers()
+    # The targets of one model share the DI's weights, so bands that read the DI are only near those of a single one.
+    without_di = ["ensemble_median", "ensemble_sd", "pi90_cv_constant_upper"]
+    together = CUBE.dsm.predict(model, bands=without_di).compute()
     for name, transform in [("soc", "log"), ("ph", None)]:
-        alone = CUBE.dsm.predict(quick_fit(CUBE, layers[layers.top == 5], name, model=Ridge(), transform=transform))
-        assert_same_map(alone.compute(), maps[list(alone)].sel(target=name, depth="5-15cm"))
+        single = quick_fit(CUBE, layers[layers.top == 5], name, model=Ridge(), transform=transform)
+        alone = CUBE.dsm.predict(single, bands=[*without_di, "pi90_upper"]).compute()
+        assert_same_map(alone[without_di], together.sel(target=name, depth="5-15cm"))
+        np.testing.assert_allclose(alone.pi90_upper, maps.pi90_upper.sel(target=name, depth="5-15cm"), rtol=0.1)
     by_factor = CUBE.dsm.predict(model, bands="smeared_mean_global").smeared_mean_global
     np.testing.assert_array_equal(by_factor.sel(target="ph"), maps.ensemble_median.sel(target="ph"))
     assert model.check_smearing().index.unique("target").tolist() == [f"soc_{depth}" for depth in DEPTHS]
