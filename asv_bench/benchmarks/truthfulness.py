@@ -274,8 +274,12 @@ def survey_hold_out(bench, case):
     bands = model.predict(held_out, bands=names)
     *quantiles, lower, upper = (to_modelled(bands[band].values.astype(float)) for band in names)
     ours = score_distribution(observed[test], np.transpose(quantiles), lower, upper)
+    predicted = to_modelled(model.predict(held_out, bands="ensemble_median").ensemble_median.values.astype(float))
+    ours["MSE"] = rmse(predicted - observed[test]) ** 2
     forest = bench.rival(case, partial(quantile_forest, samples, observed, train, test))
     theirs = score_distribution(observed[test], forest, forest[:, 1], forest[:, -2])
+    # The mean of evenly spaced quantiles is the forest's mean, but for the far tails.
+    theirs["MSE"] = rmse(forest.mean(axis=1) - observed[test]) ** 2
     return {"rows": len(test)} | ours | {f"forest's {measure}": value for measure, value in theirs.items()}
 
 
@@ -365,7 +369,7 @@ def target_range(part, design, measure):
         return (0, 1.02) if part == "plain" else None
     if measure.startswith("totals"):
         return 0.85, 0.95
-    if measure.endswith("/ quantile forest"):
+    if measure.endswith("/ quantile forest") and not measure.startswith("RMSE"):
         return (0, 0.95) if design == "geometric mean" else (0, 1.01)
     return {
         "claimed / true RMSE": (0.93, 1.07),
@@ -387,10 +391,12 @@ def field_figures(results):
 
 def survey_figures(results):
     """Yield each survey's scores over the forest's, pooled over its held-out rows, and their geometric means."""
-    ratios = {"CRPS": [], "interval score": []}
+    ratios = {"CRPS": [], "interval score": [], "RMSE": []}
     for design, rows in results.groupby("design", sort=False):
         for measure, by_survey in ratios.items():
-            by_survey.append((rows.rows @ rows[measure]) / (rows.rows @ rows[f"forest's {measure}"]))
+            column = "MSE" if measure == "RMSE" else measure
+            ratio = (rows.rows @ rows[column]) / (rows.rows @ rows[f"forest's {column}"])
+            by_survey.append(math.sqrt(ratio) if measure == "RMSE" else ratio)
             yield "surveys", design, f"{measure} / quantile forest", len(rows), by_survey[-1], np.nan
         yield "surveys", design, "coverage", len(rows), np.average(rows.coverage, weights=rows.rows), np.nan
     for measure, values in ratios.items():
