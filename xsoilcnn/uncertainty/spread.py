@@ -44,7 +44,7 @@ PRIORS = {
     "trees": Prior(0.2, 0.7, 2.0),
     "kriging": Prior(1.1, 0.2, 1.5),
     "distance": Prior(0.25, 0.3, 2.0),
-    "di": Prior(0.3, 0.3, 1.5),
+    "di": Prior(0.1, 0.2, 1.5),
 }
 
 
