@@ -26,6 +26,7 @@ SMALL = {"conv_channels": (3, 3), "embedding_dim": 4, "max_epochs": 3}
 PLACE = {"x": "x", "y": "y", "crs": "EPSG:4326"}
 STATISTICS = [f"ensemble_{name}" for name in ("median", "mean", "sd", "mad", "min", "max")]
 BANDS = [*STATISTICS, "pi90_lower", "pi90_upper", "pi80_cv_level_di_upper", "pi80_cv_plus_constant_lower", "di", "aoa"]
+BANDS += ["q05", "q50", "prediction_sd", "above_5p5"]
 
 
 class FullDisk(LocalStore):

@@ -34,7 +34,6 @@ def cube(old):
     return xr.load_dataset(old / "inputs/cube.nc", decode_coords="all")
 
 
-@pytest.mark.xfail(STORED_VERSIONS[-1] == "v2", reason="The set of version 3 is written last; then remove this mark")
 def test_the_current_version_has_fixtures():
     assert STORED_VERSIONS[-1] == f"v{max(VERSIONS.values())}", "Run python tests/stored/make.py"
 

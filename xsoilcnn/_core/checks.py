@@ -62,11 +62,11 @@ def as_integer(name: str, value: object, minimum: int = 1) -> int:
     return int(value)
 
 
-def as_float(name: str, value: object, *, below: float = math.inf, zero: bool = True) -> float:
-    """Return the argument `name` as a float, or raise unless ``0 <= value < below``. `zero` says if 0 is allowed."""
-    if isinstance(value, Real) and 0 <= float(value) < below and (zero or value != 0):
+def as_float(name: str, value: object, *, below: float = math.inf, allow_zero: bool = True) -> float:
+    """Return the argument `name` as a float, or raise unless ``0 <= value < below``. 0 needs `allow_zero`."""
+    if isinstance(value, Real) and 0 <= float(value) < below and (allow_zero or value != 0):
         return float(value)
-    allowed = "of at least 0" if zero else "above 0"
+    allowed = "of at least 0" if allow_zero else "above 0"
     if below < math.inf:
         allowed += f" and below {below:g}"
     raise ValueError(f"{name} must be a number {allowed}, not {value!r}.")

@@ -359,8 +359,9 @@ class Model:
 
         Parameters
         ----------
-        weights : Importance, mapping, pandas.Series or sequence of float, optional
-            A weight for each predictor, or the result of `importance`. By default those of the model's own DI.
+        weights : Importance, mapping, pandas.Series, sequence of float or "equal", optional
+            A weight for each predictor, the result of `importance`, or the same for all. By default those of the
+            model's own DI.
         source : str, optional
             The run whose folds give the threshold, from `sources`. By default the first.
 

@@ -69,7 +69,7 @@ def _remove_longitude_jump(dataset: xr.Dataset, name: Hashable) -> xr.Dataset:
     steps = np.abs(np.diff(longitudes))
     if len(longitudes) < 3 or steps.max() < MIN_JUMP_RATIO * steps.min():
         return dataset
-    # Going east round the globe, the region starts after the widest gap.
+    # Going east around the globe, the region starts after the widest gap.
     order = np.argsort(longitudes % 360)
     ascending = longitudes[order] % 360
     gaps = np.diff(ascending, prepend=ascending[-1] - 360)

@@ -389,7 +389,7 @@ class _Derivation:
         grid = self.source.grid
         widened = grid.clip(self.span.grown(self.layer.halo))
         if grid.wraps and self.span.columns == grid.columns:
-            # The span goes round the globe, so it holds its own neighbours to the east and west.
+            # The span goes around the globe, so it holds its own neighbours to the east and west.
             widened = widened._replace(left=self.span.left, columns=self.span.columns)
         wanted = self.span.moved(-widened.top, -widened.left)
         rows = chunks_with_rim(chunks[0], wanted.top, widened.rows)

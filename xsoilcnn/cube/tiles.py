@@ -78,7 +78,7 @@ def map_tiles(
     grid : Grid
         The grid of `stack`.
     halo : int
-        The halo's width in cells. It is NaN beyond the grid, and wraps round a global one.
+        The halo's width in cells. It is NaN beyond the grid, and wraps around a global one.
     n_planes : int
         How many planes `function` returns.
     **arguments

@@ -7,7 +7,6 @@ from scipy.spatial import KDTree
 
 from xsoilcnn.ensemble.fitted_model import FittedModel
 from xsoilcnn.learners.kriging import Covariance, Survey, as_places
-from xsoilcnn.learners.stack_engine import kriging_part
 
 
 class NearestProfile(NamedTuple):
@@ -56,13 +55,10 @@ def held_out_distances(fitted: FittedModel, target: int, source: str) -> np.ndar
 
 
 def kriging_covariance(fitted: FittedModel, target: int) -> Covariance | None:
-    """Return the covariance with which most of the model's seeds krige a target, or None if most do not."""
-    members = fitted.final.members
-    stored = [member.part(kriging_part(target)).arrays.get("covariance") for member in members]
-    covariances = [covariance for covariance in stored if covariance is not None]
-    if 2 * len(covariances) <= len(members):
+    """Return the covariance with which the model kriges a target, or None if it does not."""
+    covariance = fitted.final.learner.kriging_covariance(fitted.final.members, target)
+    if covariance is None:
         return None
-    covariance = Covariance(*np.exp(np.log(covariances).mean(axis=0)))
     # Kriging knows only the mean of a place, from which its dates or repeats still differ.
     return covariance._replace(nugget=covariance.nugget + _variance_within_places(fitted, target))
 

@@ -207,7 +207,7 @@ def check_intervals(fitted: FittedModel, levels: Sequence[float], kinds: Sequenc
     notes = []
     for target in fitted.recipe.targets:
         for level in np.ravel(levels).tolist():
-            as_float("level", level, below=1, zero=False)
+            as_float("level", level, below=1, allow_zero=False)
             for kind in kinds:
                 try:
                     rows = _rows_with_bounds(fitted, kind, Fraction(str(level)), target)

@@ -35,7 +35,7 @@ def equal_area_blocks(x: ArrayLike, y: ArrayLike, size_km: float, *, crs: Any) -
     >>> equal_area_blocks([10.0, 10.1, 12.0], [50.0, 50.0, 50.0], 100, crs="EPSG:4326")
     array([0, 0, 1])
     """
-    size_m = 1000 * as_float("size_km", size_km, zero=False)
+    size_m = 1000 * as_float("size_km", size_km, allow_zero=False)
     x, y, geographic_crs = to_degrees(x, y, crs)
     if geographic_crs is None:
         return square_blocks(x, y, size_m)

@@ -320,7 +320,7 @@ def _interval_table(
 ) -> tuple[pd.DataFrame, float]:
     """Return the table of `block_bootstrap`, and the effective number of blocks."""
     as_integer("replicates", replicates, 100)
-    tail = (1 - as_float("level", level, below=1, zero=False)) / 2
+    tail = (1 - as_float("level", level, below=1, allow_zero=False)) / 2
     terms, block_of_point = _terms_of_usable_points(observed, predicted, blocks, against)
     n_points = len(block_of_point)
     block_sizes = np.bincount(block_of_point)

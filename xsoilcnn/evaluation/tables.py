@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from xsoilcnn._core.checks import require_choice
-from xsoilcnn.evaluation.metrics import METRIC_TABLE, score
+from xsoilcnn.evaluation.metrics import score
 from xsoilcnn.targets.kinds import TargetSet
 
 Breakdown = Literal["fold", "quantile"] | None
@@ -32,7 +32,6 @@ def score_table(predictions: pd.DataFrame, target_set: TargetSet, by: Breakdown 
         predictions = predictions.sort_values(by, kind="stable")
         breakdown_levels.append(by)
 
-    only_native = {name: np.nan for name, metric in METRIC_TABLE.items() if metric.needs_true_zero}
     scores = {}
     groups = predictions.groupby(["target", "role", *breakdown_levels], sort=False, observed=True)
     for (target, role, *breakdown), rows in groups:
@@ -40,7 +39,9 @@ def score_table(predictions: pd.DataFrame, target_set: TargetSet, by: Breakdown 
         scores[target, role, "native", *breakdown] = {"n": len(rows)} | score(*pairs)
         scale = target_set[str(target)]
         if scale.name:
-            scores[target, role, scale.name, *breakdown] = {"n": len(rows)} | score(*scale.forward(pairs)) | only_native
+            applicable = target_set.kind_of(target_set.targets.index(str(target))).metrics(scale.name)
+            modelled = {name: value for name, value in score(*scale.forward(pairs)).items() if name in applicable}
+            scores[target, role, scale.name, *breakdown] = {"n": len(rows)} | modelled
     table = pd.DataFrame.from_dict(scores, orient="index").rename_axis(["target", "role", "scale", *breakdown_levels])
 
     # Bring the folds or quantiles of each target, role and scale together.

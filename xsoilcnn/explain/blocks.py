@@ -28,7 +28,7 @@ def number_strata(strata: Strata, samples: Samples, rows: np.ndarray, argument: 
     `argument` is the keyword that error messages name.
     """
     if isinstance(strata, Real):
-        side = as_float(argument, strata, zero=False)
+        side = as_float(argument, strata, allow_zero=False)
         labels = square_blocks(samples.x, samples.y, side)
     elif isinstance(strata, str):
         labels = read_labels(samples, strata)

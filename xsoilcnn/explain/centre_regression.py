@@ -1,6 +1,6 @@
 """Shifting a donor's neighbourhood so that it fits another row's centre cell.
 
-Layers are smooth, so a donor's ring round a row's centre makes a step that no landscape has. A model that reads
+Layers are smooth, so a donor's ring around a row's centre makes a step that no landscape has. A model that reads
 slopes and contrasts fails there, even if the centre alone holds all that it knows.
 """
 

@@ -65,7 +65,7 @@ class SpatialCV(Design):
         super().__post_init__()
         as_integer("k", self.k, 2)
         if self.block_size != "auto":
-            as_float("block_size", self.block_size, zero=False)
+            as_float("block_size", self.block_size, allow_zero=False)
         if self.buffer != "auto":
             as_float("buffer", self.buffer)
 
@@ -199,7 +199,7 @@ class HoldoutCV(Design):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        as_float("validation_frac", self.validation_frac, below=1, zero=False)
+        as_float("validation_frac", self.validation_frac, below=1, allow_zero=False)
 
     def assign_roles(self, samples: Samples, sites: Sites) -> FoldPlan:
         sites = _regroup_sites(samples, sites, self.group)

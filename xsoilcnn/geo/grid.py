@@ -200,7 +200,7 @@ class Grid:
 
     @property
     def wraps(self) -> bool:
-        """Whether the columns go round the globe, so that the last one borders the first across a seam."""
+        """Whether the columns go around the globe, so that the last one borders the first across a seam."""
         return self.crs.is_geographic and abs(self.columns * self.cell_width - 360) < self.cell_width / 4
 
     def subgrid(self, top: int, left: int, n_rows: int, n_columns: int) -> "Grid":

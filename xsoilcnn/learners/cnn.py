@@ -61,7 +61,7 @@ class CNN(NeuralLearner):
     conv_channels : tuple of int, default (32, 32)
         The width of each 3×3 block in a branch.
     use_residual : bool, default True
-        Whether a skip connection goes round each block.
+        Whether a skip connection goes around each block.
     use_se_block : bool, default False
         Whether squeeze-and-excitation follows the blocks.
     conv_padding : {"valid_large", "same", "valid"}, default "valid_large"

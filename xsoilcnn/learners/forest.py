@@ -51,7 +51,7 @@ class RandomForest(TabularLearner):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        max_features = as_float("max_features", self.max_features, zero=False)
+        max_features = as_float("max_features", self.max_features, allow_zero=False)
         if max_features > 1:
             raise ValueError(f"max_features is a share of the features, up to 1, not {self.max_features}.")
         self._set_fields(

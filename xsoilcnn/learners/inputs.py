@@ -286,7 +286,7 @@ def context_windows(widest: int) -> tuple[int, ...]:
 
 
 def patch_means(patches: np.ndarray, windows: Sequence[int]) -> np.ndarray:
-    """Return the window means round the centre of each patch, laid out as by `Patches.means`.
+    """Return the window means around the centre of each patch, laid out as by `Patches.means`.
 
     `patches` has the shape ``(n_rows, side, side, n_channels)``, and is at least as wide as the largest window.
     """

@@ -78,7 +78,7 @@ class NeuralLearner(Learner):
         require_choice("loss_fn", self.loss_fn, get_args(Loss))
         self._set_fields(
             max_epochs=as_integer("max_epochs", self.max_epochs),
-            base_lr=as_float("base_lr", self.base_lr, zero=False),
+            base_lr=as_float("base_lr", self.base_lr, allow_zero=False),
             warmup_epochs=as_integer("warmup_epochs", self.warmup_epochs, 0),
             loss_fn=str(self.loss_fn),
             weight_decay=as_float("weight_decay", self.weight_decay),

@@ -15,6 +15,7 @@ import numpy as np
 
 from xsoilcnn._core.checks import require_known
 from xsoilcnn.learners.inputs import Patches, Tile
+from xsoilcnn.learners.kriging import Covariance
 
 # Times on one core with AVX-512, which docs/performance.md compares with timed maps.
 MULTIPLY_ADD_NS = 0.0085
@@ -265,7 +266,7 @@ class Learner(ABC):
         Parameters
         ----------
         patches : Patches
-            The encoded predictors round each training row.
+            The encoded predictors around each training row.
         targets : ndarray of shape (n_samples, n_targets)
             The values to learn, on the modelled scale. NaN marks a target that a row did not measure.
         groups : ndarray of shape (n_samples,)
@@ -523,6 +524,23 @@ class Learner(ABC):
             A sentence for each label. Empty by default.
         """
         return {}
+
+    def kriging_covariance(self, members: Sequence[Member], target: int) -> Covariance | None:
+        """Return the covariance with which it kriges, so that intervals can narrow towards a profile.
+
+        Parameters
+        ----------
+        members : sequence of Member
+            The final model's members.
+        target : int
+            The position of the target.
+
+        Returns
+        -------
+        Covariance or None
+            A nugget, and a short and a long structure. By default None, for a target that is not kriged.
+        """
+        return None
 
     def inspector(self) -> type | None:
         """Return the subclass of `Inspector` that gives this family's gradients or short cuts to importance.

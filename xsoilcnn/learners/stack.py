@@ -22,7 +22,7 @@ from xsoilcnn.learners.forest import ContextForest, RandomForest
 from xsoilcnn.learners.inputs import Patches
 from xsoilcnn.learners.inspector import Inspector
 from xsoilcnn.learners.kernel_ridge import KernelRidge
-from xsoilcnn.learners.kriging import KrigedResiduals, Survey, as_places
+from xsoilcnn.learners.kriging import Covariance, KrigedResiduals, Survey, as_places
 from xsoilcnn.learners.protocol import WHOLE_MODEL, Engine, Learner, Member, RmseChange
 from xsoilcnn.learners.registry import as_learner, family_class
 from xsoilcnn.learners.stack_engine import StackEngine, kriging_part, learner_part, stored_weights, with_shared_means
@@ -350,6 +350,14 @@ class Stack(Learner):
         if list(self._families.values()) == [CNN.family, ContextForest.family, KernelRidge.family]:
             names[1] = ContextForest.family
         return *names, BLEND
+
+    def kriging_covariance(self, members: Sequence[Member], target: int) -> Covariance | None:
+        stored = [member.part(kriging_part(target)).arrays.get("covariance") for member in members]
+        covariances = [covariance for covariance in stored if covariance is not None]
+        # Most seeds must krige. Their covariances are averaged geometrically.
+        if 2 * len(covariances) <= len(members):
+            return None
+        return Covariance(*np.exp(np.log(covariances).mean(axis=0)))
 
     def part_before_kriging(self, members: Sequence[Member], target: int) -> str | None:
         # Formats 1 and 2 hold a coarse surface in place of the residuals.

@@ -52,7 +52,7 @@ def region_totals(
     A plane is one combination of the band's targets, depths and times.
     """
     require_complete(maps.attrs, "The map")
-    as_float("level", level, below=1, zero=False)
+    as_float("level", level, below=1, allow_zero=False)
     area_units = normalise_units(str(area_units))
     require_choice("area_units", area_units, SQUARE_METRES)
     maps = with_regular_axes(maps)

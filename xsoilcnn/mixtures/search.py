@@ -76,7 +76,7 @@ def search_mixtures(
             f"A mixture of {n_features} features is past the limit of {MAX_FEATURES}. Choose fewer variables, or "
             "reduce them to principal components, as soil_zones(pca=0.95) does."
         )
-    tolerance = as_float("tol", tolerance, below=1, zero=False)
+    tolerance = as_float("tol", tolerance, below=1, allow_zero=False)
     if rounding is None:
         rounding = rounding_covariance(rows.T)
 

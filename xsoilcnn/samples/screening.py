@@ -192,11 +192,11 @@ class Subsample:
 
     def __post_init__(self) -> None:
         if self.frac != 1:
-            as_float("frac", self.frac, below=1, zero=False)
-        as_float("block_size", self.block_size, zero=False)
+            as_float("frac", self.frac, below=1, allow_zero=False)
+        as_float("block_size", self.block_size, allow_zero=False)
         as_integer("random_state", self.random_state, 0)
         if self.strata is not None:
-            multiple = as_float("strata", self.strata, zero=False) / self.block_size
+            multiple = as_float("strata", self.strata, allow_zero=False) / self.block_size
             if round(multiple) < 1 or not np.isclose(multiple, round(multiple)):
                 raise ValueError(
                     f"strata ({self.strata}) must be a whole multiple of block_size ({self.block_size}), "

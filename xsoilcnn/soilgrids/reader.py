@@ -110,7 +110,7 @@ def _coords_from_bounds(bounds: Any, crs: CRS, resolution: float | None) -> Grid
     if resolution is None:
         cell_size = SOILGRIDS_CELL_METRES / metres_per_unit(crs)
     else:
-        cell_size = as_float("resolution", resolution, zero=False)
+        cell_size = as_float("resolution", resolution, allow_zero=False)
     west, south, east, north = _check_bounds(bounds, crs)
     # The tolerance keeps a rounding error from adding a row or a column.
     n_rows = max(1, math.ceil((north - south) / cell_size - 1e-6))

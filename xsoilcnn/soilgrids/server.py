@@ -63,7 +63,7 @@ class Server:
     def __post_init__(self) -> None:
         if not str(self.base_url).startswith(("http://", "https://")):
             raise ValueError(f"base_url must start with http:// or https://, not {self.base_url!r}.")
-        as_float("timeout", self.timeout, zero=False)
+        as_float("timeout", self.timeout, allow_zero=False)
         as_float("backoff", self.backoff)
         as_integer("retries", self.retries, minimum=0)
         as_integer("connections", self.connections)

@@ -139,6 +139,6 @@ def _refuse_swallowed_rows(body: pd.DataFrame, separator: str) -> None:
 
 def _too_many_cells(row: int, separator: str) -> ValueError:
     return ValueError(
-        f"row {row} has more cells than the header has names. Name every column, and put quotation marks round any "
+        f"row {row} has more cells than the header has names. Name every column, and put quotation marks around any "
         f"cell that holds a {separator!r} itself, as a number with a decimal comma may."
     )

@@ -148,7 +148,7 @@ class Conformal:
         """
         # Ranks are found in exact arithmetic, since in floating point 100 * 0.55 is above 55.
         exact_level = Fraction(str(level))
-        as_float("level", exact_level, below=1, zero=False)
+        as_float("level", exact_level, below=1, allow_zero=False)
         widths, (below, above) = self._fit_widths(float(exact_level))
         scores = np.maximum(-self._errors / below, self._errors / above)
         # Each row or group has one vote, and so has the new row.

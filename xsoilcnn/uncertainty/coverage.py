@@ -38,7 +38,7 @@ def coverage(
     >>> xs.coverage([1, 5], lower=[0, 0], upper=[2, 4]).round(1).to_dict("list")
     {'n': [2], 'coverage': [0.5], 'mean_width': [3.0], 'median_width': [3.0], 'interval_score': [13.0]}
     """
-    as_float("level", level, below=1, zero=False)
+    as_float("level", level, below=1, allow_zero=False)
     observed = np.asarray(observed, np.float64)
     lower = np.asarray(lower, np.float64)
     upper = np.asarray(upper, np.float64)

@@ -55,7 +55,7 @@ class Settings:
             nodata=_as_nodata(arguments["nodata"]),
             n_components=tuple(as_component_counts(arguments["n_components"])),
             log=as_names(arguments["log"]),
-            threshold=as_float("threshold", arguments["threshold"], below=1, zero=False),
+            threshold=as_float("threshold", arguments["threshold"], below=1, allow_zero=False),
             sample_size=as_integer("sample_size", arguments["sample_size"], 2),
             random_state=as_integer("random_state", arguments["random_state"], 0),
         )
