@@ -213,3 +213,10 @@ def test_bad_changes():
         TRIO.changed({"ridge__alhpa": 2})
     with pytest.raises(ValueError, match="pass a list of stacks"):
         TRIO.changed({"members": {"a": "rf"}})
+
+
+def test_a_rare_target_does_not_cost_the_others_their_inner_folds():
+    places = np.random.default_rng(0).random((90, 3))
+    targets = np.ones((90, 2))
+    targets[9:, 1] = np.nan
+    assert [len(TRIO._inner_folds(places, targets, seed)) for seed in (0, 1, 2)] == [2, 2, 2]

@@ -176,28 +176,26 @@ def test_polar_regions_and_interrupted_maps(model_and_maps):
 def test_a_projection_that_stretches_areas_does_not_stretch_totals(model_and_maps):
     mercator = map_of_ones((60, 50), west=1.1e6, north=8.65e6, cell=5000, crs=3857)
     box = shapely.box(10, 60, 11, 61)
-    with pytest.warns(UserWarning, match="1 have no mapped cell"):
-        table = mercator.dsm.totals(in_degrees(box, shapely.box(-170, -61, -169, -60)), model_and_maps[0])
+    table = mercator.dsm.totals(in_degrees(box, shapely.box(-170, -61, -169, -60)), model_and_maps[0])
     true = abs(Geod(ellps="WGS84").geometry_area_perimeter(box.segmentize(0.01))[0])
     np.testing.assert_allclose(table[["area", "unmapped_area"]], [[true, 0], [np.nan, true]], rtol=1e-4)
     assert table.outside_aoa.isna().all()
 
 
-def test_regions_off_the_map_are_missing_and_half_off_ones_say_so(model_and_maps, tmp_path):
+def test_regions_off_the_map_are_missing_and_half_off_ones_say_so(model_and_maps, tmp_path, caplog):
     model, maps = model_and_maps
     moved = shapely.affinity.translate
     bow_tie = shapely.Polygon([(WEST, NORTH), (WEST + 200, NORTH - 200), (WEST + 200, NORTH), (WEST, NORTH - 200)])
     shapes = {"half": moved(WHOLE, 1850), "beside": moved(WHOLE, 3700), "far": moved(WHOLE, 1e5), "none": None}
     regions = gpd.GeoDataFrame({"name": [*shapes, "crossed"]}, geometry=[*shapes.values(), bow_tie], crs=EQUAL_AREA)
     regions.to_crs(4326).to_file(tmp_path / "regions.gpkg")
-    with pytest.warns(UserWarning, match="3 have no mapped cell, and 1 leave"):
-        table = maps.dsm.totals(tmp_path / "regions.gpkg", model, label="name", area_units="ha")
+    table = maps.dsm.totals(tmp_path / "regions.gpkg", model, label="name", area_units="ha")
+    assert "3 have no mapped cell, and 1 leave" in caplog.text
     assert table.loc[["beside", "far", "none"], :"outside_aoa"].isna().all(axis=None)
     np.testing.assert_allclose(table.unmapped_area, [555, 1110, 1110, 0, 0], rtol=1e-3)
     np.testing.assert_allclose(table["area"][["half", "crossed"]], [555, 2], rtol=1e-3)
     assert set(table.total_units) == {"t"}
-    with pytest.warns(UserWarning, match="1 have no mapped cell"):
-        assert maps.dsm.totals(shapes["far"], model).total.isna().all()
+    assert maps.dsm.totals(shapes["far"], model).total.isna().all()
 
 
 def test_a_map_in_tonnes_a_hectare_sums_to_tonnes_whatever_the_areas_units(model_and_maps):

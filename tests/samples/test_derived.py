@@ -293,7 +293,7 @@ def test_bad_windows(window, message):
         (xs.Slope(CUBE.ndvi), TypeError, "named by strings"),
         (Product("both", "ndvi"), TypeError, "tuple of one or more names"),
         (Product("both", ("ndvi",), halo=999), ValueError, "the limit is 250"),
-        (Product("both", ("ndvi",), halo=1), ValueError, "must return the cells inside the halo"),
+        (Product("both", ("ndvi",), halo=1), ValueError, "must return the block's cells without the halo"),
         (Product("both", ("ndvi",), halo=np.int8(0)), TypeError, "cannot be stored"),
     ],
 )

@@ -110,7 +110,7 @@ def choices_of_fit(monkeypatch, cube, points):
         return {}
 
     monkeypatch.setattr(workflow, "cross_validate", cross_validate)
-    monkeypatch.setattr(workflow, "SelectionStore", lambda search: None)
+    monkeypatch.setattr(workflow, "ChoiceStore", lambda search: None)
     monkeypatch.setattr(workflow, "finalize", finalize)
 
     def choices(**options):

@@ -98,6 +98,7 @@ def fit_distribution(
     conditions = _conditions(fitted, rows, source)
     parts = _parts(rows)
     blocks = bisect_points(training_places(fitted)[rows.position], N_BISECTIONS)
+    observed = rows.observed.to_numpy(np.float64)
     errors = _errors(fitted, rows)
     spread, held_out_spread = fit_spread(conditions, errors, parts, blocks, kriging_covariance(fitted, target))
     shape, scores = fit_shape(_standardised(fitted, rows, held_out_spread), parts, blocks)
@@ -108,7 +109,7 @@ def fit_distribution(
     votes = np.ones(len(rows))
     if weighting == "group":
         votes /= rows.groupby("group").group.transform("size").to_numpy()
-    return PredictiveDistribution(
+    distribution = PredictiveDistribution(
         spread=spread,
         shape=calibrate_shape(shape, scores, votes),
         transform=fitted.target_set[target],
@@ -116,6 +117,7 @@ def fit_distribution(
         held_out_spread=held_out_spread,
         n_votes=round(votes.sum()),
     )
+    return distribution.with_tail_limits(observed, conditions.predicted, blocks)
 
 
 def spread_reads_predictors(fitted: FittedModel) -> bool:

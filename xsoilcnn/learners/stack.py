@@ -38,6 +38,8 @@ RESERVED_NAME = re.compile(rf"{WHOLE_MODEL}|{BLEND}|{PLAIN_FOREST}|kriging\d*")
 
 # An inner fold with fewer training rows would tell nothing.
 MIN_INNER_ROWS = 8
+# A rare target must not cost the others their weights and kriging, so it needs only enough to be fitted at all.
+MIN_INNER_ROWS_OF_RARE_TARGET = 2
 # Many targets share the trees of two, or a model of every depth and property would take a gigabyte.
 MIN_TREES_PER_TARGET = 30
 # Core seconds for a million cells.
@@ -304,7 +306,8 @@ class Stack(Learner):
         folds = []
         for fold in np.unique(fold_of_row):
             train = np.flatnonzero(fold_of_row != fold)
-            if np.isfinite(targets[train]).sum(axis=0).min() < MIN_INNER_ROWS:
+            n_measured = np.isfinite(targets[train]).sum(axis=0)
+            if n_measured.max() < MIN_INNER_ROWS or n_measured.min() < MIN_INNER_ROWS_OF_RARE_TARGET:
                 return [(np.arange(len(targets)), train[:0])]
             folds.append((train, np.flatnonzero(fold_of_row == fold)))
         return folds

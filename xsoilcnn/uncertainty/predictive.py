@@ -1,12 +1,13 @@
 """One target's predictive distribution: the prediction, plus a spread times a standardised error.
 
 That sum is on the modelled scale. It is converted to native units and clamped, which puts a mass on a bound. Every
-quantile, probability and moment is read from this one distribution, so they all agree.
+quantile, probability and moment is read from this one distribution, so they agree.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,11 +17,37 @@ from xsoilcnn._core.compute import kernel
 from xsoilcnn.learners.trees import Trees
 from xsoilcnn.targets.scales import Clamp, Transform, to_native
 from xsoilcnn.uncertainty.shape import Shape, between_knots
-from xsoilcnn.uncertainty.spread import Conditions, Curve, Spread
+from xsoilcnn.uncertainty.spread import Conditions, Curve, Spread, effective_rows
 
 # Moments are sums over these normal scores, each of which stands for the levels that are nearest to it.
 MOMENT_SCORES = np.linspace(-3.5, 3.5, 36)
 MOMENT_WEIGHTS = np.exp(-np.square(MOMENT_SCORES) / 2) / np.exp(-np.square(MOMENT_SCORES) / 2).sum()
+# The upper tail is never cut below this normal score, which is the level 0.95.
+MIN_LAST_MOMENT_SCORE = 1.6
+# Ceilings, in ranges of the observations: that of any quantile, and that of the values that enter a moment.
+QUANTILE_CEILING = 10
+MOMENT_CEILING = 1
+
+
+class TailLimits(NamedTuple):
+    """Where the upper tail ends.
+
+    The far tail is an extrapolation from a row or two. On a log scale it could outweigh all the rest of a mean.
+
+    Attributes
+    ----------
+    highest_observed, observed_range
+        Ceilings lie some multiple of the range above the highest observation, or above a higher prediction.
+    last_score
+        For the moments, the levels beyond this normal score count as that level.
+    """
+
+    highest_observed: float = np.inf
+    observed_range: float = 0.0
+    last_score: float = float(MOMENT_SCORES[-1])
+
+
+NO_LIMITS = TailLimits()
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +64,8 @@ class PredictiveDistribution:
         The spread of each row that it was fitted on, from trees that never saw that row.
     n_votes
         The number of rows, or of groups, whose ranks calibrated it.
+    tail_limits
+        Where its upper tail ends.
     """
 
     spread: Spread
@@ -45,6 +74,33 @@ class PredictiveDistribution:
     clamp: Clamp
     held_out_spread: np.ndarray
     n_votes: int
+    tail_limits: TailLimits = NO_LIMITS
+
+    def with_tail_limits(
+        self, observed: np.ndarray, centre: np.ndarray, blocks: np.ndarray
+    ) -> "PredictiveDistribution":
+        """Limit the tail by the rows that it was fitted on, whose predictions on the modelled scale are `centre`.
+
+        If those rows' means exceed what was `observed` by more than a standard error, which allows for errors that are
+        alike within `blocks`, the moments' tail is cut until they no longer exceed it.
+        """
+
+        def cut_at(last_score: float) -> "PredictiveDistribution":
+            return replace(self, tail_limits=TailLimits(observed.max(), np.ptp(observed), last_score))
+
+        def excess(distribution: PredictiveDistribution) -> np.ndarray:
+            return CellDistributions(distribution, centre, self.held_out_spread).mean - observed
+
+        uncut = cut_at(MOMENT_SCORES[-1])
+        if not self.transform.is_logarithmic:
+            return uncut
+        errors = excess(uncut)
+        if errors.mean() <= errors.std() / np.sqrt(effective_rows(errors, blocks)):
+            return uncut
+        for last_score in MOMENT_SCORES[MOMENT_SCORES >= MIN_LAST_MOMENT_SCORE][::-1]:
+            if excess(cut_at(last_score)).mean() <= 0:
+                break
+        return cut_at(last_score)
 
     def at(self, conditions: Conditions) -> "CellDistributions":
         """Return the distribution at each of some cells or rows."""
@@ -66,6 +122,7 @@ class PredictiveDistribution:
             "by_di": np.array(spread.by_di),
             "held_out_spread": self.held_out_spread,
             "n_votes": np.array([self.n_votes]),
+            "tail_limits": np.array(self.tail_limits),
         }
 
     @classmethod
@@ -78,7 +135,8 @@ class PredictiveDistribution:
         shape = Shape(*(arrays[name] for name in Shape._fields))
         shape.check()
         spread = Spread(trees, arrays["exponent"].item(), Curve(*arrays["by_distance"]), Curve(*arrays["by_di"]))
-        return cls(spread, shape, transform, clamp, arrays["held_out_spread"], arrays["n_votes"].item())
+        limits = TailLimits(*arrays["tail_limits"])
+        return cls(spread, shape, transform, clamp, arrays["held_out_spread"], arrays["n_votes"].item(), limits)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,17 +159,20 @@ class CellDistributions:
         """Return the quantile at a `level` between 0 and 1."""
         distribution = self.distribution
         errors = distribution.shape.quantile(self.centre, ndtri(level))
-        return distribution.transform.inverse(self.centre + self.spread * errors, distribution.clamp)
+        native = distribution.transform.inverse(self.centre + self.spread * errors, distribution.clamp)
+        return np.minimum(native, self._ceiling(QUANTILE_CEILING))
 
     def cdf(self, values: ArrayLike) -> np.ndarray:
         """Return the probability of being at or below `values`, of which there is one for all cells or one for each."""
-        lower, upper = self.distribution.clamp
+        lower, _ = self.distribution.clamp
+        upper = self._ceiling(QUANTILE_CEILING)
         native = np.asarray(values, np.float64)
         return np.where(native < lower, 0, np.where(native >= upper, 1, self._unclamped_cdf(native)))
 
     def cdf_below(self, values: ArrayLike) -> np.ndarray:
         """Return the probability of being strictly below `values`. It differs from `cdf` by the mass on a bound."""
-        lower, upper = self.distribution.clamp
+        lower, _ = self.distribution.clamp
+        upper = self._ceiling(QUANTILE_CEILING)
         native = np.asarray(values, np.float64)
         return np.where(native <= lower, 0, np.where(native > upper, 1, self._unclamped_cdf(native)))
 
@@ -125,6 +186,16 @@ class CellDistributions:
         """The standard deviation."""
         return self._moments[1]
 
+    def _ceiling(self, n_ranges: float) -> np.ndarray:
+        """Return each cell's highest value: `n_ranges` above the observations and its prediction, or the clamp's."""
+        limits = self.distribution.tail_limits
+        highest = np.maximum(self._prediction, limits.highest_observed)
+        return np.minimum(highest + n_ranges * limits.observed_range, self.distribution.clamp[1])
+
+    @cached_property
+    def _prediction(self) -> np.ndarray:
+        return self.distribution.transform.inverse(self.centre)
+
     def _unclamped_cdf(self, native: np.ndarray) -> np.ndarray:
         transform = self.distribution.transform
         modelled = transform.forward(np.maximum(native, transform.lower_limit))
@@ -134,16 +205,15 @@ class CellDistributions:
     def _moments(self) -> np.ndarray:
         distribution = self.distribution
         shape = distribution.shape
-        lower, upper = map(float, distribution.clamp)
         return _mean_and_sd(
             self.centre,
             self.spread,
             shape.knot_positions(self.centre),
-            shape.at_levels(MOMENT_SCORES),
+            shape.at_levels(np.minimum(MOMENT_SCORES, distribution.tail_limits.last_score)),
             MOMENT_WEIGHTS,
             distribution.transform.code,
-            lower,
-            upper,
+            float(distribution.clamp[0]),
+            self._ceiling(MOMENT_CEILING),
         )
 
 
@@ -156,7 +226,7 @@ def _mean_and_sd(
     weights: np.ndarray,
     transform_code: int,
     lower: float,
-    upper: float,
+    upper: np.ndarray,
 ) -> np.ndarray:
     """Return the moments, of shape (2, n_cells), from each knot's `errors` at levels that have these `weights`."""
     moments = np.empty((2, len(centre)))
@@ -169,8 +239,8 @@ def _mean_and_sd(
             value = to_native(centre[cell] + spread[cell] * error, transform_code)
             if value < lower:
                 value = lower
-            elif value > upper:
-                value = upper
+            elif value > upper[cell]:
+                value = upper[cell]
             native[level] = value
             mean += weights[level] * value
         variance = 0.0

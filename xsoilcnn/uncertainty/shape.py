@@ -174,7 +174,9 @@ class _Trust(NamedTuple):
 
 def _trust(rows: StandardisedErrors, blocks: np.ndarray) -> _Trust:
     if np.mean(rows.censoring != 0) > MIN_MASS_ON_BOUND:
-        return _Trust(bias=1.0, shape=1.0, bandwidth=BANDWIDTH_WITH_MASS / math.cbrt(len(blocks)), local_shares=(1.0,))
+        # Only the rows off the bound tell the size of errors.
+        n_off_bound = max(1, int(np.count_nonzero(rows.censoring == 0)))
+        return _Trust(bias=1.0, shape=1.0, bandwidth=BANDWIDTH_WITH_MASS / math.cbrt(n_off_bound), local_shares=(1.0,))
     errors = rows.errors
     evidence = effective_rows(errors, blocks) * errors.mean() ** 2
     chance = BIAS_EVIDENCE * errors.var()
