@@ -147,3 +147,17 @@ def test_the_kernel_ridge_gives_no_credit_to_a_smooth_predictor_for_a_spatial_pa
         ours.append((predict_table(model, table.assign(a=table.a + 0.1)) - predict_table(model, table)).mean() / 0.1)
         least_squares.append(np.polyfit(table.a, table.z - table.b, 1)[0])
     assert np.abs(ours).mean() < 0.25 * np.abs(least_squares).mean()
+
+
+def test_a_stack_leans_on_its_kernel_ridge_where_residuals_are_spatial():
+    rng = np.random.default_rng(0)
+    places = random_places(400, rng)
+    observed = simulate(places, rng)
+    # Both members are equally good, so the evidence alone gives even weights.
+    predictions = rng.normal(0, 0.1, (2, 400))
+    groups = np.arange(400)
+    with_ridge, _ = xs.Stack(members={"a": "rf", "b": "kernel_ridge"})._combine(predictions, observed, places, groups)
+    without, _ = xs.Stack(members={"a": "rf", "b": "mlp"})._combine(predictions, observed, places, groups)
+    spatial_share = 1 - TRUTH.nugget / (TRUTH.nugget + TRUTH.short_sill + TRUTH.long_sill)
+    assert with_ridge[0] / without[0] == pytest.approx(1 - spatial_share**2, abs=0.15)
+    assert with_ridge.sum() == pytest.approx(1)

@@ -329,9 +329,23 @@ class Stack(Learner):
         kriged, variance = survey.predict_from_earlier(residuals, fit.covariance)
         errors = (residuals - kriged).T / np.sqrt(variance)
         weights = blend_weights(errors, np.zeros(len(observed)), survey.place_of_row)
+        weights = self._favour_kernel_ridge(weights, fit.covariance)
         blend_residuals = observed - blend(predictions, weights)
         fit = survey.fit_covariance(blend_residuals)
         return weights, None if fit is None else KrigedResiduals.from_fit(survey, blend_residuals, fit)
+
+    def _favour_kernel_ridge(self, weights: np.ndarray, covariance: Covariance) -> np.ndarray:
+        """Move `weights` towards any kernel ridge, by the square of the residuals' share that is spatial.
+
+        Random inner folds flatter a learner that recognises a place by its predictors, which is of no use far from
+        the profiles. The kernel ridge alone is fitted so that it does not.
+        """
+        is_ridge = np.array([isinstance(learner, KernelRidge) for learner in self.members.values()])
+        if not is_ridge.any():
+            return weights
+        spatial_sill = covariance.short_sill + covariance.long_sill
+        spatial_share = spatial_sill / (spatial_sill + covariance.nugget)
+        return weights + spatial_share**2 * (is_ridge / is_ridge.sum() - weights)
 
     # Prediction, reports and explanations.
 
