@@ -158,6 +158,8 @@ def test_a_stack_leans_on_its_kernel_ridge_where_residuals_are_spatial():
     groups = np.arange(400)
     with_ridge, _ = xs.Stack(members={"a": "rf", "b": "kernel_ridge"})._combine(predictions, observed, places, groups)
     without, _ = xs.Stack(members={"a": "rf", "b": "mlp"})._combine(predictions, observed, places, groups)
-    spatial_share = 1 - TRUTH.nugget / (TRUTH.nugget + TRUTH.short_sill + TRUTH.long_sill)
-    assert with_ridge[0] / without[0] == pytest.approx(1 - spatial_share**2, abs=0.15)
+    nugget, short_sill, _, long_sill, _ = Survey(places).fit_covariance(observed - predictions.mean(axis=0)).covariance
+    spatial_share = 1 - nugget / (nugget + short_sill + long_sill)
+    assert spatial_share > 0.5
+    assert with_ridge[0] / without[0] == pytest.approx(1 - spatial_share**2, abs=1e-3)
     assert with_ridge.sum() == pytest.approx(1)

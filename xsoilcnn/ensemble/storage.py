@@ -161,6 +161,9 @@ def _deserialise(files: Mapping[str, bytes], trusted: Collection[str]) -> Fitted
         sources[name] = _load_cv(record, f"source.{name}", rows, shared, learner, binaries)
 
     recipe = Recipe.from_json(json.dumps(settings["recipe"]), "The model's recipe")
+    # Formats 1 and 2 have neither the list of distributions nor their arrays.
+    has_distributions = any(name.startswith("distribution.") for name in binaries.arrays)
+    distribution_names = settings["distributions"] if has_distributions else ()
     return FittedModel(
         recipe=recipe,
         final=final,
@@ -170,9 +173,7 @@ def _deserialise(files: Mapping[str, bytes], trusted: Collection[str]) -> Fitted
         dropped=tables["dropped"],
         selection=settings["selection"],
         reserved_cells=ReservedCells(**binaries.arrays["reserved"]) if "reserved" in binaries.arrays else None,
-        distributions={
-            name: _load_distributions(name, recipe, final, binaries) for name in settings.get("distributions", ())
-        },
+        distributions={name: _load_distributions(name, recipe, final, binaries) for name in distribution_names},
     )
 
 
