@@ -22,7 +22,7 @@ PICTURE = "map.png"
 def run_demo(options: Namespace) -> None:
     """Run ``xsoilcnn demo``."""
     output = Output.open(options, PICTURE, TIFFS)
-    logger.info("Fitting a model on a synthetic landscape, which takes about a minute")
+    logger.info("Fitting a model on a synthetic landscape, which takes up to a minute")
     cube, profiles = xs.example_landscape(size=160, n_profiles=800)
     model = cube.dsm.fit(profiles, "soc_stock", transform="log", units="t ha-1", progress=output.progress)
     output.show(model)
